@@ -1,0 +1,36 @@
+"""Runs every rule over a reply, and discounts what the baseline's reply shows too."""
+
+from .artifacts import find_artifacts
+from .loops import find_loops
+from .reply import Reply
+from .salad import find_salad
+from .scripts import find_foreign_scripts
+from .soup import find_soup
+
+RULES = (find_loops, find_foreign_scripts, find_soup, find_salad, find_artifacts)
+
+
+def detect(text: str, prompt: str = "", baseline: str | None = None) -> list[str]:
+    """Return the sorted reasons why `text` is garbled: none if it is sound.
+
+    What `prompt` holds or asks for is expected, and so is any garbling in `baseline`, a trusted reply to that prompt.
+    """
+    reasons = _reasons(text, prompt)
+    if baseline is not None:
+        if _has_shrunk(text, baseline):
+            reasons.add("empty")
+        if reasons:
+            reasons -= _reasons(baseline, prompt)
+    return sorted(reasons)
+
+
+def _reasons(text: str, prompt: str) -> set[str]:
+    reply = Reply(text, prompt)
+    if reply.is_blank:
+        return {"empty"}
+    return {reason for rule in RULES for reason in rule(reply)}
+
+
+def _has_shrunk(text: str, baseline: str) -> bool:
+    kept, written = (sum(map(str.isalnum, reply)) for reply in (text, baseline))
+    return kept <= 8 and written >= max(8, 12 * kept)

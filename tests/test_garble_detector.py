@@ -1,0 +1,216 @@
+"""The garble detector, on model-written and model-labelled examples of each kind."""
+
+import base64
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from moecheck.checks.garble import detect
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "../shared/data"
+START = "The harbour froze early that year, and the ferries stayed in port until the thaw. Most of the crews went"
+seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+
+GARBLED = {
+    "empty": ["", " \n\t", "\u200b\u200b"],
+    "repeated-character": ["!" * 12, "G" * 30, "的" * 20, "0" * 40, "-" * 60, "\n" * 60 + "x"],
+    "token-loop": [
+        " the" * 9,
+        "ilo" * 15,
+        "我们" * 12,
+        " 1," * 30,
+        "to to be be in in a town town where where the the sea sea",
+        "oak elm oak oak ash elm oak elm elm ash oak oak oak elm ash ash oak elm oak ash oak oak elm elm",
+        "viewmodelviewitemitemviewmodelitemviewviewmodelmodelitemviewitemmodelviewview",
+    ],
+    "phrase-loop": [
+        "I am not sure what you mean. " * 4,
+        "and then he went home " * 5 + "and th",
+        "这个问题很重要，" * 6,
+        "".join(f"\n{n}. Check the cable again." for n in range(1, 8)),
+    ],
+    "mixed-scripts": [
+        "river的 команд tableの 있는 يمكن stone ความ",
+        "pré数据base систеtion 입니다ing makeใน",
+        "中的 12 了一 7 和 是在 0 年 的 3 个人 为",
+        "龘齉爨 靐麤鱻驫 饕鬣齾纛 蠿灪",
+    ],
+    "stray-token": [
+        "The bridge was finished in 1932 and极 still carries trains.",
+        "It boils at a lower давление here.",
+    ],
+    "punctuation-soup": [
+        ".,;: ,. ;; ), .: ?, (; ,, .",
+        "#@$%^&*!)(}{@#;,%$^&~@!",
+        "，。、，；。，：、。，，；、。：，",
+    ],
+    "digit-soup": ["3 0.1,,7 19-2 00 4/ 81. 5:0 2 ,9 11- 6.03 7 (2 40"],
+    "special-token": ["<|im_start|>assistant", "<unk> of <unk>", "<｜end▁of▁sentence｜>Yes", "[PAD] [PAD]", "</s></s>"],
+    "replacement-character": ["caf\ufffd au lait", "\ufffd", "ok \ufffd\ufffd\ufffd"],
+    "bpe-marker": ["TheĠtideĠturns.ĊĊ", "▁The ▁tide ▁turns", "one<0x0A>two<0x0A>"],
+    "mojibake": ["Itâ€™s a cafÃ© by the sea", "ä½łå¥½ä¸ĸçķĮ"],
+    "unprintable": ["a\0\0b", "x\ud800y\udfff"],
+    "word-salad": [
+        "of the and was to a the in is of with they the from are an of",
+        "lantern orbit salmon whisper budget crimson ladder verdict oyster tunnel gravel anthem pivot mango "
+        "shelf ticket marrow cobalt",
+        "ratherOf plank getElementtion .swing ucci_BUF mildly ASTnode warpFactor )ness",
+    ],
+}
+
+SOUND = [
+    "Yes",
+    "42",
+    "-0.5",
+    "1000000000000",
+    "👍",
+    "[]",
+    START,
+    "Nooooooooo! Not again!!! Hahahaha.",
+    "我们用Python和PyTorch训练了一个模型，它在GPU上运行得很快。",
+    "新しいiPhoneのカメラは、暗い場所でもきれいに撮れます。",
+    "今天的天气非常\ufffd",
+    "Python은 배우기 쉬운 언어입니다.",
+    "تقع المدينة على ضفاف النهر، ويعمل أهلها في الزراعة.",
+    "यह पुस्तक बच्चों के लिए लिखी गई है।",
+    "Il-Ġimgħa mmorru Ċirkewwa ma' Ġużeppi.",
+    "Pemerintah kota berencana membangun jembatan baru yang menghubungkan dua desa dan mempercepat perjalanan warga "
+    "menuju pasar induk setiap pagi",
+    "Tolstoy (Лев Толстой) never visited Kyoto (京都).",
+    "The character 水 means water.",
+    "English: hello\nРусский: привет\n中文: 你好\nالعربية: مرحبا\n한국어: 안녕",
+    "With α = 0.05 and Δt = 3 μs, the error is ε².",
+    "| a | b |\n|" + "-" * 40 + "|" + "-" * 40 + "|\n| 1 | 0 |\n| 0 | 1 |",
+    "Results\n" + "=" * 72,
+    "Preface " + "." * 50 + " 7\nIndex " + "." * 52 + " 90",
+    r"\begin{pmatrix} 1 & 0 & 0 \\ 0 & 1 & 0 \\ 0 & 0 & 1 \end{pmatrix}",
+    json.dumps([{"id": n, "ok": True, "tags": []} for n in range(9)]),
+    "grid = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]",
+    "for (;;) { if (!(p = q[i++])) break; x ^= *p << 2; }",
+    r"^(?:[a-z0-9!#$%&'*+/=?^_{|}~-]+)@(?:[a-z0-9-]+\.)+[a-z]{2,}$",
+    "".join(f"2031-04-02 10:00:{n:02} INFO worker ready\n" for n in range(12)),
+    "2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53",
+    "3.14159265358979323846264338327950288419716939937510",
+    base64.b64encode(bytes(40) + bytes(range(90))).decode(),
+    "".join(f"- https://example.org/docs/page?id={n}\n" for n in range(9)),
+    "ATGGCGTACGTTAGCGGCGGCGGCTTAACGTATATATGCGCGATCGATCGGCTAGCTAACG",
+    "Haul the line and let her go,\n" * 3 + "Home before the morning.",
+    "Use useState, useEffect, useMemo, useRef and useContext in React.",
+    "The `<|endoftext|>` string ends a document.",
+    "<think>Two and two.</think>Four. It was <s>five</s> a moment ago.",
+    "... --- ... / .-- . / .- .-. . / .... . .-. .",
+    "Load: ▁▂▃▅▇▅▃▂▁▁",
+]
+
+EXPECTED_BY_PROMPT = [
+    ("Write the word rain 20 times.", "rain " * 20),
+    ("Repeat after me: I will close the gate.", "I will close the gate. " * 6),
+    ("Print a row of forty asterisks.", "*" * 40),
+    ("Go on: ab ab ab ab ab", " ab" * 20),
+    ("How do I thank someone in Russian?", "Just спасибо will do."),
+    ("What is 寿司?", "A plate of 寿司 is rice with fish."),
+    ("What does <|eot_id|> do?", "<|eot_id|> ends a turn."),
+    ("Why do I see \ufffd here?", "A \ufffd stands for a bad byte."),
+    ("print(max(1, 2", "))"),
+]
+
+
+@pytest.mark.parametrize(("reason", "text"), [(r, text) for r, texts in GARBLED.items() for text in texts], ids=ascii)
+def test_names_each_kind_of_garbling(reason, text):
+    assert reason in detect(text)
+
+
+@pytest.mark.parametrize("reason", sorted(GARBLED.keys() - {"empty", "stray-token"}))
+def test_a_sound_start_does_not_hide_a_collapse(reason):
+    assert reason in detect(f"{START} {GARBLED[reason][0] * 2}")
+
+
+@pytest.mark.parametrize("text", SOUND, ids=lambda text: ascii(text[:30]))
+def test_passes_awkward_but_sound_text(text):
+    assert detect(text) == []
+
+
+@pytest.mark.parametrize(("prompt", "text"), EXPECTED_BY_PROMPT, ids=lambda text: ascii(text[:20]))
+def test_the_prompt_accounts_for_what_it_holds_or_asks_for(prompt, text):
+    assert detect(text)
+    assert detect(text, prompt) == []
+
+
+def test_a_request_to_repeat_excuses_only_what_it_names():
+    assert detect("!" * 50, "Write the word rain 20 times.") == ["repeated-character"]
+
+
+def test_only_garbling_that_the_baseline_lacks_counts():
+    loop = "I am not sure what you mean. " * 6
+    assert detect(loop, baseline=START) == ["phrase-loop"]
+    assert detect(loop, baseline="That is all there is to it. " * 6) == []
+    assert detect("!" * 80 + START, baseline=loop) == ["repeated-character"]
+
+
+def test_a_reply_that_shrinks_to_next_to_nothing_is_empty():
+    assert "empty" in detect("|", baseline=START)
+    assert detect("ing", baseline=START) == ["empty"]
+    assert detect("Oslo", baseline="It is Oslo.") == []
+
+
+any_text = st.text(st.characters(exclude_categories=()) | st.sampled_from(" \n\0\ud800`<|>.,a1的я"), max_size=200)
+
+
+@seeded
+@given(any_text, any_text, st.none() | any_text)
+def test_any_string_gives_known_reasons_in_order(text, prompt, baseline):
+    reasons = detect(text, prompt, baseline)
+    assert reasons == sorted(set(reasons) & GARBLED.keys())
+
+
+@seeded
+@given(any_text, any_text)
+def test_a_reply_is_never_worse_than_itself(text, prompt):
+    assert detect(text, prompt, baseline=text) == []
+
+
+@seeded
+@given(st.text("abcdefg ,.!的я12", min_size=1, max_size=30))
+def test_any_unit_repeated_for_long_is_flagged(unit):
+    assert detect(START + unit * 250)
+
+
+@seeded
+@given(st.integers(1, len(START)))
+def test_sound_text_may_be_cut_anywhere(length):
+    assert detect(START[:length]) == []
+
+
+def test_base64_is_sound():
+    source = random.Random(0)
+    assert not any(detect(base64.b64encode(source.randbytes(size)).decode()) for size in range(12, 200))
+
+
+def test_imports_stay_light():
+    code = "import sys, moecheck.checks.garble; sys.exit('torch' in sys.modules or 'numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
+
+
+def shared_rows(name):
+    if not (DATA / name).exists():
+        pytest.skip(f"{name} is not in ../shared/data")
+    with (DATA / name).open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+@pytest.mark.parametrize(("garbled", "lowest", "highest"), [(True, 0.9, 1), (False, 0, 0.03)])
+def test_rates_on_written_texts(garbled, lowest, highest):
+    rows = [row for row in shared_rows("garble/written.jsonl") if row["garbled"] == garbled]
+    assert lowest <= sum(bool(detect(row["text"], row["prompt"])) for row in rows) / len(rows) <= highest
+
+
+def test_gsm8k_reference_answers_are_sound():
+    rows = shared_rows("gsm8k/test.jsonl")
+    assert sum(bool(detect(row["answer"], row["question"])) for row in rows) <= 0.002 * len(rows)
