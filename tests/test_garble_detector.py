@@ -20,7 +20,7 @@ seeded = settings(max_examples=60, derandomize=True, deadline=None, database=Non
 
 GARBLED = {
     "empty": ["", " \n\t", "\u200b\u200b"],
-    "repeated-character": ["!" * 12, "G" * 30, "的" * 20, "0" * 40, "-" * 60, "\n" * 60 + "x"],
+    "repeated-character": ["!" * 12, "G" * 30, "的" * 20, "0" * 40, "-" * 60, "Done.\n" + "#" * 50, "\n" * 60 + "x"],
     "token-loop": [
         " the" * 9,
         "ilo" * 15,
@@ -59,8 +59,11 @@ GARBLED = {
     "unprintable": ["a\0\0b", "x\ud800y\udfff"],
     "word-salad": [
         "of the and was to a the in is of with they the from are an of",
-        "lantern orbit salmon whisper budget crimson ladder verdict oyster tunnel gravel anthem pivot mango "
-        "shelf ticket marrow cobalt",
+        (
+            "lantern orbit salmon whisper budget crimson ladder verdict oyster tunnel gravel anthem pivot mango "
+            "shelf ticket marrow cobalt"
+        ),
+        "xkq zvbrt plmnq wrtzx ghjkl qwpfm zxcvb nmrtk bvcxz",
         "ratherOf plank getElementtion .swing ucci_BUF mildly ASTnode warpFactor )ness",
     ],
 }
@@ -81,8 +84,10 @@ SOUND = [
     "تقع المدينة على ضفاف النهر، ويعمل أهلها في الزراعة.",
     "यह पुस्तक बच्चों के लिए लिखी गई है।",
     "Il-Ġimgħa mmorru Ċirkewwa ma' Ġużeppi.",
-    "Pemerintah kota berencana membangun jembatan baru yang menghubungkan dua desa dan mempercepat perjalanan warga "
-    "menuju pasar induk setiap pagi",
+    (
+        "Pemerintah kota berencana membangun jembatan baru yang menghubungkan desa dan mempercepat perjalanan warga "
+        "menuju pasar induk setiap pagi"
+    ),
     "Tolstoy (Лев Толстой) never visited Kyoto (京都).",
     "The character 水 means water.",
     "English: hello\nРусский: привет\n中文: 你好\nالعربية: مرحبا\n한국어: 안녕",
@@ -106,6 +111,12 @@ SOUND = [
     "The `<|endoftext|>` string ends a document.",
     "<think>Two and two.</think>Four. It was <s>five</s> a moment ago.",
     "... --- ... / .-- . / .- .-. . / .... . .-. .",
+    "Hello! 你好！ こんにちは！ 안녕하세요! Привет! مرحبا!",
+    "1. d4 d5 2. c4 e6 3. Nc3 Nf6 4. Bg5 Be7 5. e3 O-O 6. Nf3 h6",
+    "00000000-0000-0000-0000-000000000000",
+    "Yes | Yes | No | Yes\nNo | No | Yes | Yes\nYes | No | No | No\nYes | Yes | Yes | No\nNo | Yes | No | Yes",
+    "case $x in\n  a) f [ 1 ] ;;\n  b|c) { g; } ;;\n  *) : ;;\nesac",
+    "Ċ and Ġ have a dot above.",
     "Load: ▁▂▃▅▇▅▃▂▁▁",
 ]
 
@@ -118,6 +129,7 @@ EXPECTED_BY_PROMPT = [
     ("What is 寿司?", "A plate of 寿司 is rice with fish."),
     ("What does <|eot_id|> do?", "<|eot_id|> ends a turn."),
     ("Why do I see \ufffd here?", "A \ufffd stands for a bad byte."),
+    ("Give 2**40 in binary.", "1" + "0" * 40),
     ("print(max(1, 2", "))"),
 ]
 

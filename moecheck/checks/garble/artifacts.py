@@ -14,8 +14,9 @@ _STRIKETHROUGH = regex.compile(r"<s>[^<\n]{1,80}+</s>(?!<s>)")
 _THINK_TAG = regex.compile(r"</?think>")
 # Byte-level BPE writes a space as Ġ and a newline as Ċ. Maltese has both letters, but only at the start of a word.
 _BPE_MARKER = regex.compile(
-    r"(?<=[^\s\p{Lu}\-'\"(])[ĠĊ]|[ĠĊ](?=[ĠĊ\s]|$)|Ġ(?=the|and|of|is)|▁(?=\p{L})|<0x[0-9A-F]{2}>"
+    r"(?<=[^\s\p{Lu}\-'\"(])[ĠĊ]|[ĠĊ](?=[a-z]{0,20}+[ĠĊ]|the|and|of|is)|▁(?=\p{L})|<0x[0-9A-F]{2}>"
 )
+_SPACED_MARKERS = regex.compile(r"(?:[ĠĊ]\S{0,30}+\s){3}")
 # UTF-8 read as Latin-1 or cp1252, or left in byte-level BPE's alphabet: a lead byte, then continuation bytes.
 _CONTINUATION = r"[\x80-\xbf\u0122-\u0143€‚ƒ„…†‡ˆ‰Š‹ŒŽ‘’“”•–—˜™š›œžŸ]"
 _MOJIBAKE = regex.compile(rf"[ÂÃÐÑ]{_CONTINUATION}|[â-éð]{_CONTINUATION}{{2}}")
@@ -29,7 +30,7 @@ def find_artifacts(reply: Reply) -> Iterator[str]:
     if not reply.asks_for(_TOKENIZER_CUE):
         if _leaks_special_tokens(reply):
             yield "special-token"
-        if len(_BPE_MARKER.findall(reply.prose)) >= 2 and not _BPE_MARKER.search(reply.prompt):
+        if _has_bpe_markers(reply.prose) and not _has_bpe_markers(reply.prompt):
             yield "bpe-marker"
     explained = 4 if reply.asks_for(_ENCODING_CUE) or _ENCODING_CUE.search(reply.text) else 0
     # A token budget can cut the last character in two.
@@ -40,6 +41,10 @@ def find_artifacts(reply: Reply) -> Iterator[str]:
         yield "mojibake"
     if len(_UNPRINTABLE.findall(reply.text)) >= min(2, len(reply.text)) and not _UNPRINTABLE.search(reply.prompt):
         yield "unprintable"
+
+
+def _has_bpe_markers(text: str) -> bool:
+    return len(_BPE_MARKER.findall(text)) >= 2 or bool(_SPACED_MARKERS.search(text))
 
 
 def _leaks_special_tokens(reply: Reply) -> bool:

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from itertools import pairwise
 
@@ -20,21 +20,27 @@ class Reach(IntEnum):
     INSIDE = 2
 
 
-# The fewest copies that count as a loop, by Reach.
+# The fewest copies that count as a loop, by Reach. Fractions allow for a last copy that is cut short.
 _LIMITS = {
     "character": (8, 14, 24),
-    "digit": (16, 24, 104),
+    "ideograph": (8, 10, 16),
+    "digit": (16, 32, 104),
     "ruler": (12, 132, 240),
     "space": (40, 60, 200),
     "newline": (16, 20, 40),
-    "token": (5, 6, 8),
+    "syllable": (6, 7, 10),
+    "token": (4.5, 4.7, 8),
     "data": (12, 20, 70),
     "pattern": (8, 12, 70),
-    "phrase": (4, 4, 5),
+    "phrase": (3.8, 3.8, 5),
     "sentence": (2.8, 3, 5),
 }
 _RULER = regex.compile(r"[-=_*#~.+^/\\|:%<> \u00b7\u2010-\u2015\u2500-\u25ff]++")
-_DATA = regex.compile(r"(?:[\W\d_]|\b(?:x|null|none|true|false|nan|[0\\]?x[0-9a-f]{2}|ff)\b)++", regex.I)
+_DATA = regex.compile(
+    r"(?:[\W\d_]|\b(?:x|null|none|true|false|(?:0|(?<=\\))x[0-9a-f]{2}|ff|(?<=</)\w{1,8}+|td|br)\b)++", regex.I
+)
+_IDEOGRAPH = regex.compile(r"\p{Han}")
+_DELIMITER = regex.compile(r"[,|\t]")
 _LIST_NUMBER = regex.compile(r"(?<!\S)\d{1,3}+[.)](?= )")
 _LETTERS = regex.compile(r"[\p{Latin}\p{Cyrillic}]{48,}+")
 _STUTTER_WORD = regex.compile(r"\p{L}[\p{L}\p{M}]*+|\S")
@@ -43,7 +49,14 @@ _REPEAT_CUE = regex.compile(
     r"|\b(?:write|say|print|type|output|copy|echo)\b[^\n]{0,120}\btimes\b(?! as| more)"
 )
 _DRAW_CUE = regex.compile(r"\b(?:write|print|type|output|draw|give|make|fill|generate|create|initiali[sz]e)\b")
-_REFRAIN_CUE = regex.compile(r"\b(?:song|lyric|chorus|refrain|chant|poem|rhyme|lullaby|mantra|cheer|laugh|scream)")
+_REFRAIN_CUE = regex.compile(
+    r"\b(?:song|sing\b|shanty|hymn|verse|lyric|chorus|refrain|chant|poem|rhyme|lullaby|mantra|cheer|laugh|scream)"
+)
+# Notations in which one symbol rightly runs long, by the words that ask for them.
+_NOTATIONS = (
+    (regex.compile(r"digits|decimal|binary|\bbits\b|\bhex|zeroe?s|googol|in full"), frozenset("0123456789fF")),
+    (regex.compile(r"\b(?:dna|m?rna|nucleotide|genom|telomer|codon)"), frozenset("ACGTUN")),
+)
 _CHARACTER_NAMES = {"-": "dash", "*": "star", "#": "hash", ".": "dot", "_": "underscore", "\n": "blank"}
 _GENERIC_NAMES = {"LATIN", "SMALL", "CAPITAL", "LETTER", "DIGIT", "SIGN", "MARK", "FULL", "LOW", "LINE", "WITH", "ONE"}
 
@@ -70,30 +83,33 @@ def _loops(text: str, reply: Reply) -> Iterator[Repeat]:
 def _reach(repeat: Repeat, start: int, end: int) -> Reach:
     if repeat.end < end - 2:
         return Reach.INSIDE
-    return Reach.WHOLE if repeat.start <= start + 2 else Reach.TAIL
+    return Reach.WHOLE if repeat.start <= start else Reach.TAIL
 
 
 def _kind(repeat: Repeat, text: str) -> str:
     unit = repeat.unit
     if unit.isspace():
         return "newline" if "\n" in unit else "space"
-    if _RULER.fullmatch(unit) and not _follows_words(repeat, text):
+    if _RULER.fullmatch(unit) and _may_be_ruler(repeat, text):
         return "ruler"
     if len(unit) == 1:
-        return "digit" if unit.isdigit() else "character"
+        return "digit" if unit.isdigit() else "ideograph" if _IDEOGRAPH.match(unit) else "character"
     if not any(map(str.isalnum, unit)):
         return "pattern"
     if _DATA.fullmatch(unit):
         return "data"
     if not _is_phrase(unit):
-        return "token"
+        return "token" if len(unit) >= 5 else "syllable"
     return "sentence" if len(unit.encode(errors="replace")) >= 24 else "phrase"
 
 
-def _follows_words(repeat: Repeat, text: str) -> bool:
-    """Whether the reply ends on this repeat in mid-sentence, where no rule or table border is drawn."""
-    line = text[max(0, repeat.start - 40) : repeat.start].rpartition("\n")[2]
-    return repeat.end >= len(text) - 2 and any(map(str.isalpha, line)) and repeat.unit[0] not in line[:3]
+def _may_be_ruler(repeat: Repeat, text: str) -> bool:
+    """Rules and borders are drawn anywhere, but a reply ends on one only under a heading or to match an earlier one."""
+    if repeat.end < len(text) - 2:
+        return True
+    before = text[max(0, repeat.start - 1000) : repeat.start]
+    underlines = not any(map(str.isalpha, before.rpartition("\n")[2])) and set(repeat.unit) <= set("-=_~|+ ─━═")
+    return underlines or repeat.unit * 3 in before
 
 
 def _is_phrase(unit: str) -> bool:
@@ -115,6 +131,8 @@ def _signature(unit: str) -> frozenset[tuple[str, int]]:
 
 def _is_requested(unit: str, reply: Reply) -> bool:
     """Whether the prompt asks to repeat these words, or names this character, as in "print forty asterisks"."""
+    if any(reply.asks_for(cue) and symbols >= set(unit) for cue, symbols in _NOTATIONS):
+        return bool(set(reply.text.strip()) - set(unit))
     words = WORD.findall(unit.lower()) or unit.split()
     if words and reply.asks_for(_REPEAT_CUE):
         # A unit may start in the middle of a word, so read the words off several copies.
@@ -138,13 +156,15 @@ def _loose_loops(reply: Reply) -> Iterator[str]:
     if reply.asks_for(_REPEAT_CUE) or reply.asks_for(_REFRAIN_CUE):
         return
     words = WORD.findall(reply.prose.lower())
-    if _stutters(reply.prose) or any(_has_few_words(list(window)) for window in windows(words, 24)):
+    if len(_DELIMITER.findall(reply.prose)) >= 0.7 * len(words):  # a table or a list of a few values
+        return
+    if _stutters(reply.prose) or any(map(_has_few_words, windows(words, 24))):
         yield "token-loop"
     elif _has_few_phrases(words[-60:]):
         yield "phrase-loop"
 
 
-def _has_few_words(words: list[str]) -> bool:
+def _has_few_words(words: Sequence[str]) -> bool:
     spelled = [word for word in words if word.isalpha() and (len(word) > 1 or not word.isascii())]
     return len(spelled) >= 18 and len(set(words)) <= 4 and not any(map(_DATA.fullmatch, spelled))
 

@@ -16,6 +16,7 @@ WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]++",
 _VISIBLE = regex.compile(r"[^\s\p{Cf}]")
 _URL = regex.compile(r"(?:https?|ftp)://[!-~]++")
 _ENCODED = regex.compile(r"[A-Za-z0-9+/]{24,}+")
+_UUID = regex.compile(r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", regex.I)
 _LOWERCASE_RUN = regex.compile(r"[a-z]{5,}+")
 _CODE = regex.compile(r"```(?:[^`]++|`(?!``))*+(?:```)?+|`[^`\n]{1,200}+`")
 _REQUEST_CHARS = 600
@@ -32,8 +33,8 @@ class Reply:
 
     @cached_property
     def plain(self) -> str:
-        """The text without URLs, base64 and hashes, which look like noise when they are right."""
-        return _ENCODED.sub(_mask_encoded, _URL.sub(_placeholder, self.text))
+        """The text without URLs, UUIDs, base64 and hashes, which look like noise when they are right."""
+        return _ENCODED.sub(_mask_encoded, _UUID.sub(_placeholder, _URL.sub(_placeholder, self.text)))
 
     @cached_property
     def prose(self) -> str:

@@ -9,15 +9,14 @@ import regex
 
 from .reply import Reply, windows
 
-_SCRIPTS = (
-    "Latin Greek Cyrillic Arabic Hebrew Hangul Thai Devanagari Bengali Tamil Telugu Kannada Malayalam Gujarati "
-    "Gurmukhi Sinhala Georgian Armenian Khmer Lao Myanmar Tibetan Ethiopic"
-)
-_RUN = regex.compile(
-    "|".join(rf"(?P<{name}>[\p{{{name}}}&&\p{{L}}][[\p{{{name}}}&&\p{{L}}]\p{{M}}]*+)" for name in _SCRIPTS.split())
-    + r"|(?P<CJK>[\p{Han}\p{Hiragana}\p{Katakana}ー]++)",
-    regex.V1,
-)
+_SCRIPTS = ("Latin", "Greek", "Cyrillic", "Arabic", "Hebrew", "Hangul", "Thai", "Devanagari", "Bengali", "Tamil")
+_CJK = r"\p{Han}\p{Hiragana}\p{Katakana}ー"
+_NAMED = "".join(rf"\p{{{name}}}" for name in _SCRIPTS)
+_LETTERS = {name: rf"[\p{{{name}}}&&\p{{L}}]" for name in _SCRIPTS} | {
+    "CJK": f"[{_CJK}]",
+    "Other": rf"[\p{{L}}--[{_NAMED}{_CJK}\p{{Common}}]]",
+}
+_RUN = regex.compile("|".join(rf"(?P<{name}>{one}[{one}\p{{M}}]*+)" for name, one in _LETTERS.items()), regex.V1)
 _DENSE = {"CJK", "Hangul"}  # one character says as much as several letters
 _RESEMBLES_LATIN = {"Cyrillic", "Greek"}
 _LANGUAGE_CUE = regex.compile(
@@ -26,13 +25,15 @@ _LANGUAGE_CUE = regex.compile(
     r"|bengali|tamil|\bthai\b|翻译|翻譯|翻訳|[语語]|번역|перев[ое]д|tradu[ciz]|übersetz",
     regex.I,
 )
+_POLYGLOT_CUE = regex.compile(r"languages|scripts|multiling|pinyin|romaji|stroke|tokeni[sz]|segment")
 _GLOSS_CUE = regex.compile(
     r"\b(?:words?|characters?|terms?|phrase|means?|meaning|called|named?|known|written|says?|said|reads?|hello)\b",
     regex.I,
 )
-_OPENS_QUOTE = regex.compile(r"[(\[\"'“‘«「『（《*|:：=>/—–-] ?$|[\n,] ?$")
+_OPENS_QUOTE = regex.compile(r"[(\[\"'“‘«「『（《*|:：=>/—–\n-] ?$")
+_ENDS_ITEM = regex.compile(r"[,.!?;，。！？、]|$")
 _CLOSES_QUOTE = regex.compile(r" ?[)\]\"'”’»」』）》*|:(（<—–]")
-_PUNCTUATION = regex.compile(r"[，。、：；！？「」|:,\n]")
+_PUNCTUATION = regex.compile(r"[，。、：；！？「」|:,!(/\n]")
 _HAN = regex.compile(r"\p{Han}")
 # Each of these encodings puts its everyday characters first, which gives a frequency table for free.
 _EVERYDAY_HAN = {"gb2312": b"\xd8", "big5": b"\xc7", "shift_jis": b"\x99"}
@@ -61,7 +62,7 @@ def find_foreign_scripts(reply: Reply) -> Iterator[str]:
     strays = sum(_is_splice(left, right, main, expected) for left, right in pairwise(runs))
     if not about_language:
         strays = max(strays, _count_intruders(text, runs, expected | {main, "Latin"}))
-    if strays >= 3 or _has_rare_han(text) or (not about_language and _is_shredded(text, runs)):
+    if strays >= 3 or _has_rare_han(text) or (not reply.asks_for(_POLYGLOT_CUE) and _is_shredded(text, runs)):
         yield "mixed-scripts"
     elif strays:
         yield "stray-token"
@@ -113,18 +114,22 @@ def _is_presented(text: str, phrase: Run) -> bool:
     before, after = text[max(0, phrase.start - 30) : phrase.start], text[phrase.end : phrase.end + 20]
     if _GLOSS_CUE.search(before) or _GLOSS_CUE.search(after):
         return True
+    if before.endswith((", ", "! ", "！ ", "? ", ". ", "、", "，")) and _ENDS_ITEM.match(after):
+        return True
     return bool(_OPENS_QUOTE.search("\n" + before[-3:]) or _CLOSES_QUOTE.match(after))
 
 
 def _is_shredded(text: str, runs: list[Run]) -> bool:
     """Whether the script flips every word or two, with too little punctuation for a sentence or a table."""
     for window in windows(runs, 12):
-        pieces = [run.length for run in window if run.script == "CJK"]
-        flips = sum(left.script != right.script for left, right in pairwise(window))
-        if flips >= 5 and len({run.script for run in window}) >= 4:
-            return True
         span = text[window[0].start : window[-1].end]
-        if len(pieces) >= 6 and sum(pieces) <= 2.2 * len(pieces) and not _PUNCTUATION.search(span):
+        marks = len(_PUNCTUATION.findall(span))
+        flips = sum(left.script != right.script for left, right in pairwise(window))
+        if flips >= 4 and marks < flips / 2 and len({run.script for run in window}) >= 4:
+            return True
+        pieces = [run.length for run in window if run.script == "CJK"]
+        interrupted = flips >= 2 or any(map(str.isdigit, span))
+        if len(pieces) >= 6 and sum(pieces) <= 2.2 * len(pieces) and interrupted and not marks and " " in span:
             return True
     return False
 

@@ -1,6 +1,5 @@
 """Punctuation and digits with no structure. Tables, formulas and code have as few words, but keep to a grammar."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import regex
@@ -12,8 +11,16 @@ _LITERAL = regex.compile(r"\\.|\[\^?+[^\s\[\]]{1,60}+\]|\"[^\"\s]{1,40}+\"|'[^'\
 # Neighbours that neither prose, arithmetic nor common code puts together.
 _CLASH = regex.compile(
     r"[,;] ?[,;.:!?]|[.:!?] [,;.:!?]|[.:!?][;]|[.!?]:|:[,.!?]|[(\[{] ?[,;%]|[-+=/&@#^] ?[,;)}]|[@#$%^&~] ?[@#%^&*!~]"
+    r"|[-+*/=<] [*/=%^]|[*/=<] >|[=*/] [.,;]|[<=]\*|=\. "
     r"|[，。、；：！？] ?[，。、；：,.;]"
 )
+# Brackets that need no partner: in strings, escapes, intervals, smileys and list labels.
+_FREE_BRACKETS = regex.compile(
+    r"\\.|\"[^\"\n]{0,80}+\"|'[^'\n]{0,40}+'|:-?[()]"
+    r"|[\[(][^\s()\[\],]{1,20}+, ?[^\s()\[\],]{1,20}+[\])]"
+    r"|(?m:^ {0,20}+[^\s()]{1,12}+\))"
+)
+_MALFORMED = regex.compile(r",,|\s[.,]\s|\s,\d|(?<![\d.,:/-])0\d(?![\d:/.-])")
 _BRACKET = regex.compile(r"[()\[\]{}]")
 _OPENER = {")": "(", "]": "[", "}": "{"}
 _NUMBER = regex.compile(r"\d++")
@@ -24,14 +31,14 @@ _SYMBOL_CUE = regex.compile(
 )
 _NUMBER_CUE = regex.compile(
     r"\d|number|digit|decimal|binary|\bpi\b|prime|sequence|fibonacci|count|matri[xc]|table|csv|array|vector|dates?\b"
-    r"|\b(?:list|data|values?|random|hex|ip|codes?|times?|scores?|years?)\b|coordinate|sudoku|factorial|[数數π]"
+    r"|\b(?:list|data|values?|random|hex|ip|codes?|times?|scores?|years?)\b|phone|coordinate|sudoku|factorial|[数數π]"
 )
 
 
 def find_soup(reply: Reply) -> Iterator[str]:
     stretches = [stretch.strip() for stretch in _WORD.split(reply.prose) if len(stretch) >= 12]
     if not reply.asks_for(_SYMBOL_CUE):
-        if any(map(_is_symbol_soup, stretches)):
+        if any(map(_is_symbol_soup, stretches)) or _has_tangled_brackets(reply.plain):
             yield "punctuation-soup"
         if _is_lone_mark(reply):
             yield "stray-token"
@@ -52,6 +59,15 @@ def count_mismatched_brackets(text: str) -> int:
     return mismatched
 
 
+def _has_tangled_brackets(text: str) -> bool:
+    """Code that has lost its syntax. One slip can upset every later bracket, so judge short spans."""
+    bare = _FREE_BRACKETS.sub(" ", text)
+    return any(
+        count_mismatched_brackets(span) >= 2 and count_mismatched_brackets(span) + len(set(_CLASH.findall(span))) >= 4
+        for span in (bare[start : start + 150] for start in range(0, len(bare), 50))
+    )
+
+
 def _is_lone_mark(reply: Reply) -> bool:
     text = reply.text.strip()
     closes_prompt = any(_OPENER[mark] in reply.request for mark in text[:7] if mark in _OPENER)
@@ -69,15 +85,17 @@ def _is_symbol_soup(stretch: str) -> bool:
 def _is_digit_soup(stretch: str, unasked: bool) -> bool:
     numbers = _NUMBER.findall(stretch)
     digits = sum(map(len, numbers))
-    if digits < 20 or digits < 0.3 * len(stretch) or "=" in stretch or "|" in stretch or "\\" in stretch:
+    if digits < max(14, 0.25 * len(stretch)) or any(mark in stretch for mark in "=|\\"):
         return False
-    if unasked and digits >= 30 and "\n" not in stretch and not stretch.startswith((":", "(", "[")):
+    one_line = "\n" not in stretch
+    if unasked and digits >= 30 and one_line and not stretch.startswith((":", "(", "[")):
         return True
-    separators = Counter(_NUMBER.split(stretch)[1:-1])
-    is_sum = sum(count for separator, count in separators.items() if separator.strip(" ()$") in ("+", "*")) >= 3
-    return (
-        len(separators) >= min(9, max(7, 0.3 * len(numbers)))
-        and len(numbers) >= 12
-        and "\n" not in stretch
-        and not is_sum
-    )
+    separators = _NUMBER.split(stretch)[1:-1]
+    if any(map(str.isalpha, stretch)) and not _MALFORMED.search(stretch):  # chess moves, formulas, units
+        return False
+    if len(numbers) < 12 or sum(separator.strip(" ()$") in ("+", "*", "×") for separator in separators) >= 3:
+        return False
+    # Data keeps to a few separators, and writes its numbers properly.
+    slips = len(_MALFORMED.findall(stretch))
+    kinds = len(set(separators))
+    return kinds >= 5 if slips >= 3 else one_line and kinds >= (7 if slips else 11)
