@@ -54,7 +54,8 @@ _ODD_JOIN = regex.compile(
 # A word that runs from one case into another and back, which no naming convention does.
 _SPLICED = regex.compile(r"(?<![\p{L}_])\p{Ll}{3,}+\p{Lu}{3,}+\p{Ll}{3,}+(?!\p{Lu})|\p{Ll}{2}[;)\]}]{1,3}+\p{Ll}{3}")
 _CODE_LINE = regex.compile(
-    r"^(?:\t| {2}|\W?\||[$>] )|[;{}:,>)\]]$| [-+:=!]?= |\w=[\w\"']|\": |\\[a-z]{2,20}+[{ ]|\d\d:\d\d|\b(?:import|SELECT) "
+    r"^(?:\t| {2}|\W?\||[$>] )|[;{}:,>)\]]$| [-+:=!]?= |\w=[\w\"']|\": |\\[a-z]{2,20}+[{ ]"
+    r"|\d\d:\d\d|\b(?:import|SELECT) "
 )
 _ENGLISH_CUE = regex.compile(r"\b(?:the|what|why|how|who|when|where|which|explain|describe|write|tell)\b")
 _OTHER_LANGUAGE_CUE = regex.compile(r"translat|\b(?:in|into) \w{1,12}(?:ish|ian|ese|an|ch|li|in|og)\b")
