@@ -120,6 +120,28 @@ SOUND = [
     "Load: ▁▂▃▅▇▅▃▂▁▁",
 ]
 
+QUESTION = "Why did the ferries stop?"
+SHORT_COLLAPSES = [
+    ("punctuation-soup", "/;.]*,?{ :!"),
+    ("punctuation-soup", "!,_ }&;-)("),
+    ("digit-soup", "4 0 .2 7, 7 10 ,3 0. 5"),
+    ("digit-soup", "2 2 0 1 0 3 1 2 0 0 1"),
+    ("word-salad", "ho ,. ment )( the ously ;; a"),
+    ("word-salad", "s ed the the ., ing ) al of ,"),
+    ("word-salad", "Ice the when is of harbour a too much rope the and boats over it."),
+    ("word-salad", "spoon unless were gladly into of candle, than marble been whose by window."),
+]
+SOUND_NEAR_MISSES = [
+    "Try 4 8 15 16 23 42, or 3 9 12 20 31 44.",
+    "Call +44 20 7946 0958 or +1 (555) 010-4477.",
+    "She won 6-4 3-6 7-6 (7-5) 4-6 6-2.",
+    "1\n1 1\n1 2 1\n1 3 3 1\n1 4 6 4 1",
+    "The share is: .5 * .3 * 100% = 15%\n#### 15",
+    "No idea :-) ;-) :-D ^_^ <3",
+    "They were able to sail only if the ice was less than or equal to what the hull was built for.",
+    "He said that that was what the rope is for, whether or not it had had any use.",
+]
+
 EXPECTED_BY_PROMPT = [
     ("Write the word rain 20 times.", "rain " * 20),
     ("Repeat after me: I will close the gate.", "I will close the gate. " * 6),
@@ -166,10 +188,41 @@ def test_only_garbling_that_the_baseline_lacks_counts():
     assert detect("!" * 80 + START, baseline=loop) == ["repeated-character"]
 
 
-def test_a_reply_that_shrinks_to_next_to_nothing_is_empty():
-    assert "empty" in detect("|", baseline=START)
-    assert detect("ing", baseline=START) == ["empty"]
-    assert detect("Oslo", baseline="It is Oslo.") == []
+@pytest.mark.parametrize("text", ["|", "...", "", " \n"])
+def test_a_reply_with_no_letters_or_digits_is_empty_beside_one_that_has_them(text):
+    assert "empty" in detect(text, baseline=START)
+
+
+@pytest.mark.parametrize("text", ["42", "Yes.", "C", "水"])
+def test_a_short_answer_is_not_empty_beside_a_long_one(text):
+    assert detect(text, baseline=START) == []
+
+
+@pytest.mark.parametrize("start", ["", f"{START} "], ids=["alone", "after a sound start"])
+@pytest.mark.parametrize(("reason", "text"), SHORT_COLLAPSES)
+def test_a_short_collapse_is_enough(reason, text, start):
+    assert reason in detect(start + text, QUESTION)
+
+
+@pytest.mark.parametrize("text", SOUND_NEAR_MISSES)
+def test_passes_sound_text_that_resembles_a_short_collapse(text):
+    assert detect(text) == detect(text, QUESTION) == []
+
+
+def test_asking_for_a_list_does_not_excuse_wrong_grammar():
+    assert detect(GARBLED["word-salad"][0], "Name a river, in ten words.") == ["word-salad"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "De vraag is of we morgen naar het strand gaan.",
+        "A empresa abriu a escola, a igreja e a oficina.",
+        "Er denkt an das Meer, an die Stadt, an seine Mutter und an seinen Hund.",
+    ],
+)
+def test_english_grammar_is_not_held_against_other_languages(text):
+    assert detect(text) == []
 
 
 any_text = st.text(st.characters(exclude_categories=()) | st.sampled_from(" \n\0\ud800`<|>.,a1的я"), max_size=200)

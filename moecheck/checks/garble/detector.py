@@ -17,7 +17,7 @@ def detect(text: str, prompt: str = "", baseline: str | None = None) -> list[str
     """
     reasons = _reasons(text, prompt)
     if baseline is not None:
-        if _has_shrunk(text, baseline):
+        if _says_something(baseline) and not _says_something(text):
             reasons.add("empty")
         if reasons:
             reasons -= _reasons(baseline, prompt)
@@ -31,6 +31,5 @@ def _reasons(text: str, prompt: str) -> set[str]:
     return {reason for rule in RULES for reason in rule(reply)}
 
 
-def _has_shrunk(text: str, baseline: str) -> bool:
-    kept, written = (sum(map(str.isalnum, reply)) for reply in (text, baseline))
-    return kept <= 8 and written >= max(8, 12 * kept)
+def _says_something(text: str) -> bool:
+    return any(map(str.isalnum, text))

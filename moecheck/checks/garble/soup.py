@@ -7,7 +7,9 @@ import regex
 from .reply import MASK, Reply
 
 _WORD = regex.compile(rf"\p{{L}}{{3,}}+|[\p{{Han}}{MASK}]")
-_LITERAL = regex.compile(r"\\.|\[\^?+[^\s\[\]]{1,60}+\]|\"[^\"\s]{1,40}+\"|'[^'\s]{1,40}+'|\.\.\.|\(\?[:=!]")
+_LITERAL = regex.compile(
+    r"\\.|\[\^?+[^\s\[\]]{1,60}+\]|\"[^\"\s]{1,40}+\"|'[^'\s]{1,40}+'|\.\.\.|\(\?[:=!]|(?<=[-+*/=:] )\.\d"
+)
 # Neighbours that neither prose, arithmetic nor common code puts together.
 _CLASH = regex.compile(
     r"[,;] ?[,;.:!?]|[.:!?] [,;.:!?]|[.:!?][;]|[.!?]:|:[,.!?]|[(\[{] ?[,;%]|[-+=/&@#^] ?[,;)}]|[@#$%^&~] ?[@#%^&*!~]"
@@ -29,6 +31,15 @@ _SYMBOL_CUE = regex.compile(
     r"regex|regular expression|ascii|brainf|morse|password|punctuation|symbol|operator|character|emoticon|kaomoji"
     r"|\b(?:perl|sed|awk|apl|sign)\b"
 )
+_EMOTICON = regex.compile(r"(?<!\S)[:;]['-]?[()DP](?!\S)")
+_ADRIFT = regex.compile(r"\s[.,;]|[.,;:-][.,;:]")
+_MARK = regex.compile(r"[!-/:-@\[-`{-~，。、；：！？（）]")
+_PICTURE_CUE = regex.compile(r"\b(?:draw|art\b|face|smiley|emoji|shrug|swear|censor|keyboard|bracket|parenthes)")
+_NOTATION_CUE = regex.compile(
+    r"[\d=+*/\\(\[{<`$]|code|program|function|script|bash|shell|pattern|match|syntax"
+    r"|formula|equation|express|latex|json"
+)
+_WHOLE_NUMBER = regex.compile(r"(?:(?<!\S)[-+$#])?\d++(?:[.,:/-]\d++)*+%?")
 _NUMBER_CUE = regex.compile(
     r"\d|number|digit|decimal|binary|\bpi\b|prime|sequence|fibonacci|count|matri[xc]|table|csv|array|vector|dates?\b"
     r"|\b(?:list|data|values?|random|hex|ip|codes?|times?|scores?|years?)\b|phone|coordinate|sudoku|factorial|[数數π]"
@@ -38,12 +49,12 @@ _NUMBER_CUE = regex.compile(
 def find_soup(reply: Reply) -> Iterator[str]:
     stretches = [stretch.strip() for stretch in _WORD.split(reply.prose) if len(stretch) >= 12]
     if not reply.asks_for(_SYMBOL_CUE):
-        if any(map(_is_symbol_soup, stretches)) or _has_tangled_brackets(reply.plain):
+        if any(map(_is_symbol_soup, stretches)) or _has_tangled_brackets(reply.plain) or _ends_in_marks(reply):
             yield "punctuation-soup"
         if _is_lone_mark(reply):
             yield "stray-token"
     unasked = bool(reply.prompt) and not reply.asks_for(_NUMBER_CUE)
-    if any(_is_digit_soup(stretch, unasked) for stretch in stretches):
+    if any(_is_digit_soup(stretch, unasked) for stretch in stretches) or _ends_in_digits(reply, unasked):
         yield "digit-soup"
 
 
@@ -99,3 +110,46 @@ def _is_digit_soup(stretch: str, unasked: bool) -> bool:
     slips = len(_MALFORMED.findall(stretch))
     kinds = len(set(separators))
     return kinds >= 5 if slips >= 3 else one_line and kinds >= (7 if slips else 11)
+
+
+def _wordless_end(reply: Reply) -> str:
+    """What follows the last word. A collapse runs to the end, so less evidence is enough there."""
+    return _WORD.split(reply.prose)[-1].strip()
+
+
+def _ends_in_marks(reply: Reply) -> bool:
+    """Whether the reply trails off in clashing marks. Fewer clashes do where the prompt calls for words."""
+    end = _wordless_end(reply)
+    bare = _LITERAL.sub("x", _EMOTICON.sub("x", end))
+    marks = _MARK.findall(bare)
+    kinds = len(set(marks))
+    if len(marks) < max(6, 0.2 * len(bare)) or kinds < 4 or reply.asks_for(_PICTURE_CUE):
+        return False
+    faults = len(set(_CLASH.findall(bare, overlapped=True))) + min(2, _count_stray_closers(reply, bare))
+    wants_words = bool(reply.prompt) and not reply.asks_for(_NOTATION_CUE)
+    has_none = not any(map(str.isalpha, reply.prose))
+    varied = kinds >= max(7, len(marks) / 2)  # a notation reuses its marks
+    return faults >= 3 or faults + varied + wants_words + (wants_words and has_none) >= 4
+
+
+def _count_stray_closers(reply: Reply, end: str) -> int:
+    """Closers in `end` that answer no opener, in the reply or in the prompt that it continues."""
+    text = reply.request + reply.prose.rstrip()
+    balance = sum(
+        max(0, min(end.count(closer), text.count(closer) - text.count(opener))) for closer, opener in _OPENER.items()
+    )
+    return max(balance, count_mismatched_brackets(end))
+
+
+def _ends_in_digits(reply: Reply, unasked: bool) -> bool:
+    """Whether numbers stand side by side with stray marks between them. A list keeps to one separator."""
+    end = _wordless_end(reply)
+    gaps = _WHOLE_NUMBER.split(end)[1:-1]
+    if len(gaps) < 6 or any(mark in end for mark in "=|\\") or any(map(str.isalpha, "".join(gaps))):
+        return False
+    adjacent = gaps.count(" ")
+    if unasked and adjacent >= 9 and end[0].isdigit() and end[-1].isdigit() and "\n" not in end:
+        return True
+    kinds = len({gap.strip() for gap in gaps})
+    slips = len({gap for gap in gaps if _ADRIFT.search(gap)}) + bool(_MALFORMED.search(end))
+    return adjacent + slips >= 3 and slips + unasked > 0 and kinds + min(slips, 3) + unasked >= 5
