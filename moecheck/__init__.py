@@ -1,0 +1,1 @@
+"""An accuracy gate for Mixture-of-Experts kernels and quantizers."""

@@ -1,0 +1,3 @@
+from moecheck.cli import main
+
+main()

@@ -1,0 +1,69 @@
+"""Whether a baseline can judge a run at all."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from moecheck.errors import UsageError
+from moecheck.store.snapshot import CheckHeader, Snapshot
+
+MODEL_SHAPE = ("architecture", "moe_layers", "experts", "hidden_size")
+WAY_OUT = "Undo the change, record a new baseline, or leave the check out with --only."
+
+
+def require_comparable(baseline: Snapshot, ran: Mapping[str, Any], headers: Mapping[str, CheckHeader]) -> None:
+    _require_same_model(baseline.manifest.ran, ran)
+    for name, header in headers.items():
+        if header.kind == "audit" or header.interruption:
+            continue
+        earlier = baseline.measurements.get(name)
+        if earlier is None or not earlier.header.complete:
+            raise UsageError(f"The baseline has no finished '{name}'. Record it again with that check, or use --only.")
+        if changes := _changes(earlier.header, header):
+            raise UsageError(f"'{name}' cannot be compared with the baseline: {'; '.join(changes)}. {WAY_OUT}")
+
+
+def precision(ran: Mapping[str, Any]) -> str:
+    return f"{ran.get('dtype')}" + ("" if ran.get("quant") in (None, "none") else f" with {ran['quant']}")
+
+
+def differences_to_note(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
+    notes = [
+        f"The baseline's {key} is {theirs[key]}, and this run's {ours[key]}."
+        for key in ("model", "revision")
+        if theirs.get(key) and ours.get(key) and theirs[key] != ours[key]
+    ]
+    if precision(theirs) != precision(ours):
+        notes.append(
+            f"Across precisions ({precision(ours)} against {precision(theirs)}) some loss is expected: "
+            "tasks are held to the recipe's allowed drop, and replay only to its budget."
+        )
+    return notes
+
+
+def _require_same_model(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+    """A folder's name says nothing of its model, so only hub ids, which have a revision, must be the same."""
+    on_hub = theirs.get("revision") and ours.get("revision")
+    for key in ("model", *MODEL_SHAPE) if on_hub else MODEL_SHAPE:
+        if key in theirs and key in ours and theirs[key] != ours[key]:
+            raise UsageError(
+                f"The baseline is of another model: its {key} is {theirs[key]}, and this run's {ours[key]}. "
+                "Record one for this model."
+            )
+
+
+def _changes(theirs: CheckHeader, ours: CheckHeader) -> list[str]:
+    before, after = theirs.protocol, ours.protocol
+    keys = [key for key in before.settings | after.settings if before.settings.get(key) != after.settings.get(key)]
+    if keys:
+        return [f"{key} was {before.settings.get(key)} and is now {after.settings.get(key)}" for key in keys]
+    common = [id for id in after.items if id in before.items]
+    # Only a task's items may differ in number: that is what --limit does.
+    new = [] if ours.kind == "task" and common else [id for id in after.items if id not in before.items]
+    if new:
+        return [f"the baseline lacks the prompt of {_some(new)}"]
+    changed = [id for id in common if before.items[id] != after.items[id]]
+    return [f"the prompt changed (its text, its data or the chat template) for {_some(changed)}"] if changed else []
+
+
+def _some(ids: list[str]) -> str:
+    return ", ".join(f"'{id}'" for id in ids[:3]) + (f" and {len(ids) - 3} more" if len(ids) > 3 else "")

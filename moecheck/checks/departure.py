@@ -1,0 +1,68 @@
+"""Finding the first MoE layer whose output departs from the baseline's, and whether its routing changed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from moecheck.checks.limits import FLOORS, NOISE_MULTIPLE, limit_for
+from moecheck.checks.verdict import Finding
+from moecheck.engines.protocol import LayerTrace
+
+# Naming a layer after a failure needs less evidence than failing a run on it.
+NAMING_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Departures:
+    """By layer, [L]."""
+
+    median: np.ndarray  # of the tokens' relative change in output: a few flipped near-ties do not move it
+    mean: np.ndarray  # of the same, each capped at 1: it sees a fault of one rare expert
+    rerouted: np.ndarray  # share of tokens with other experts
+    reweighted: np.ndarray  # mean relative change in the router's weights
+
+    def as_noise(self) -> dict[str, list[float]]:
+        return {name: [float(f"{value:.3g}") for value in values] for name, values in vars(self).items()}
+
+
+def departures(reference: LayerTrace, candidate: LayerTrace) -> Departures:
+    change = _relative_change(reference.sketch, candidate.sketch)
+    same_shape = reference.routing.shape == candidate.routing.shape
+    rerouted = (reference.routing != candidate.routing).any(axis=2) if same_shape else np.ones_like(change)
+    reweighted = _relative_change(reference.routing_weights, candidate.routing_weights)
+    return Departures(np.median(change, axis=0), change.mean(axis=0), rerouted.mean(axis=0), reweighted.mean(axis=0))
+
+
+def exceeds_limit(found: Departures, noise: dict[str, list[float]], dtype: str) -> bool:
+    limits = [limit_for("departure", dtype, {"departure": value}).value for value in noise["median"]]
+    return bool((found.median > limits).any())
+
+
+def first_departure(
+    found: Departures, noise: dict[str, list[float]], dtype: str, layers: Sequence[int]
+) -> Finding | None:
+    least = NAMING_SHARE * FLOORS[dtype]["departure"]
+
+    def stands_out(name: str) -> np.ndarray:
+        return getattr(found, name) > np.maximum(least, NOISE_MULTIPLE * np.array(noise[name]))
+
+    departing = np.flatnonzero(stands_out("mean"))
+    if not len(departing):
+        return None
+    first = departing[0]
+    size = f"Layer {layers[first]} is the first to depart from the baseline, by {found.mean[first]:.1%} a token"
+    if stands_out("rerouted")[first] or stands_out("reweighted")[first]:
+        how = (
+            f"{found.rerouted[first]:.1%} of tokens go to other experts, weights move by {found.reweighted[first]:.1%}"
+        )
+        return Finding(f"{size}. Its routing changed: {how}.", "routing changed", [layers[first]])
+    return Finding(f"{size}. Its routing is unchanged: look at its experts.", "layer output changed", [layers[first]])
+
+
+def _relative_change(reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
+    """[T, L, few] twice -> [T, L]. So few numbers can be near zero by chance, hence the layer's typical size."""
+    reference, candidate = reference.astype(np.float32), candidate.astype(np.float32)
+    sizes = np.linalg.norm(reference, axis=2)
+    sizes = np.maximum(np.maximum(sizes, np.median(sizes, axis=0)), np.finfo(np.float32).tiny)
+    return np.minimum(np.nan_to_num(np.linalg.norm(candidate - reference, axis=2) / sizes, nan=1.0), 1.0)

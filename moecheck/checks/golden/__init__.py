@@ -1,0 +1,6 @@
+"""golden: does the model still write the same, and is it readable? This is the decode path."""
+
+from moecheck.checks.golden.judging import judge
+from moecheck.checks.golden.measuring import plan
+
+__all__ = ["judge", "plan"]

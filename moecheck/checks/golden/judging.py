@@ -1,0 +1,157 @@
+"""Judging golden replies: their logprobs against the baseline, prefill and other batch sizes; then their text."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from moecheck.checks.divergence import is_finite
+from moecheck.checks.garble import detect
+from moecheck.checks.garbling import LOOPS, is_broad
+from moecheck.checks.golden.replies import GATED, Reply, between, decode_against_prefill, parting, read_replies
+from moecheck.checks.limits import LABELS, Limit, limit_for
+from moecheck.checks.protocol import Terms
+from moecheck.checks.verdict import CheckResult, Finding, SideBySide, named
+from moecheck.store.snapshot import Measurement
+
+# Over a few dozen tokens, one flipped near-tie in a router moves the median and the mean much more than over replay's.
+FEW_TOKENS_MULTIPLE = {"median_kl": 5, "mean_kl": 5}
+COMPARISONS = {
+    "baseline": ("differs from baseline", "Decoding differs from the baseline"),
+    "prefill": ("decode differs from prefill", "Decoding differs from prefill on the same tokens"),
+    "batch": ("depends on batch size", "Decoding differs from the largest batch's"),
+}
+
+Baseline = dict[tuple[str, int], Reply]
+
+
+def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
+    replies = read_replies(measured)
+    sizes = sorted({reply.batch_size for reply in replies})
+    whole = [reply for reply in replies if reply.batch_size == sizes[-1]]
+    baseline = {(r.id, r.batch_size): r for r in read_replies(terms.baseline)} if terms.baseline else {}
+    result = CheckResult(name, f"{len(whole)} prompts at {named('batch size', sizes)}", {"batch_sizes": sizes})
+    if broken := sorted({r.batch_size for r in replies if not (is_finite(r.decode) & is_finite(r.prefill)).all()}):
+        result.findings.append(Finding(f"NaN or infinite logprobs at {named('batch size', broken)}.", "non-finite"))
+    else:
+        _judge_logprobs(result, replies, baseline, terms)
+    _judge_garbling(result, whole, baseline, terms)
+    _judge_expectations(result, whole, baseline, measured.header.gate["expectations"], terms)
+    _show(result, replies, baseline)
+    return result
+
+
+def _judge_logprobs(result: CheckResult, replies: list[Reply], baseline: Baseline, terms: Terms) -> None:
+    like_with_like = bool(baseline) and not terms.across_precisions
+    noise = (terms.baseline.header.noise or None) if terms.baseline and like_with_like else None
+    limits = {name: limit_for(name, terms.dtype, noise, FEW_TOKENS_MULTIPLE.get(name, 1)) for name in GATED}
+    result.metrics["limits"] = {name: vars(limit) for name, limit in limits.items()}
+    distances: dict[str, dict[int, dict[str, float]]] = defaultdict(dict)
+    for comparison, size, distance in _distances(replies, baseline if like_with_like else {}):
+        distances[comparison][size] = distance
+    for comparison, by_size in distances.items():
+        worst = {name: max(distance[name] for distance in by_size.values()) for name in GATED}
+        result.metrics[f"against_{comparison}"] = worst
+        failing = [size for size, distance in by_size.items() if _excesses(distance, limits)]
+        if failing:
+            cause, lead = COMPARISONS[comparison]
+            message = f"{lead} at {named('batch size', failing)}: {_excesses(worst, limits)[0]}."
+            only_some = sorted(failing) if len(failing) < len(by_size) else None
+            result.findings.append(Finding(message, cause, token_counts=only_some))
+    against = (name for name in ("baseline", "prefill") if name in distances)
+    figures = ", ".join(f"{result.metrics[f'against_{name}']['mean_kl']:.2g} against {name}" for name in against)
+    result.summary += f"; mean KL {figures}"
+    if not result.findings:
+        result.notes.append(f"Limits: mean KL {limits['mean_kl']}; a near-tie is within {limits['tie']}.")
+
+
+def _distances(replies: list[Reply], baseline: Baseline) -> Iterator[tuple[str, int, dict[str, float]]]:
+    by_size: dict[int, list[Reply]] = defaultdict(list)
+    for reply in replies:
+        by_size[reply.batch_size].append(reply)
+    whole = {reply.id: reply for reply in by_size[max(by_size)]}
+    for size, group in by_size.items():
+        if baseline:
+            yield "baseline", size, between((baseline[reply.id, size], reply) for reply in group)
+        yield "prefill", size, decode_against_prefill(group)
+        if size != max(by_size):
+            yield "batch", size, between((whole[reply.id], reply) for reply in group)
+
+
+def _excesses(distance: dict[str, float], limits: dict[str, Limit]) -> list[str]:
+    labels = LABELS | {"tie": "the top token changes where there is no near-tie: a margin of"}
+    over = (name for name in ("mean_kl", "tie", "max_kl", "median_kl") if distance[name] > limits[name].value)
+    return [f"{labels[name]} {distance[name]:.2g} is over {limits[name]}" for name in over]
+
+
+def _judge_garbling(result: CheckResult, whole: list[Reply], baseline: Baseline, terms: Terms) -> None:
+    garbled = {reply.id: _garbling(reply, baseline.get((reply.id, reply.batch_size))) for reply in whole}
+    garbled = {id: reasons for id, reasons in garbled.items() if reasons}
+    result.metrics["garbled"] = garbled
+    if not garbled:
+        return
+    listing = "; ".join(f"{id} ({', '.join(reasons)})" for id, reasons in garbled.items())
+    message = f"{len(garbled)} of {len(whole)} replies are {'newly ' * bool(baseline)}garbled: {listing}."
+    # A healthy model may loop, and may start to after a near-tie. A few of anything may go into a baseline.
+    counts = is_broad(len(garbled), len(whole)) or (
+        not terms.recording and any(set(r) - LOOPS for r in garbled.values())
+    )
+    # Garbling that is allowed cannot be told from new garbling; the logprobs carry the comparison.
+    if counts and not (terms.allow_garbled and (not baseline or not result.findings)):
+        result.findings.append(Finding(message, "garbled"))
+    else:
+        result.notes.append(message)
+
+
+def _garbling(reply: Reply, earlier: Reply | None) -> list[str]:
+    if earlier is not None and detect(earlier.text, earlier.prompt):
+        return []
+    return detect(reply.text, reply.prompt, earlier.text if earlier else None)
+
+
+def _judge_expectations(
+    result: CheckResult, whole: list[Reply], baseline: Baseline, expectations: dict[str, Any], terms: Terms
+) -> None:
+    """A user's expectation always holds. A built-in one holds for a model that is known, or presumed, to meet it."""
+    for reply in whole:
+        expectation = expectations.get(reply.id)
+        if not expectation or not (missing := _unmet(reply.text, expectation)):
+            continue
+        earlier = baseline.get((reply.id, reply.batch_size))
+        presumed = (
+            not (terms.recording or terms.allow_garbled) if earlier is None else not _unmet(earlier.text, expectation)
+        )
+        message = f"The reply to '{reply.id}' {missing}: {reply.text!r}."
+        if presumed or not expectation["builtin"]:
+            result.findings.append(Finding(message, "expectation not met"))
+        elif earlier is None:
+            result.notes.append(message)
+
+
+def _unmet(text: str, expectation: dict[str, Any]) -> str | None:
+    if expectation["contains"] and expectation["contains"] not in text:
+        return f"does not contain {expectation['contains']!r}"
+    if expectation["regex"] and not re.search(expectation["regex"], text):
+        return f"does not match /{expectation['regex']}/"
+    return None
+
+
+def _show(result: CheckResult, replies: list[Reply], baseline: Baseline) -> None:
+    """For each prompt, the first reply that parts from its counterpart."""
+    whole: dict[str, Reply] = {}
+    shown: dict[str, SideBySide] = {}
+    for reply in replies:
+        largest = whole.setdefault(reply.id, reply)
+        other = baseline.get((reply.id, reply.batch_size), largest)
+        if reply.id not in shown and (token := parting(other, reply)) is not None:
+            title = f"{reply.id}, batch size {reply.batch_size}: parts at token {token}"
+            labels = (
+                ("baseline", "candidate") if baseline else (f"batch {other.batch_size}", f"batch {reply.batch_size}")
+            )
+            shown[reply.id] = SideBySide(title, reply.prompt, reply.text, other.text, labels)
+    if baseline:
+        result.metrics["parted"] = len(shown)
+        result.summary += f"; {len(shown)} part from the baseline" if shown else "; same text"
+    else:
+        shown = {id: SideBySide(id, reply.prompt, reply.text, None) for id, reply in whole.items()} | shown
+    result.texts = list(shown.values())

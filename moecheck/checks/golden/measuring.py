@@ -1,0 +1,128 @@
+"""Greedy generations at fixed batch sizes, each scored again through prefill."""
+
+from collections.abc import Iterator
+from itertools import cycle, islice
+
+from moecheck.checks.divergence import to_arrays
+from moecheck.checks.golden.replies import GATED, between, decode_against_prefill, key, read_replies
+from moecheck.config.files import PACKAGE, read_records
+from moecheck.config.recipe import GoldenPrompt, Recipe
+from moecheck.engines.protocol import Engine, GenerateRequest, Generation, Logprobs, ScoreRequest, Tokens
+from moecheck.errors import UsageError
+from moecheck.progress import progress
+from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
+
+TOP_K = 10
+SCORED_AT_ONCE = 8
+
+
+class GoldenPlan:
+    """The largest batch writes whole replies. The other sizes repeat their first `repeat_tokens`."""
+
+    def __init__(self, recipe: Recipe, engine: Engine) -> None:
+        self._engine, self._settings = engine, recipe.golden
+        builtin = self._builtin_prompts()
+        self._prompts = _by_id([*builtin, *recipe.golden.prompts])
+        self._tokens = {id: self._encode(id, prompt, recipe) for id, prompt in self._prompts.items()}
+        self._sizes = sorted(set(recipe.golden.batch_sizes), reverse=True)
+        self._scored: list[tuple[str, Tokens, Logprobs]] = []
+        settings = {
+            "tokenizer": engine.tokenizer.fingerprint,
+            "golden prompts": sorted(self._prompts),
+            "batch_sizes": self._sizes,
+            "max_tokens": recipe.golden.max_tokens,
+            "repeat_tokens": recipe.golden.repeat_tokens,
+            "top_k": TOP_K,
+        }
+        expectations = {
+            id: {"contains": prompt.contains, "regex": prompt.regex, "builtin": prompt in builtin}
+            for id, prompt in self._prompts.items()
+            if prompt.contains or prompt.regex
+        }
+        protocol = CheckProtocol(settings=settings, items={id: digest(tokens) for id, tokens in self._tokens.items()})
+        self.header = CheckHeader(kind="golden", protocol=protocol, gate={"expectations": expectations})
+
+    def measure(self, into: Measurement) -> Iterator[None]:
+        self._scored = []
+        with progress("golden", len(self._sizes) * len(self._prompts)) as advance:
+            for size in self._sizes:
+                for generations in self._decode(size):
+                    self._store(generations, size, into)
+                    advance(len(generations))
+                into.header.complete = size == self._sizes[-1]
+                yield
+
+    def measure_noise(self, measured: Measurement) -> None:
+        replies = read_replies(measured)
+        whole = {reply.id: reply for reply in replies if reply.batch_size == self._sizes[0]}
+        again = Measurement(self.header)
+        with self._engine.varied() as how, progress("golden, again"):
+            self._scored = []
+            for generations in self._decode(self._sizes[0]):
+                self._store(generations, self._sizes[0], again)
+        groups = [[reply for reply in replies if reply.batch_size == size] for size in self._sizes]
+        groups.append(read_replies(again))
+        distances = [decode_against_prefill(group) for group in groups]
+        distances += [between((whole[reply.id], reply) for reply in group) for group in groups[1:]]
+        measured.header.noise = {"how": how} | {name: max(found[name] for found in distances) for name in GATED}
+
+    def _decode(self, size: int) -> Iterator[dict[str, Generation]]:
+        settings, ids = self._settings, list(self._prompts)
+        length = settings.max_tokens if size == self._sizes[0] else min(settings.repeat_tokens, settings.max_tokens)
+        for start in range(0, len(ids), size):
+            # A short batch is filled with prompts again, so that it has exactly this size.
+            batch = [GenerateRequest(self._tokens[id], length) for id in islice(cycle(ids), start, start + size)]
+            yield dict(zip(ids[start : start + size], self._engine.decode_batch(batch, TOP_K), strict=False))
+
+    def _store(self, generations: dict[str, Generation], size: int, into: Measurement) -> None:
+        self._score_new(generations)
+        for id, generation in generations.items():
+            assert generation.logprobs is not None
+            texts = {"prompt": self._prompts[id].prompt, "text": generation.text}
+            into.records.append({"id": id, "batch_size": size, **texts, "tokens": generation.tokens})
+            into.arrays |= to_arrays(f"{key(id, size)}/decode", generation.logprobs)
+            into.arrays |= to_arrays(f"{key(id, size)}/prefill", self._prefill(id, generation.tokens)[0])
+
+    def _score_new(self, generations: dict[str, Generation]) -> None:
+        new = [(id, g.tokens) for id, g in generations.items() if not self._prefill(id, g.tokens)]
+        for start in range(0, len(new), SCORED_AT_ONCE):
+            part = new[start : start + SCORED_AT_ONCE]
+            batch = [ScoreRequest(self._tokens[id] + tokens, first=len(self._tokens[id])) for id, tokens in part]
+            scores = self._engine.score(batch, TOP_K)
+            self._scored += [(*reply, found.logprobs) for reply, found in zip(part, scores, strict=True)]
+
+    def _prefill(self, id: str, tokens: Tokens) -> list[Logprobs]:
+        """A reply that is the start of one already scored needs no scoring."""
+        length = len(tokens)
+        return [found[:length] for other, whole, found in self._scored if other == id and whole[:length] == tokens]
+
+    def _builtin_prompts(self) -> list[GoldenPrompt]:
+        records = read_records(PACKAGE / "data/golden.jsonl") if self._settings.builtin_prompts else []
+        no_chat = {} if self._engine.tokenizer.has_chat_template else {"chat": False}
+        return [GoldenPrompt(**record | no_chat) for record in records]
+
+    def _encode(self, id: str, prompt: GoldenPrompt, recipe: Recipe) -> Tokens:
+        tokenizer, text = self._engine.tokenizer, prompt.prompt
+        if prompt.chat:
+            text = tokenizer.render_chat([{"role": "user", "content": text}], recipe.chat_template_args)
+        tokens = tokenizer.encode(text, add_special_tokens=not prompt.chat)
+        if len(tokens) + self._settings.max_tokens > self._engine.context_length:
+            raise UsageError(
+                f"Golden prompt '{id}' has {len(tokens)} tokens, and with its reply does not fit the model's context "
+                f"of {self._engine.context_length}. Shorten it, or lower golden.max_tokens."
+            )
+        return tokens
+
+
+def plan(name: str, recipe: Recipe, engine: Engine) -> GoldenPlan:
+    return GoldenPlan(recipe, engine)
+
+
+def _by_id(prompts: list[GoldenPrompt]) -> dict[str, GoldenPrompt]:
+    by_id: dict[str, GoldenPrompt] = {}
+    for number, prompt in enumerate(prompts, start=1):
+        id = prompt.id or f"prompt-{number}"
+        if id in by_id:
+            raise UsageError(f"Two golden prompts have the id '{id}' (built-in ones count too). Rename one.")
+        by_id[id] = prompt
+    return by_id

@@ -1,0 +1,41 @@
+"""Limits on logprob differences: a multiple of the measured noise, and never under the dtype's floor."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+NOISE_MULTIPLE = 4
+# With no baseline nothing is known of this model's noise, and in 16 bits it varies widely between models.
+UNMEASURED_MULTIPLE = 5
+# Noise this many times the floor is no noise: one of the two ways of computing is broken.
+MOST_NOISE = 10
+
+# docs/checks.md gives the reasons. `tie` is in nats; `departure` is a relative change of one layer's output.
+FLOORS = {
+    "float32": {"median_kl": 1e-5, "mean_kl": 2e-4, "p99_kl": 5e-3, "max_kl": 0.1, "tie": 0.2, "departure": 0.02},
+    "float16": {"median_kl": 2e-4, "mean_kl": 2e-3, "p99_kl": 0.05, "max_kl": 0.5, "tie": 0.5, "departure": 0.05},
+    "bfloat16": {"median_kl": 2e-3, "mean_kl": 0.01, "p99_kl": 0.15, "max_kl": 1.5, "tie": 1.0, "departure": 0.15},
+}
+LABELS = {"median_kl": "median KL", "mean_kl": "mean KL", "p99_kl": "99th percentile KL", "max_kl": "largest KL"}
+
+
+@dataclass(frozen=True)
+class Limit:
+    value: float
+    origin: str
+
+    def __str__(self) -> str:
+        return f"{self.value:.2g} ({self.origin})"
+
+
+def limit_for(statistic: str, dtype: str, noise: Mapping[str, float] | None, floor_multiple: float = 1) -> Limit:
+    floor = FLOORS[dtype][statistic] * floor_multiple
+    if noise is None and dtype != "float32":
+        return Limit(UNMEASURED_MULTIPLE * floor, f"{UNMEASURED_MULTIPLE} x the {dtype} floor: no noise was measured")
+    measured = (noise or {}).get(statistic, 0.0)
+    if NOISE_MULTIPLE * measured > floor:
+        return Limit(NOISE_MULTIPLE * measured, f"{NOISE_MULTIPLE} x the baseline's noise of {measured:.2g}")
+    return Limit(floor, f"the {dtype} floor")
+
+
+def is_too_noisy(noise: Mapping[str, float], dtype: str) -> bool:
+    return not all(noise.get(name, 0.0) <= MOST_NOISE * FLOORS[dtype][name] for name in ("median_kl", "mean_kl"))

@@ -1,0 +1,49 @@
+"""The fixed texts that `audit` and `replay` feed to the model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from moecheck.config.files import PACKAGE, read_records
+from moecheck.config.recipe import Recipe
+from moecheck.engines.protocol import Engine, ScoreRequest, Tokens
+
+TOP_K = 20
+LONG = 256
+TOKENS_IN_A_BATCH = 1024
+
+
+@dataclass(frozen=True)
+class Probe:
+    id: str
+    tokens: Tokens
+
+
+def probe_batches(recipe: Recipe, engine: Engine) -> list[list[Probe]]:
+    """Short probes share a padded batch. A long one goes alone, so that the kernel sees its odd length."""
+    sets = {"quick", recipe.replay.probes}
+    records = [record for record in read_records(PACKAGE / "data/probes.jsonl") if record["set"] in sets]
+    batches: list[list[Probe]] = []
+    for probe in (Probe(record["id"], _encode(record, recipe, engine)) for record in records):
+        width = max(len(member.tokens) for member in [*(batches[-1] if batches else []), probe])
+        if batches and width <= LONG and width * (len(batches[-1]) + 1) <= TOKENS_IN_A_BATCH:
+            batches[-1].append(probe)
+        else:
+            batches.append([probe])
+    return batches
+
+
+def requests(batch: list[Probe]) -> list[ScoreRequest]:
+    return [ScoreRequest(probe.tokens) for probe in batch]
+
+
+def _encode(record: dict[str, Any], recipe: Recipe, engine: Engine) -> Tokens:
+    tokenizer = engine.tokenizer
+    if "text" in record:
+        tokens = tokenizer.encode(record["text"])
+    elif tokenizer.has_chat_template:
+        chat = tokenizer.render_chat(record["messages"], recipe.chat_template_args)
+        tokens = tokenizer.encode(chat, add_special_tokens=False)
+    else:
+        tokens = tokenizer.encode("\n".join(f"{turn['role']}: {turn['content']}" for turn in record["messages"]))
+    tokens = tokens[: engine.context_length]
+    return tokens[:-1] if len(tokens) > LONG and len(tokens) % 2 == 0 else tokens

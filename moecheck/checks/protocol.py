@@ -1,0 +1,42 @@
+"""The two halves of a check."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from moecheck.checks.verdict import CheckResult
+from moecheck.config.recipe import Recipe
+from moecheck.engines.protocol import Engine
+from moecheck.store.snapshot import CheckHeader, Measurement
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a measurement is judged against."""
+
+    baseline: Measurement | None
+    dtype: str
+    alpha: float  # a task's share of the run's false-alarm budget
+    across_precisions: bool = False
+    allow_garbled: bool = False
+    recording: bool = False  # a baseline may hold a healthy model's few bad replies
+
+
+class Plan(Protocol):
+    """A check that is ready to run: its inputs are read and valid, and no weights are loaded yet."""
+
+    header: CheckHeader
+
+    def measure(self, into: Measurement) -> Iterator[None]:
+        """Yields wherever the measurement so far can be judged, with `header.complete` set if it is the last."""
+
+    def measure_noise(self, measured: Measurement) -> None:
+        """Repeat under harmless variation, and store the spread in the header."""
+
+
+class Check(Protocol):
+    """A check's module."""
+
+    def plan(self, name: str, recipe: Recipe, engine: Engine) -> Plan: ...
+
+    def judge(self, name: str, measured: Measurement, terms: Terms) -> CheckResult: ...

@@ -1,0 +1,23 @@
+"""On every run: did the backend and the quantization that were asked for really run?"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from moecheck.checks.verdict import CheckResult, Finding, named
+
+
+def judge_what_ran(requested: Mapping[str, Any], ran: Mapping[str, Any], finished: bool) -> CheckResult:
+    """A run that broke off may not have come to every layer, and that is no evidence of a bypass."""
+    backend, findings = ran.get("backend"), []
+    if finished and (layers := ran.get("layers_bypassed")):
+        message = f"In {named('layer', layers)}, calls did not reach backend '{backend}'."
+        findings.append(Finding(message, "backend did not run", layers))
+    if fallback := ran.get("fell_back_to"):
+        findings.append(Finding(f"Backend '{backend}' fell back to {fallback}.", "backend fell back"))
+    if requested.get("no_delegate") and (others := ran.get("delegates_to")):
+        message = f"Backend '{backend}' hands its work to {', '.join(others)}, and --no-delegate forbids that."
+        findings.append(Finding(message, "backend delegates"))
+    if layers := ran.get("layers_unquantized"):
+        message = f"In {named('layer', layers)}, expert weights are not {ran['quant']}."
+        findings.append(Finding(message, "left unquantized", layers))
+    return CheckResult("ran", "something else ran than was asked for" if findings else "as asked", findings=findings)

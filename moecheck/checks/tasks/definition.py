@@ -1,0 +1,100 @@
+"""From a task's name to lm-eval's Task objects, with the recipe's shots and data."""
+
+import logging
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import datasets
+import lm_eval
+from lm_eval.api.task import ConfigurableTask
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from moecheck.checks.registry import MODULES
+from moecheck.checks.tasks.data import read_splits
+from moecheck.config.recipe import TaskSettings
+from moecheck.errors import UsageError, describe, unknown_name
+
+# Known by path, which spares indexing lm-eval's thousands of task files.
+DEFINITIONS = {
+    "gsm8k": Path(lm_eval.__file__).parent / "tasks/gsm8k/gsm8k.yaml",
+    "rouge": Path(__file__).parent / "definitions/rouge.yaml",
+}
+SHOT_SEED = 1234  # lm-eval's default, so that sampled shots are the ones that it samples
+
+
+def load_tasks(name: str, settings: TaskSettings) -> list[Any]:
+    """One Task, or several for a group or tag."""
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    datasets.disable_progress_bars()
+    try:
+        path = _definition(name)
+        tasks = [_build(name, path, settings)] if path else _build_group(name, settings)
+    except UsageError:
+        raise
+    except Exception as error:  # task files run code of their own, and fetch data
+        remedy = f"Check the fields in {settings.data}" if settings.data else f"With no hub, pass --data {name}=PATH"
+        raise UsageError(f"Cannot load task {name} ({describe(error)}). {remedy}.") from error
+    for task in tasks:
+        task.set_fewshot_seed(SHOT_SEED)
+    return tasks
+
+
+@cache
+def _manager() -> Any:
+    return TaskManager()
+
+
+def _definition(name: str) -> Path | None:
+    if name in DEFINITIONS:
+        return DEFINITIONS[name]
+    if name.endswith((".yaml", ".yml")):
+        return Path(name)
+    entry = _manager().task_index.get(name)
+    if entry is None:
+        raise unknown_name("check or lm-eval task", name, {*MODULES, *DEFINITIONS, *_manager().all_tasks} - {"task"})
+    return entry.yaml_path if entry.kind.name == "TASK" else None
+
+
+def _overrides(settings: TaskSettings) -> dict[str, Any]:
+    return {} if settings.shots is None else {"num_fewshot": settings.shots}
+
+
+def _build(name: str, path: Path, settings: TaskSettings) -> Any:
+    config = load_yaml(path) | _overrides(settings)
+    if settings.fixed_shots:
+        config["fewshot_config"] = (config.get("fewshot_config") or {}) | {"sampler": "first_n"}
+    if settings.data:
+        config |= _local_data(name, settings.data, config)
+    return ConfigurableTask(config={key: value for key, value in config.items() if key not in ("tag", "group")})
+
+
+def _local_data(name: str, data: str, config: dict[str, Any]) -> dict[str, Any]:
+    shots = config.get("fewshot_config") or {}
+    test_split = config.get("test_split") or config["validation_split"]
+    needs_shots = config.get("num_fewshot") and not shots.get("samples")
+    named_split = shots.get("split") or config.get("fewshot_split") or config.get("training_split")
+    shot_split = (named_split or test_split) if needs_shots else None
+    splits = read_splits(name, data, test_split, shot_split)
+    dataset = datasets.DatasetDict({split: datasets.Dataset.from_list(rows) for split, rows in splits.items()})
+    return {
+        "custom_dataset": lambda **_: dataset,
+        "test_split": test_split,
+        "training_split": None,
+        "validation_split": None,
+        "fewshot_split": shot_split,
+        "fewshot_config": shots | {"split": shot_split},
+    }
+
+
+def _build_group(name: str, settings: TaskSettings) -> list[Any]:
+    if settings.data or settings.fixed_shots:
+        raise UsageError(
+            f"{name} is a group of tasks, which takes neither data nor fixed_shots. Name one of its tasks."
+        )
+    tasks = list(_manager().load(name)["tasks"].values())
+    for task in tasks:
+        for key, value in _overrides(settings).items():
+            task.set_config(key, value)
+    return tasks

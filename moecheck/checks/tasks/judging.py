@@ -1,0 +1,214 @@
+"""Judging a task item by item: its score, and the replies that gave it."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr
+
+from moecheck.checks import paired
+from moecheck.checks.garbling import LOOPS, is_broad
+from moecheck.checks.protocol import Terms
+from moecheck.checks.verdict import CheckResult, Finding, SideBySide, Table
+from moecheck.errors import UsageError
+from moecheck.store.snapshot import Measurement
+
+Record = dict[str, Any]
+Pair = tuple[Record, Record]  # baseline, candidate
+
+REPLY_FAULTS = {"empty": "empty", "cut_off": "cut off", "garbled": "garbled"}
+LEAST_LENGTH_CHANGE = 0.1
+FLIPS_LISTED, REPLIES_SHOWN = 20, 2
+
+
+def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
+    records, gate = measured.records, measured.header.gate
+    metric = gate["metric"]
+    scores = _scores(records, metric)
+    summary = f"{measured.header.about['label']}: {_short(metric)} {scores.mean():.4f} on {len(records)} items"
+    result = CheckResult(name, summary, {"items": len(records), "metric": metric, "score": float(scores.mean())})
+    budget = paired.Budget(terms.alpha)
+    if broken := [record["id"] for record in records if not record.get("finite", True)]:
+        result.findings.append(
+            Finding(f"NaN or infinite logits in {len(broken)} items, first in {broken[0]}.", "non-finite")
+        )
+    pairs = _pairs(measured, terms.baseline) if terms.baseline else []
+    if pairs:
+        _judge_score(result, pairs, measured, budget)
+        if measured.header.complete:
+            _judge_replies(result, pairs, budget)
+    elif measured.header.complete:
+        _judge_alone(result, measured, terms)
+    _tabulate(result, measured, pairs)
+    return result
+
+
+def _pairs(measured: Measurement, baseline: Measurement) -> list[Pair]:
+    earlier = {record["id"]: record for record in baseline.records}
+    return [(earlier[record["id"]], record) for record in measured.records if record["id"] in earlier]
+
+
+def _judge_score(result: CheckResult, pairs: list[Pair], measured: Measurement, budget: paired.Budget) -> None:
+    gate = measured.header.gate
+    before, after = (_scores(list(side), gate["metric"]) for side in zip(*pairs, strict=True))
+    sign, allowed = 1 if gate["higher_is_better"] else -1, gate["allowed_drop"]
+    losses, both = sign * (before - after), np.concatenate([before, after])
+    low, high = sorted(-sign * end for end in paired.interval(losses))
+    p, change = paired.p_value(losses, allowed), float((after - before).mean())
+    result.metrics |= {
+        "baseline_score": float(before.mean()),
+        "difference": change,
+        "interval": [low, high],
+        "p_value": p,
+    }
+    result.summary += f"; {change:+.4f} against the baseline (95% interval {low:+.4f} to {high:+.4f})"
+    if len(pairs) < len(measured.records):
+        result.notes.append(f"Only the {len(pairs)} items that the baseline has too are compared.")
+
+    fall = f"{_short(gate['metric'])} went from {before.mean():.4f} to {after.mean():.4f}"
+    fall += f", beyond the allowed drop of {allowed:g}" if allowed else ""
+    is_bounded = both.min() >= 0 and both.max() <= 1
+    if is_bounded and (count := paired.first_certain_loss(losses, allowed, budget.early)):
+        result.findings.append(Finding(f"{fall}: certain after {count} items.", "score fell"))
+    elif measured.header.complete and p <= budget.final:
+        result.findings.append(Finding(f"{fall}: p = {p:.2g}, limit {budget.final:.2g}.", "score fell"))
+    _describe_flips(result, pairs, losses)
+    _describe_power(
+        result, losses, allowed, budget, binary=bool(np.isin(both, (0, 1)).all()), score=float(before.mean())
+    )
+
+
+def _describe_flips(result: CheckResult, pairs: list[Pair], losses: np.ndarray) -> None:
+    for name, changed in (("lost", losses > 0), ("gained", losses < 0)):
+        ids = [pairs[index][1]["id"] for index in np.flatnonzero(changed)]
+        result.metrics[name] = ids
+        if ids:
+            result.notes.append(
+                f"{name.capitalize()} on {len(ids)}: {', '.join(ids[:FLIPS_LISTED])}{', ...' * (len(ids) > FLIPS_LISTED)}"
+            )
+    if result.findings:
+        _show(result, [pairs[index] for index in np.argsort(-losses, kind="stable")])
+
+
+def _describe_power(
+    result: CheckResult, losses: np.ndarray, allowed: float, budget: paired.Budget, binary: bool, score: float
+) -> None:
+    visible = allowed + paired.smallest_visible_drop(losses, budget.final, binary)
+    fewest = paired.fewest_losses(budget.final)
+    underpowered = len(losses) * (score if binary else 1) < fewest
+    result.metrics |= {"smallest_visible_drop": visible, "underpowered": underpowered}
+    if underpowered:
+        result.summary += "; underpowered"
+        result.notes.append(f"Underpowered: it takes {fewest} lost items to fail, and there are fewer to lose.")
+    elif visible > allowed:
+        result.notes.append(f"The smallest drop that {len(losses)} items would show, 4 times in 5, is {visible:.4f}.")
+    else:
+        result.notes.append(f"The smallest drop that would show is any on {fewest} or more of the {len(losses)} items.")
+
+
+def _judge_replies(result: CheckResult, pairs: list[Pair], budget: paired.Budget) -> None:
+    for key, adjective in REPLY_FAULTS.items():
+        if all(key in record for pair in pairs for record in pair):
+            before, after = (
+                np.array([bool(record[key]) for record in side], float) for side in zip(*pairs, strict=True)
+            )
+            result.metrics[key] = {"baseline": int(before.sum()), "candidate": int(after.sum())}
+            if paired.p_value(after - before) <= budget.each_reply_test:
+                message = f"{after.sum():.0f} of {len(pairs)} replies are {adjective}, against {before.sum():.0f} in the baseline."
+                result.findings.append(Finding(message, f"replies {adjective}"))
+                _show(result, [pair for pair in pairs if pair[1][key] and not pair[0][key]])
+            elif after.sum() > before.sum():
+                result.notes.append(
+                    f"{adjective.capitalize()} replies: {after.sum():.0f}, against {before.sum():.0f}; within chance."
+                )
+    if all("tokens" in record for pair in pairs for record in pair):
+        _judge_length(result, pairs, budget)
+
+
+def _judge_length(result: CheckResult, pairs: list[Pair], budget: paired.Budget) -> None:
+    before, after = (np.array([record["tokens"] for record in side], float) for side in zip(*pairs, strict=True))
+    growth = np.log(after + 1) - np.log(before + 1)
+    result.metrics["mean_tokens"] = {"baseline": float(before.mean()), "candidate": float(after.mean())}
+    p = 2 * min(paired.p_value(growth), paired.p_value(-growth))
+    if p <= budget.each_reply_test and abs(growth.mean()) >= LEAST_LENGTH_CHANGE:
+        message = f"Replies have {after.mean():.0f} tokens on average, against {before.mean():.0f} in the baseline."
+        result.findings.append(Finding(message, "reply length changed"))
+
+
+def _judge_alone(result: CheckResult, measured: Measurement, terms: Terms) -> None:
+    records, gate = measured.records, measured.header.gate
+    garbled = [record for record in records if record.get("empty") or record.get("garbled")]
+    # Half of a healthy small model's summaries can be loops, and a budget that cuts reasoning leaves an empty answer.
+    broken = [r for r in garbled if (r["empty"] and not r["cut_off"]) or set(r["garbled"]) - LOOPS]
+    result.metrics["garbled"] = {"candidate": len(garbled)}
+    message = f"{len(garbled)} of {len(records)} replies are empty or garbled."
+    if not terms.allow_garbled and (is_broad(len(broken), len(records)) or len(garbled) == len(records)):
+        result.findings.append(Finding(message, "garbled"))
+        result.texts += [
+            SideBySide(f"item {r['id']}", "", r["reply"], None) for r in (broken or garbled)[:REPLIES_SHOWN]
+        ]
+    elif garbled:
+        result.notes.append(message)
+    if gate["expect"]:
+        _judge_expected(result, _scores(records, gate["metric"]), gate, terms.alpha)
+    elif not terms.recording:
+        result.notes.append("The score is not gated: there is no baseline, and the recipe has no `expect`.")
+        result.otherwise = "pass" if "reply" in records[0] else "skipped"
+
+
+def _judge_expected(result: CheckResult, scores: np.ndarray, gate: dict[str, Any], alpha: float) -> None:
+    expected, stated_error = gate["expect"]["score"], gate["expect"]["stderr"]
+    # For right or wrong, the spread follows from the expected score; the sample's own is zero if all are wrong.
+    is_binary = np.isin(scores, (0, 1)).all() and expected <= 1
+    own_error = math.sqrt(expected * (1 - expected) / len(scores)) if is_binary else _stderr(scores)
+    shortfall = (expected - scores.mean()) * (1 if gate["higher_is_better"] else -1) - gate["allowed_drop"]
+    shortfall -= 0.5 / len(scores) if is_binary else 0  # continuity correction
+    p = float(ndtr(-shortfall / max(math.hypot(own_error, stated_error), 1e-12)))
+    result.metrics |= {"expected": expected, "p_value": p}
+    result.summary += f"; expected {expected:.4f} ± {stated_error:.4f}"
+    if p <= alpha:
+        message = (
+            f"The score of {scores.mean():.4f} is short of the expected {expected:.4f}: p = {p:.2g}, limit {alpha:.2g}."
+        )
+        result.findings.append(Finding(message, "below expected score"))
+
+
+def _tabulate(result: CheckResult, measured: Measurement, pairs: list[Pair]) -> None:
+    columns = ["Tasks", "Filter", "n-shot", "Metric", "Value", "Stderr", *["Baseline"] * bool(pairs)]
+    shots = measured.header.protocol.settings.get("shots", "")
+    rows, result.metrics["scores"] = [], {}
+    for key in sorted(measured.records[0]["scores"]):
+        if not all(key in record["scores"] for record in measured.records):
+            continue
+        scores = _scores(measured.records, key)
+        result.metrics["scores"][key] = {"value": float(scores.mean()), "stderr": _stderr(scores)}
+        metric, _, filter_name = key.partition(",")
+        figures = [f"{scores.mean():.4f}", f"± {_stderr(scores):.4f}"]
+        figures += [f"{np.mean([pair[0]['scores'].get(key, np.nan) for pair in pairs]):.4f}"] if pairs else []
+        rows.append(["" if rows else measured.header.about["label"], filter_name, str(shots), metric, *figures])
+    result.tables.append(Table("", columns, rows))
+
+
+def _show(result: CheckResult, pairs: list[Pair]) -> None:
+    shown = [pair for pair in pairs[:REPLIES_SHOWN] if "reply" in pair[0] and "reply" in pair[1]]
+    result.texts = result.texts or [
+        SideBySide(f"item {new['id']}", "", new["reply"], old["reply"]) for old, new in shown
+    ]
+
+
+def _scores(records: list[Record], metric: str) -> np.ndarray:
+    scores = np.array([record["scores"].get(metric, np.nan) for record in records], dtype=float)
+    if np.isnan(scores).any():
+        raise UsageError(
+            f"Item {records[int(np.isnan(scores).argmax())]['id']} has no score for {metric}. Choose another metric."
+        )
+    return scores
+
+
+def _stderr(scores: np.ndarray) -> float:
+    return float(scores.std(ddof=1) / math.sqrt(len(scores))) if len(scores) > 1 else 0.0
+
+
+def _short(metric: str) -> str:
+    name, _, filter_name = metric.partition(",")
+    return name if filter_name == "none" else filter_name

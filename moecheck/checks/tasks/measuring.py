@@ -1,0 +1,181 @@
+"""Running a task item by item, with lm-eval's prompts, filters and metrics."""
+
+import io
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import redirect_stderr
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from moecheck.checks.garble import detect
+from moecheck.checks.tasks.data import data_label
+from moecheck.checks.tasks.definition import load_tasks
+from moecheck.checks.tasks.model import Answer, EngineLM
+from moecheck.config.recipe import BUILTIN_DATA, Recipe
+from moecheck.engines.protocol import Engine, GenerateRequest
+from moecheck.errors import UsageError, describe, unknown_name
+from moecheck.progress import progress
+from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
+
+ITEMS_BETWEEN_LOOKS = 8
+ARTICLE_TOKENS = 924
+
+
+@dataclass
+class Item:
+    id: str
+    task: Any
+    instances: list[Any]  # lm-eval's requests: one for a generation, one for each choice
+    requests: list[GenerateRequest] = field(default_factory=list)
+
+
+class TaskPlan:
+    def __init__(self, name: str, recipe: Recipe, engine: Engine) -> None:
+        self._name, self._engine, self._settings = name, engine, recipe.task(name)
+        self._model = EngineLM(engine, recipe, self._settings)
+        tasks = load_tasks(name, self._settings)
+        self._items = [item for task in tasks for item in self._items_of(task, is_grouped=len(tasks) > 1)]
+        settings, first = self._settings, tasks[0]
+        label = data_label(name, settings.data)
+        protocol = CheckProtocol(
+            settings={
+                "tokenizer": engine.tokenizer.fingerprint,
+                "data": "built-in" if settings.data == BUILTIN_DATA else "hub or local files",
+                "task version": (first.config.metadata or {}).get("version"),
+                "shots": first.config.num_fewshot or 0,
+                **settings.model_dump(include={"fixed_shots", "chat", "sampling"}),
+                "chat_template_args": recipe.chat_template_args if settings.chat else {},
+                "reasoning_end": recipe.reasoning_end,
+                "max_tokens": next((request.max_tokens for request in self._items[0].requests), None),
+                "stop": next((list(request.stop) for request in self._items[0].requests), None),
+            },
+            items={item.id: self._fingerprint(item) for item in self._items},
+        )
+        gate = settings.model_dump(include={"allowed_drop", "expect"}) | self._gated_metric(tasks)
+        self.header = CheckHeader(kind="task", protocol=protocol, gate=gate, about={"label": label})
+
+    def measure(self, into: Measurement) -> Iterator[None]:
+        """Items are stored in their own order: those that finish first are the short ones, and no fair sample."""
+        finished: dict[int, dict[str, Any]] = {}
+        next_look = ITEMS_BETWEEN_LOOKS
+        with progress(self._name, len(self._items)) as advance:
+            for position, record in self._run():
+                finished[position] = record
+                advance(1)
+                while len(into.records) in finished:
+                    into.records.append(finished.pop(len(into.records)))
+                into.header.complete = len(into.records) == len(self._items)
+                if into.header.complete or len(into.records) >= next_look:
+                    # Looks thin out, so that their cost stays in proportion to the items.
+                    next_look = len(into.records) + max(ITEMS_BETWEEN_LOOKS, len(into.records) // 16)
+                    yield
+
+    def measure_noise(self, measured: Measurement) -> None:
+        """A paired test takes its noise from the items that flip."""
+
+    def _run(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        owners = [position for position, item in enumerate(self._items) for _ in item.requests]
+        requests = [request for item in self._items for request in item.requests]
+        for index, answer in self._model.answer(requests) if requests else ():
+            item = self._items[owners[index]]
+            yield owners[index], self._graded(item, [answer.graded]) | _describe_reply(item, answer)
+        scored = [(position, item) for position, item in enumerate(self._items) if not item.requests]
+        for start in range(0, len(scored), ITEMS_BETWEEN_LOOKS):
+            chunk = scored[start : start + ITEMS_BETWEEN_LOOKS]
+            results = iter(self._model.loglikelihood([instance for _, item in chunk for instance in item.instances]))
+            for position, item in chunk:
+                responses = [next(results) for _ in item.instances]
+                finite = not any(math.isnan(logprob) for logprob, _ in responses)
+                yield position, self._graded(item, responses) | {"finite": finite}
+
+    def _graded(self, item: Item, responses: list[Any]) -> dict[str, Any]:
+        for instance, response in zip(item.instances, responses, strict=True):
+            instance.resps = [response]
+        item.task._instances = item.instances
+        item.task.apply_filters()
+        scores = {}
+        for filter_name in item.instances[0].filtered_resps:
+            filtered = [instance.filtered_resps[filter_name] for instance in item.instances]
+            for metric, value in item.task.process_results(item.instances[0].doc, filtered).items():
+                if metric in _averaged_metrics(item.task) and isinstance(value, Real | np.bool_):
+                    scores[f"{metric},{filter_name}"] = float(value)
+        return {"id": item.id, "scores": scores}
+
+    def _items_of(self, task: Any, is_grouped: bool) -> list[Item]:
+        if not _averaged_metrics(task):
+            raise UsageError(f"{task.task_name} has no score for single items to test. For perplexity, use replay.")
+        by_doc = defaultdict(list)
+        for instance in self._build_instances(task):
+            by_doc[instance.doc_id].append(instance)
+        items = [
+            Item(f"{task.task_name}/{doc}" if is_grouped else str(doc), task, part) for doc, part in by_doc.items()
+        ]
+        if task.OUTPUT_TYPE == "generate_until":
+            for item in items:
+                item.requests = [self._model.generate_request(item.instances[0])]
+        return items
+
+    def _build_instances(self, task: Any) -> list[Any]:
+        settings = self._settings
+        if self._name == "rouge":
+            task.config.doc_to_text = self._shortened_article
+        chat = {
+            "apply_chat_template": True,
+            "fewshot_as_multiturn": True,
+            "chat_template": self._model.apply_chat_template,
+        }
+        try:
+            with redirect_stderr(io.StringIO()):  # its own progress bar
+                task.build_all_requests(limit=settings.limit, **chat if settings.chat else {})
+        except UsageError:
+            raise
+        except Exception as error:  # a template that meets a missing field, or too few items for the shots
+            raise UsageError(
+                f"Cannot build the prompts of {self._name} ({describe(error)}). Check its data and shots."
+            ) from error
+        return task.instances
+
+    def _shortened_article(self, doc: dict[str, str]) -> str:
+        tokenizer = self._engine.tokenizer
+        tokens = tokenizer.encode(doc["article"], add_special_tokens=False)
+        return (
+            tokenizer.decode(tokens[:ARTICLE_TOKENS]) if len(tokens) > ARTICLE_TOKENS else doc["article"]
+        ) + " TL;DR:"
+
+    def _fingerprint(self, item: Item) -> str:
+        given = [request.prompt for request in item.requests] or [
+            self._model.score_request(i).tokens for i in item.instances
+        ]
+        return digest([given, item.task.doc_to_target(item.instances[0].doc)])
+
+    def _gated_metric(self, tasks: list[Any]) -> dict[str, Any]:
+        per_task = [[f"{m},{f.name}" for m in _averaged_metrics(task) for f in task._filters] for task in tasks]
+        known = [name for name in per_task[0] if all(name in names for names in per_task)]
+        if not known:
+            raise UsageError(f"The tasks of {self._name} have no metric in common. Name them one by one.")
+        wanted = self._settings.metric
+        metric = next((name for name in known if wanted in (None, name, *name.split(","))), None)
+        if metric is None:
+            raise unknown_name(f"metric of {self._name}", str(wanted), known)
+        return {"metric": metric, "higher_is_better": tasks[0].higher_is_better().get(metric.split(",")[0], True)}
+
+
+def _averaged_metrics(task: Any) -> list[str]:
+    return [metric for metric, combine in task.aggregation().items() if combine.__name__ in ("mean", "nanmean")]
+
+
+def _describe_reply(item: Item, answer: Answer) -> dict[str, Any]:
+    """Garbling is judged now, since the snapshot keeps no prompt."""
+    generation = answer.generation
+    return {
+        "reply": answer.text,
+        "tokens": len(generation.tokens),
+        "cut_off": generation.finish == "length",
+        "empty": not answer.graded.strip(),
+        "garbled": detect(answer.graded, item.instances[0].args[0]) if answer.graded.strip() else [],
+        "finite": generation.finite,
+    }

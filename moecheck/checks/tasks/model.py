@@ -1,0 +1,112 @@
+"""An lm-eval model class over any Engine."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lm_eval.api.model import LM
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from moecheck.config.recipe import Recipe, TaskSettings
+from moecheck.engines.protocol import Engine, GenerateRequest, Generation, ScoreRequest, Tokens
+from moecheck.errors import UsageError
+from moecheck.store.snapshot import digest
+
+DEFAULT_MAX_TOKENS = 256  # lm-eval's
+TOKENS_SCORED_AT_ONCE = 2048
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str  # all that was written, up to the stop string
+    graded: str  # what follows the reasoning block
+    generation: Generation
+
+
+class EngineLM(LM):
+    def __init__(self, engine: Engine, recipe: Recipe, settings: TaskSettings) -> None:
+        super().__init__()
+        self._engine, self._recipe, self._settings = engine, recipe, settings
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        rendered = self._engine.tokenizer.render_chat(chat_history, self._recipe.chat_template_args)
+        opening = chat_history[-1]["content"].strip()
+        # Without a generation prompt, the last message is the start of the reply and must stay open.
+        return rendered if add_generation_prompt else rendered[: rendered.rindex(opening) + len(opening)]
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        answers = dict(self.answer([self.generate_request(request) for request in requests]))
+        return [answers[index].graded for index in range(len(requests))]
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+        return self._score([self.score_request(request) for request in requests])
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        start, length = self._engine.tokenizer.start_token, self._engine.context_length - 1
+        totals = []
+        for request in requests:
+            windows = map(
+                make_disjoint_window, get_rolling_token_windows(self._encode(request.args[0]), start, length, 1)
+            )
+            scores = self._score([ScoreRequest(context + rest, len(context)) for context, rest in windows])
+            totals.append(sum(logprob for logprob, _ in scores))
+        return totals
+
+    def answer(self, requests: Sequence[GenerateRequest]) -> Iterator[tuple[int, Answer]]:
+        for index, generation in self._engine.generate(requests):
+            yield index, self._cut(generation, requests[index])
+
+    def generate_request(self, instance: Any) -> GenerateRequest:
+        context, options = instance.args
+        stated = options.get("max_gen_toks") or options.get("max_new_tokens") or DEFAULT_MAX_TOKENS
+        until = options.get("until") or []
+        stop = tuple(filter(None, [until] if isinstance(until, str) else until))
+        sampling = self._settings.sampling
+        if sampling:  # each item draws its own numbers, whatever the limit
+            sampling = sampling.model_copy(update={"seed": int(digest([sampling.seed, context])[:15], 16)})
+        prompt = self._encode(context) or [self._engine.tokenizer.start_token]
+        max_tokens = self._settings.max_tokens or stated
+        self._require_fit(len(prompt) + max_tokens, instance)
+        return GenerateRequest(prompt, max_tokens, stop, self._recipe.reasoning_end, sampling)
+
+    def score_request(self, instance: Any) -> ScoreRequest:
+        """Split as lm-eval does: space at the context's end belongs to the continuation."""
+        context, continuation = instance.args
+        head = self._encode(context.rstrip()) if context.strip() else []
+        tail = self._encode(context + continuation)[len(head) :]
+        if not head:
+            start = self._engine.tokenizer.start_token
+            head, tail = [start], tail[1:] if tail[:1] == [start] else tail
+        self._require_fit(len(head) + len(tail), instance)
+        return ScoreRequest(head + tail, len(head))
+
+    def _score(self, requests: Sequence[ScoreRequest]) -> list[tuple[float, bool]]:
+        size = max(1, TOKENS_SCORED_AT_ONCE // max((len(request.tokens) for request in requests), default=1))
+        results = []
+        for start in range(0, len(requests), size):
+            batch = requests[start : start + size]
+            for request, scores in zip(batch, self._engine.score(batch, top_k=1), strict=True):
+                is_greedy = scores.logprobs.top_ids[:, 0].tolist() == request.tokens[request.first :]
+                results.append((float(scores.logprobs.chosen.sum()), is_greedy))
+        return results
+
+    def _encode(self, text: str) -> Tokens:
+        return self._engine.tokenizer.encode(text, add_special_tokens=not self._settings.chat)
+
+    def _require_fit(self, length: int, instance: Any) -> None:
+        if length > self._engine.context_length:
+            raise UsageError(
+                f"Item {instance.doc_id} of {instance.task_name} needs {length} tokens, and the model's context is "
+                f"{self._engine.context_length}. Use fewer shots, or a smaller max_tokens."
+            )
+
+    def _cut(self, generation: Generation, request: GenerateRequest) -> Answer:
+        reasoning, end, answer = (
+            generation.text.rpartition(request.stop_after) if request.stop_after else ("", "", generation.text)
+        )
+        for stop in request.stop:
+            answer = answer.split(stop)[0]
+        graded = self._engine.tokenizer.without_special_tokens(answer.lstrip() if end else answer)
+        # A number in reasoning that never ended is not an answer.
+        unfinished = request.stop_after and not end and generation.finish == "length"
+        return Answer(reasoning + end + answer, "" if unfinished else graded, generation)

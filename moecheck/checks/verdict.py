@@ -1,0 +1,105 @@
+"""What judging produces. `as_json` is the contract that people's scripts read."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+from typing import Any, Literal
+
+Status = Literal["pass", "fail", "error", "skipped"]
+EXIT_CODES = {"pass": 0, "fail": 1, "error": 125}
+
+
+@dataclass
+class Finding:
+    message: str
+    cause: str | None = None
+    layers: list[int] | None = None
+    experts: list[int] | None = None
+    token_counts: list[int] | None = None
+    factor: float | None = None
+    error: float | None = None
+
+
+@dataclass
+class Table:
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+
+
+@dataclass
+class SideBySide:
+    title: str
+    prompt: str
+    text: str
+    other: str | None
+    labels: tuple[str, str] = ("baseline", "candidate")
+
+
+@dataclass
+class CheckResult:
+    name: str
+    summary: str
+    metrics: dict[str, Any] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    texts: list[SideBySide] = field(default_factory=list)
+    otherwise: Status = "pass"  # the status when there is no finding
+
+    @property
+    def status(self) -> Status:
+        return "fail" if self.findings else self.otherwise
+
+    def as_json(self) -> dict[str, Any]:
+        findings = [{key: value for key, value in asdict(f).items() if value not in (None, [])} for f in self.findings]
+        extras = {"notes": self.notes, "texts": [asdict(text) for text in self.texts]}
+        head = {"name": self.name, "status": self.status, "summary": self.summary}
+        return {**head, "metrics": self.metrics, "findings": findings, **extras}
+
+
+@dataclass
+class Verdict:
+    requested: dict[str, Any]
+    ran: dict[str, Any]
+    checks: list[CheckResult]
+    notes: list[str] = field(default_factory=list)
+    baseline: str | None = None
+    snapshot: str | None = None
+
+    @property
+    def outcome(self) -> Literal["pass", "fail", "error"]:
+        statuses = {check.status for check in self.checks}
+        if "fail" in statuses:
+            return "fail"
+        return "error" if "error" in statuses or "pass" not in statuses else "pass"
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.outcome]
+
+    def as_json(self) -> dict[str, Any]:
+        target = {"requested": self.requested, "ran": self.ran}
+        checks = [check.as_json() for check in self.checks]
+        extras = {"notes": self.notes, "baseline": self.baseline, "snapshot": self.snapshot}
+        return _finite({"verdict": self.outcome, "target": target, "checks": checks, **extras})
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """[0, 1, 2, 5] -> '0-2, 5'"""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+
+
+def named(noun: str, numbers: list[int]) -> str:
+    return f"{noun}{'s' * (len(numbers) > 1)} {ranges(numbers)}"
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

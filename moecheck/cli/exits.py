@@ -1,0 +1,91 @@
+"""Every way out of a command, as an exit code, and as JSON where that was asked for."""
+
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from moecheck.errors import KernelError, NoVerdict, UsageError, describe
+
+if TYPE_CHECKING:
+    from moecheck.checks.verdict import Verdict
+
+INTERRUPTED = 130
+
+
+def guarded(command: Callable[[], int], as_json: bool) -> int:
+    try:
+        return command()
+    except typer.TyperException as error:
+        return _give_up(2, f"{error.format_message()} See --help.", as_json)
+    except UsageError as error:
+        return _give_up(2, str(error), as_json)
+    except KernelError as error:
+        return _give_up(1, f"In layer {error.layer}, the backend {error}.", as_json)
+    except NoVerdict as error:
+        return _give_up(125, str(error), as_json)
+    except (KeyboardInterrupt, typer.Abort):
+        return _give_up(INTERRUPTED, "Interrupted.", as_json)
+    except Exception as error:
+        if os.environ.get("MOECHECK_TRACEBACK"):
+            traceback.print_exc()
+        message = f"This is a bug in moecheck or a library ({describe(error)}). MOECHECK_TRACEBACK=1 shows where."
+        return _give_up(125, message, as_json)
+
+
+@contextmanager
+def libraries_to_stderr() -> Iterator[None]:
+    """Kernels and libraries print, some of them from C, and standard output is for the verdict alone."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        _flush_c_streams()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def conclude(verdict: "Verdict", as_json: bool) -> int:
+    from moecheck.reports.terminal import print_verdict
+
+    statuses = {check.status for check in verdict.checks}
+    if statuses == {"skipped"}:
+        reasons = "; ".join(
+            f"{check.name}: {' '.join([check.summary + '.', *check.notes[:1]])}" for check in verdict.checks
+        )
+        raise UsageError(f"No check could be judged. {reasons}")
+    if as_json:
+        print_json(verdict.as_json())
+    else:
+        print_verdict(verdict)
+    return verdict.exit_code
+
+
+def print_json(document: dict[str, Any]) -> None:
+    print(json.dumps(document, indent=1, default=str))
+
+
+def _flush_c_streams() -> None:
+    import ctypes
+
+    if os.name == "posix":
+        ctypes.CDLL(None).fflush(None)
+
+
+def _give_up(code: int, message: str, as_json: bool) -> int:
+    from moecheck.reports.text import inert
+
+    print("moecheck:", "\n".join(map(inert, message.split("\n"))), file=sys.stderr)
+    if as_json:
+        target: dict[str, Any] = {"requested": {}, "ran": {}}
+        print_json({"verdict": "fail" if code == 1 else "error", "target": target, "checks": [], "error": message})
+    return code

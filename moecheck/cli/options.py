@@ -1,0 +1,44 @@
+"""Arguments that several commands share, and the Recipe that they make together."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from moecheck.config.recipe import Recipe
+
+RecipeName = Annotated[str | None, Argument(help="A YAML file, or quick (the default), gsm8k or full.")]
+Model = Annotated[str | None, Option(metavar="ID_OR_DIR", help="A hub id or a folder. Default: Granite 3.1 1B-A400M.")]
+Revision = Annotated[str | None, Option(help="The model's branch, tag or commit on the hub.")]
+Backend = Annotated[str | None, Option(help="A name from `moecheck backends`, file.py:function or module:function.")]
+Quant = Annotated[str | None, Option(help="none, int8, int4, fp8, fp8-block, nvfp4 or mxfp4. Simulated.")]
+Dtype = Annotated[str | None, Option(help="fp32, bf16 or fp16. Default: fp32 on a CPU, else the checkpoint's.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: cuda if there is one.")]
+EngineName = Annotated[str | None, Option(help="What runs the model: transformers.")]
+Inject = Annotated[str | None, Option(metavar="FAULT", help="Break the model on purpose, e.g. double-allreduce.")]
+NoDelegate = Annotated[bool, Option("--no-delegate", help="Fail if the backend hands its work to a built-in one.")]
+Baseline = Annotated[Path | None, Option(metavar="DIR", help="The baseline's own folder. Default: under ./baselines.")]
+Out = Annotated[Path | None, Option(metavar="DIR", help="The snapshot's own folder. Default: a new one under ./runs.")]
+Only = Annotated[str | None, Option(metavar="CHECK,...", help="Run these checks or lm-eval tasks alone.")]
+Limit = Annotated[int | None, Option(min=1, metavar="N", help="Take the first N items of each task.")]
+Data = Annotated[list[str] | None, Option(metavar="TASK=PATH", help="A task's data from local files. Repeatable.")]
+AllowGarbled = Annotated[bool, Option("--allow-garbled", help="Accept a model that writes garbage when healthy.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
+
+
+def recipe_of(context: typer.Context) -> "Recipe":
+    """Flags override the recipe. They are read by name from the command's parameters."""
+    from moecheck.checks.registry import kind_of
+    from moecheck.config import loading
+    from moecheck.config.target import Target
+
+    flags = context.params
+    recipe = loading.load_recipe(flags.get("recipe"))
+    recipe = loading.with_target(recipe, {name: flags.get(name) for name in Target.model_fields})
+    tasks_before = [name for name in recipe.checks if kind_of(name) == "task"]
+    recipe = loading.with_checks(recipe, flags.get("only"))
+    tasks = [*tasks_before, *(name for name in recipe.checks if kind_of(name) == "task" and name not in tasks_before)]
+    recipe = loading.with_task_flags(recipe, tasks, flags.get("limit"), flags.get("data") or [])
+    return recipe.model_copy(update={"allow_garbled": True}) if flags.get("allow_garbled") else recipe

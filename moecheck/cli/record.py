@@ -1,0 +1,45 @@
+from typing import Annotated
+
+import typer
+
+from moecheck.cli import options as o
+from moecheck.cli.exits import conclude, libraries_to_stderr
+from moecheck.cli.target_flags import with_target_flags
+from moecheck.errors import UsageError
+
+
+@with_target_flags
+def record(
+    context: typer.Context,
+    recipe: o.RecipeName = None,
+    baseline: o.Baseline = None,
+    only: o.Only = None,
+    limit: o.Limit = None,
+    data: o.Data = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the baseline that is there.")] = False,
+    allow_garbled: o.AllowGarbled = False,
+    as_json: o.Json = False,
+) -> int:
+    """Measure a model that you trust, with its noise, and store it as the baseline."""
+    from moecheck import runner
+    from moecheck.engines import open_engine
+    from moecheck.store import folder, places
+
+    settings = o.recipe_of(context)
+    with libraries_to_stderr():
+        engine = open_engine(settings.target)
+        baseline = baseline or places.baseline_folder(settings.name, engine.ran())
+        folder.check_destination(baseline, replace_baseline=force)
+        snapshot, verdict = runner.record(settings, engine, runner.plan_checks(settings, engine))
+    if verdict.outcome != "pass":
+        causes = {finding.cause for check in verdict.checks for finding in check.findings}
+        hint = " If this model writes so when healthy, pass --allow-garbled." * ("garbled" in causes)
+        verdict.notes.append(f"No baseline was recorded.{hint}")
+    elif settings.target.inject and not force:
+        raise UsageError("A fault was injected, so no baseline was recorded. Drop --inject, or pass --force.")
+    else:
+        folder.check_destination(baseline, replace_baseline=force)  # another may have appeared meanwhile
+        folder.write_snapshot(snapshot, baseline)
+        verdict.notes.append(f"Recorded the baseline in {baseline}.")
+        verdict.snapshot = str(baseline)
+    return conclude(verdict, as_json)

@@ -1,0 +1,1 @@
+"""Target (what runs) and Recipe (what is checked)."""

@@ -1,0 +1,102 @@
+"""What is checked, and how strictly."""
+
+import re
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from moecheck.config.target import Settings, Target
+
+BUILTIN_DATA = "builtin"
+
+
+class AuditSettings(Settings):
+    seed: NonNegativeInt = 0
+    tolerance: float | None = Field(None, gt=0, lt=1)
+
+
+class ReplaySettings(Settings):
+    probes: Literal["quick", "full"] = "quick"
+    max_mean_kl: float | None = Field(None, gt=0)
+
+
+class GoldenPrompt(Settings):
+    id: str | None = None
+    prompt: str = Field(min_length=1)
+    chat: bool = False
+    contains: str | None = None
+    regex: str | None = None
+
+    @field_validator("regex")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}") from error
+        return pattern
+
+
+class GoldenSettings(Settings):
+    builtin_prompts: bool = True
+    prompts: list[GoldenPrompt] = []
+    batch_sizes: list[PositiveInt] = Field([1, 3, 6], min_length=1)
+    max_tokens: PositiveInt = 20
+    repeat_tokens: PositiveInt = 6
+
+    @model_validator(mode="after")
+    def _has_prompts(self) -> Self:
+        if not self.builtin_prompts and not self.prompts:
+            raise ValueError("with builtin_prompts off, give prompts of your own")
+        return self
+
+
+class Sampling(Settings):
+    temperature: float = Field(gt=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    seed: NonNegativeInt = 0
+
+
+class Expectation(Settings):
+    score: float = Field(ge=0)
+    stderr: float = Field(0.0, ge=0)
+
+
+class TaskSettings(Settings):
+    data: str | None = None
+    limit: PositiveInt | None = None
+    shots: NonNegativeInt | None = None
+    fixed_shots: bool = False
+    chat: bool = False
+    max_tokens: PositiveInt | None = None
+    sampling: Sampling | None = None
+    metric: str | None = None
+    allowed_drop: float = Field(0.0, ge=0, lt=1)
+    expect: Expectation | None = None
+
+
+class Recipe(Settings):
+    name: str = Field("recipe", pattern=r"^\w[\w .+-]*$")
+    target: Target = Target()
+    checks: list[str] = Field(["audit", "replay", "golden"], min_length=1)
+    audit: AuditSettings = AuditSettings()
+    replay: ReplaySettings = ReplaySettings()
+    golden: GoldenSettings = GoldenSettings()
+    tasks: dict[str, TaskSettings] = {}
+    chat_template_args: dict[str, Any] = {}
+    reasoning_end: str | None = Field(None, min_length=1)
+    false_alarm_budget: float = Field(0.01, gt=0, lt=0.5)
+    allow_garbled: bool = False
+    fail_on_skipped: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tasks_are_checks(cls, fields: Any) -> Any:
+        """A task that is set up is meant to run, unless `checks` says otherwise."""
+        if isinstance(fields, dict) and isinstance(fields.get("tasks"), dict):
+            tasks = {name: settings or {} for name, settings in fields["tasks"].items()}
+            return {"checks": ["audit", "replay", "golden", *tasks], **fields, "tasks": tasks}
+        return fields
+
+    def task(self, name: str) -> TaskSettings:
+        return self.tasks.get(name, TaskSettings())

@@ -1,0 +1,1 @@
+"""transformers in this process. The only package that imports torch."""

@@ -1,0 +1,193 @@
+"""The audit's plan: which calls go to which layer, and how a failure is followed up to say where and when."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from moecheck.config.recipe import AuditSettings
+from moecheck.engines.auditing import AuditReport, Deviation
+from moecheck.engines.local.audit import reproduction
+from moecheck.engines.local.audit.calls import PAST_CLAMP, PAST_FLOAT16, TOKEN_COUNTS, Call, CallMaker
+from moecheck.engines.local.audit.explain import diagnose
+from moecheck.engines.local.audit.oracle import Oracle
+from moecheck.engines.local.audit.trial import Bench, Trial
+from moecheck.engines.local.dispatch import Dispatcher
+from moecheck.engines.local.layers import MoeLayer
+
+POOL_ROWS = 128
+REPEATS = 8
+# Decode's sizes go to every layer, even when the other sizes are dealt out among them.
+COUNTS_IN_EVERY_LAYER = 4
+MOST_FOLLOW_UPS = 4
+
+Case = Callable[[Oracle, Call], Call]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """When a fault shows."""
+
+    token_counts: list[int]  # empty: at all of them, or it cannot be said
+    repeatable: bool
+
+
+class Auditor:
+    def __init__(self, dispatcher: Dispatcher, settings: AuditSettings) -> None:
+        self._backend = dispatcher.name
+        self._bench = Bench(dispatcher, settings.tolerance)
+        self._maker = CallMaker(settings.seed)
+        self._oracles: dict[int, Oracle] = {}
+        self._pools: dict[int, Call] = {}
+        self._failures: dict[int, Trial] = {}  # the first of each layer, until it is explained
+        self._timings: dict[tuple, Timing] = {}
+        self._reproduction: dict[str, bytes] = {}
+        self._coverage: dict[str, int] = defaultdict(int)
+        self._notes: set[str] = set()
+        self.deviations: list[Deviation] = []
+        self.intervened = False
+
+    def observe(self, layer: MoeLayer, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        """Stands in for the layer during a forward pass."""
+        oracle = self._oracle(layer)
+        trial = self._try(oracle, Call.of(oracle, hidden, index, weights))
+        self._coverage["real_rows"] += len(hidden)
+        usable = trial.call.size.isfinite() & (trial.call.size > 0)
+        if layer.number not in self._pools and usable.any():
+            self._pools[layer.number] = self._maker.draw(trial.call[usable], POOL_ROWS)
+        self.intervened |= trial.misconduct is not None
+        return trial.output.to(hidden.dtype)
+
+    def exercise(self, layers: Sequence[MoeLayer], spread: bool) -> None:
+        """Make the forced calls. With `spread`, each costly one goes to one layer."""
+        common, costly = self._cases()
+        for layer in layers:
+            oracle = self._oracle(layer)
+            self._coverage["layers"] += 1
+            self._coverage["experts"] += layer.expert_count
+            isolated = self._bench.run(oracle, self._maker.isolated(oracle, self._pool(oracle)))
+            if isolated.failed:
+                self._failures[layer.number] = isolated  # the clearest evidence there is
+            else:
+                self._try_cases(oracle, common if spread else common + costly)
+                self._repeat_after_another(oracle)
+        for position, case in enumerate(costly if spread and layers else []):
+            sound = [self._oracle(layer) for layer in layers if layer.number not in self._failures]
+            if sound and self._try_cases(sound[position % len(sound)], [case]):
+                for oracle in sound:
+                    self._try_cases(oracle, [case])
+
+    def explain_failures(self) -> None:
+        for number, trial in sorted(self._failures.items()):
+            if not any(known.layer == number and known.source == "kernel" for known in self.deviations):
+                trial = self._sharpened(trial)
+                self.deviations += [self._timed(deviation, trial) for deviation in diagnose(trial)]
+        self._failures.clear()
+
+    def forget(self, layer: MoeLayer) -> None:
+        del self._oracles[layer.number], self._pools[layer.number]
+
+    def report(self, dtype: torch.dtype) -> AuditReport:
+        bench = self._bench
+        figures = {
+            "calls": bench.calls,
+            "rows": bench.rows,
+            "worst_error": bench.worst_error,
+            "limit": bench.limit(dtype),
+        }
+        return AuditReport(
+            {**self._coverage, **figures}, list(self.deviations), sorted(self._notes), self._reproduction
+        )
+
+    def _cases(self) -> tuple[list[Case], list[Case]]:
+        maker = self._maker
+
+        def of_size(count: int) -> Case:
+            return lambda _, pool: maker.draw(pool, count)
+
+        def of_peak(peak: float) -> Case:
+            return lambda oracle, pool: maker.large(oracle, pool, peak)
+
+        sizes = [of_size(count) for count in TOKEN_COUNTS]
+        common = [*sizes[:COUNTS_IN_EVERY_LAYER], of_peak(PAST_CLAMP), of_peak(PAST_FLOAT16)]
+        return common, [*sizes[COUNTS_IN_EVERY_LAYER:], maker.crowded]
+
+    def _oracle(self, layer: MoeLayer) -> Oracle:
+        if layer.number not in self._oracles:
+            self._oracles[layer.number] = Oracle.of(layer)
+            if self._oracles[layer.number].borrows_code:
+                self._notes.add("The oracle borrows this architecture's own gate or norm, so a bug in those is unseen.")
+        return self._oracles[layer.number]
+
+    def _pool(self, oracle: Oracle) -> Call:
+        if oracle.layer.number not in self._pools:
+            self._pools[oracle.layer.number] = self._maker.seeded(oracle, POOL_ROWS)
+        return self._pools[oracle.layer.number]
+
+    def _try(self, oracle: Oracle, call: Call) -> Trial:
+        trial = self._bench.run(oracle, call)
+        if trial.failed:
+            self._failures.setdefault(oracle.layer.number, trial)
+        return trial
+
+    def _try_cases(self, oracle: Oracle, cases: Sequence[Case]) -> bool:
+        return any(self._try(oracle, case(oracle, self._pool(oracle))).failed for case in cases)
+
+    def _repeat_after_another(self, oracle: Oracle) -> None:
+        first, other = (self._maker.draw(self._pool(oracle), 2) for _ in range(2))
+        for call in (first, other, first):
+            self._try(oracle, call)
+
+    def _sharpened(self, trial: Trial) -> Trial:
+        """Try each expert alone, at the size that failed: the fault may be of one expert at one size."""
+        if trial.call.is_isolated or trial.call.occasion or trial.misconduct:
+            return trial
+        oracle, size = trial.oracle, len(trial.call)
+        isolated = self._maker.isolated(oracle, self._pool(oracle))
+        rows = torch.arange(-(-len(isolated) // size) * size, device=isolated.index.device) % len(isolated)
+        parts = [self._bench.run(oracle, isolated[chunk]) for chunk in rows.split(size)]
+        output, errors, bad = (
+            torch.cat([getattr(part, name) for part in parts]) for name in ("output", "errors", "bad")
+        )
+        joined = replace(trial, call=isolated[rows], output=output, errors=errors, bad=bad, call_size=size)
+        return joined if any(found.experts for found in (diagnose(joined) if bad.any() else [])) else trial
+
+    def _timed(self, deviation: Deviation, trial: Trial) -> Deviation:
+        """Layers that fail alike share one follow-up."""
+        key = (deviation.cause, tuple(deviation.experts), trial.call.occasion)
+        if key not in self._timings and len(self._timings) < MOST_FOLLOW_UPS:
+            self._timings[key] = self._find_timing(deviation, trial)
+        timing = self._timings.get(key, Timing([], repeatable=True))
+        if not timing.repeatable and deviation.cause not in ("stale rows", "kernel raises", "inputs changed"):
+            detail = "the same call passes at one time and fails at another"
+            return replace(deviation, cause="not repeatable", detail=detail, factor=None, experts=[])
+        return replace(deviation, token_counts=timing.token_counts, occasion=trial.call.occasion)
+
+    def _find_timing(self, deviation: Deviation, trial: Trial) -> Timing:
+        oracle, bench = trial.oracle, self._bench
+        rows = trial.bad | (trial.misconduct is not None)
+        if deviation.experts:
+            rows &= torch.isin(trial.call.lead_experts, trial.call.index.new_tensor(deviation.experts))
+        suspects = trial.call[rows]
+        original = self._maker.draw(suspects, trial.call_size) if trial.call_size else trial.call
+        repeats = []
+        for _ in range(REPEATS):
+            bench.run(oracle, self._maker.draw(self._pool(oracle), min(len(original), 16)))
+            repeats.append(bench.run(oracle, original))
+        if not all(repeat.failed for repeat in repeats):
+            self._keep_reproduction(trial)
+            return Timing([], repeatable=False)
+        counts = sorted({*TOKEN_COUNTS, len(original)})
+        failing = []
+        for count in counts:
+            if (attempt := bench.run(oracle, self._maker.draw(suspects, count))).failed:
+                self._keep_reproduction(attempt)
+                failing.append(count)
+        self._keep_reproduction(repeats[-1])
+        return Timing([] if failing == counts else failing or [len(original)], repeatable=True)
+
+    def _keep_reproduction(self, trial: Trial) -> None:
+        """The first one kept is the smallest, since counts are tried in rising order."""
+        self._reproduction = self._reproduction or reproduction.files(trial, self._backend)

@@ -1,0 +1,1 @@
+"""Generation: `plain` on the architecture's own cache, `packed` for throughput."""

@@ -1,0 +1,105 @@
+"""A KV cache that holds a shared prefix once and is written in place, and the attention that reads it.
+
+The model sees the new tokens of all rows as one flat sequence, so no padding reaches the experts. Only attention knows
+which token belongs to which row. Shapes: T new tokens, R rows, Q the most new tokens of a row, H key heads, G query
+heads for each, P the prefix's length, S the longest row's own length.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Pair = tuple[Tensor, Tensor]
+
+
+class SlotCache:
+    def __init__(self, slots: int, capacity: int, prefix: "SlotCache | None" = None) -> None:
+        self.slots, self.capacity = slots, capacity
+        self.prefix = prefix  # one full slot
+        self.offset = prefix.capacity if prefix else 0
+        self.layers: dict[int, Pair] = {}  # keys and values, [slots, H, capacity, D]
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(part.nbytes for pair in self.layers.values() for part in pair) // (self.slots * self.capacity)
+
+    def of_layer(self, layer: int, key: Tensor, value: Tensor) -> Pair:
+        if layer not in self.layers:
+            keys, values = (
+                new.new_zeros(self.slots, new.shape[1], self.capacity, new.shape[3]) for new in (key, value)
+            )
+            self.layers[layer] = keys, values
+        return self.layers[layer]
+
+    def move(self, sources: Sequence[int], targets: Sequence[int], length: int) -> None:
+        if sources:
+            tensors = [part for pair in self.layers.values() for part in pair]
+            source, target = torch.tensor([sources, targets], device=tensors[0].device)
+            for part in tensors:
+                part[target, :, :length] = part[source, :, :length]
+
+
+class Step:
+    """One forward pass over neighbouring slots: row r has `cached[r]` tokens in the cache and `counts[r]` new ones."""
+
+    def __init__(self, cache: SlotCache, first_slot: int, cached: list[int], counts: list[int], device: torch.device):
+        self.cache = cache
+        self.slots = slice(first_slot, first_slot + len(counts))
+        self.width = max(counts)
+        self.span = max(done + count for done, count in zip(cached, counts, strict=True))
+        places = [(row, new, cached[row] + new) for row, count in enumerate(counts) for new in range(count)]
+        self.row, self.column, self.place = torch.tensor(places, device=device).T.contiguous()
+        self.positions = self.place + cache.offset
+        self._masks: dict[int | None, Tensor] = {}
+
+    def hidden_keys(self, window: int | None) -> Tensor:
+        """[T, 1, P + S]: true where a token may not look."""
+        if window not in self._masks:
+            distance = self.positions[:, None] - torch.arange(self.cache.offset + self.span, device=self.row.device)
+            self._masks[window] = ((distance < 0) | (distance >= window) if window else distance < 0)[:, None]
+        return self._masks[window]
+
+    def times_own(self, flat: Tensor, matrices: Tensor) -> Tensor:
+        """Each token's [G, X] by its own row's [X, Y]: [H, T, G, X] and [R, H, X, Y] -> [H, T, G, Y]."""
+        if self.width == 1:
+            return (flat.transpose(0, 1) @ matrices).transpose(0, 1)
+        heads, _, group, inner = flat.shape
+        padded = flat.new_zeros(len(matrices), heads, self.width, group, inner)
+        padded[self.row, :, self.column] = flat.transpose(0, 1)
+        product = (padded.flatten(2, 3) @ matrices).unflatten(2, (self.width, group))
+        return product[self.row, :, self.column].transpose(0, 1)
+
+
+def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, **options: Any) -> tuple[Tensor, None]:
+    """transformers' attention interface: [1, heads, T, D] in, [1, T, heads, D] out."""
+    step: Step = options["moecheck_step"]
+    keys, values = (part[step.slots] for part in step.cache.of_layer(module.layer_idx, key, value))
+    keys[step.row, :, step.place] = key[0].transpose(0, 1)
+    values[step.row, :, step.place] = value[0].transpose(0, 1)
+    prefix = step.cache.prefix.layers[module.layer_idx] if step.cache.prefix else None
+
+    heads, offset = key.shape[1], step.cache.offset
+    grouped = (query[0] * options["scaling"]).unflatten(0, (heads, -1)).transpose(1, 2).contiguous()  # [H, T, G, D]
+    scores = step.times_own(grouped, keys[:, :, : step.span].mT)
+    if prefix:
+        scores = torch.cat([_times_shared(grouped, prefix[0][0].mT), scores], dim=-1)
+    scores = scores.masked_fill_(step.hidden_keys(options.get("sliding_window")), -torch.inf)
+    weights = _softmax(scores, options.get("s_aux"))
+    output = step.times_own(weights[..., offset:], values[:, :, : step.span])
+    if prefix:
+        output = output + _times_shared(weights[..., :offset], prefix[1][0])
+    return output.transpose(0, 1).flatten(1, 2)[None], None
+
+
+def _times_shared(flat: Tensor, matrices: Tensor) -> Tensor:
+    """[H, T, G, X] and [H, X, Y] -> [H, T, G, Y]: the prefix is read once for all rows."""
+    return (flat.flatten(1, 2) @ matrices).unflatten(1, flat.shape[1:3])
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    if sinks is None:
+        return scores.softmax(dim=-1)
+    sink_scores = sinks.view(len(scores), 1, -1, 1).expand(*scores.shape[:3], 1).to(scores.dtype)
+    return torch.cat([scores, sink_scores], dim=-1).softmax(dim=-1)[..., :-1]

@@ -1,0 +1,133 @@
+"""Continuous batching: a shared prefix is computed once, and a finished row's slot goes to the next request."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from moecheck.engines.local.decoding.cache import SlotCache, Step, attend
+from moecheck.engines.local.decoding.lookup import Lookup
+from moecheck.engines.local.decoding.reply import Reply, likeliest_tokens
+from moecheck.engines.local.memory import free_bytes
+from moecheck.engines.local.scoring import logits_at
+from moecheck.engines.protocol import GenerateRequest, Generation, Tokens
+
+# Attention must be the only place where tokens meet: no convolution, recurrence or token shift. The tests hold each of
+# these against `generate`; any other architecture is decoded plainly.
+PACKABLE = ("deepseek_v3", "glm4_moe", "gpt_oss", "granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
+
+# By device type. Past these sizes a step gains little speed and its memory keeps growing.
+MOST_SLOTS = {"cpu": 64, "cuda": 512}
+PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
+SHARE_OF_FREE_MEMORY = 0.6
+ATTENTION = "moecheck_packed"
+
+
+@dataclass
+class Row:
+    index: int
+    reply: Reply
+    own_prompt: Tokens  # what follows the shared prefix
+    cached: int = 0
+    lookup: Lookup = field(default_factory=Lookup)
+
+    def next_input(self) -> Tokens:
+        """The last token, and guesses at those after it."""
+        request, tokens = self.reply.request, self.reply.tokens
+        guesses = [] if request.sampling else self.lookup.guess(self.own_prompt + tokens)
+        return [tokens[-1], *guesses[: request.max_tokens - len(tokens) - 1]]
+
+
+class PackedDecoder:
+    def __init__(self, model: Any, requests: Sequence[GenerateRequest], start: Callable[[GenerateRequest], Reply]):
+        AttentionInterface.register(ATTENTION, attend)
+        self._model, self._start = model, start
+        self._budget = PREFILL_TOKENS[model.device.type]
+        self._waiting = deque(enumerate(requests))
+        self._rows: list[Row] = []  # row i is in slot i
+        self._cache = self._build_cache(requests)
+
+    def run(self) -> Iterator[tuple[int, Generation]]:
+        while self._waiting or self._rows:
+            # A prefill pass reads all the weights too, so wait until it is worth one.
+            if self._waiting and self._cache.slots - len(self._rows) >= max(1, self._cache.slots // 8):
+                self._admit()
+            else:
+                self._decode()
+            yield from self._retire()
+
+    def _build_cache(self, requests: Sequence[GenerateRequest]) -> SlotCache:
+        shared = list(commonprefix([request.prompt[:-1] for request in requests]))  # type: ignore[type-var]
+        # With nothing shared, one token still shows how large the cache is for each.
+        filled = SlotCache(1, len(shared) or 1)
+        self._prefill_alone(filled, 0, shared or requests[0].prompt[:1])
+        capacity = max(len(request.prompt) + request.max_tokens for request in requests) - len(shared)
+        fit = int(free_bytes(self._model.device) * SHARE_OF_FREE_MEMORY) // (capacity * filled.bytes_per_token)
+        slots = max(1, min(fit, len(requests), MOST_SLOTS[self._model.device.type]))
+        return SlotCache(slots, capacity, filled if shared else None)
+
+    def _admit(self) -> None:
+        first = len(self._rows)
+        rows: list[Row] = []
+        while self._waiting and first + len(rows) < self._cache.slots:
+            index, request = self._waiting[0]
+            own_prompt = request.prompt[self._cache.offset :]
+            if rows and sum(len(row.own_prompt) for row in rows) + len(own_prompt) > self._budget:
+                break
+            self._waiting.popleft()
+            rows.append(Row(index, self._start(request), own_prompt, cached=len(own_prompt)))
+        if len(rows) == 1:
+            logits = self._prefill_alone(self._cache, first, rows[0].own_prompt)
+        else:
+            logits = self._forward(self._cache, first, [0] * len(rows), [row.own_prompt for row in rows])
+        for row, row_logits, top in zip(rows, logits, likeliest_tokens(logits), strict=True):
+            row.reply.advance(row_logits, *top)
+        self._rows += rows
+
+    def _prefill_alone(self, cache: SlotCache, slot: int, tokens: Tokens) -> Tensor:
+        for start in range(0, len(tokens), self._budget):
+            logits = self._forward(cache, slot, [start], [tokens[start : start + self._budget]])
+        return logits
+
+    def _decode(self) -> None:
+        inputs = [row.next_input() for row in self._rows]
+        logits = self._forward(self._cache, 0, [row.cached for row in self._rows], inputs, every_position=True)
+        tops = likeliest_tokens(logits)
+        for row, fed, start in zip(self._rows, inputs, accumulate(map(len, inputs), initial=0), strict=False):
+            for position, guess in enumerate([*fed[1:], None], start):
+                row.cached += 1
+                if row.reply.advance(logits[position], *tops[position]) != guess or row.reply.finish:
+                    break
+
+    def _retire(self) -> list[tuple[int, Generation]]:
+        """Rows from the end fill the gaps, so that the live slots stay side by side."""
+        finished = [row for row in self._rows if row.reply.finish]
+        live = len(self._rows) - len(finished)
+        gaps = [slot for slot in range(live) if self._rows[slot].reply.finish]
+        movers = [slot for slot in range(live, len(self._rows)) if not self._rows[slot].reply.finish]
+        self._cache.move(movers, gaps, max((self._rows[slot].cached for slot in movers), default=0))
+        for gap, mover in zip(gaps, movers, strict=True):
+            self._rows[gap] = self._rows[mover]
+        del self._rows[live:]
+        return [(row.index, row.reply.generation()) for row in finished]
+
+    @torch.no_grad()
+    def _forward(
+        self, cache: SlotCache, first_slot: int, cached: list[int], inputs: list[Tokens], every_position: bool = False
+    ) -> Tensor:
+        model, counts = self._model, [len(tokens) for tokens in inputs]
+        step = Step(cache, first_slot, cached, counts, model.device)
+        ids = torch.tensor([[token for tokens in inputs for token in tokens]], device=model.device)
+        wanted = torch.arange(sum(counts)) if every_position else torch.tensor(counts).cumsum(0) - 1
+        usual, model.config._attn_implementation = model.config._attn_implementation, ATTENTION
+        try:
+            inputs_by_name = {"input_ids": ids, "position_ids": step.positions[None], "moecheck_step": step}
+            return logits_at(model, wanted.to(model.device), **inputs_by_name)
+        finally:
+            model.config._attn_implementation = usual

@@ -1,0 +1,106 @@
+"""Putting a fault of the catalogue into a loaded model, and taking it out again."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+from torch import Tensor
+
+from moecheck.engines.local.dispatch import Dispatcher
+from moecheck.engines.local.faults import in_block, in_kernel
+from moecheck.engines.local.faults.catalogue import FAULTS
+from moecheck.engines.local.faults.in_weights import Victim
+from moecheck.engines.local.faults.trigger import Trigger
+from moecheck.engines.local.kernels import eager
+from moecheck.engines.local.layers import MoeLayer
+from moecheck.engines.local.quant import Format
+from moecheck.errors import UsageError, unknown_name
+
+ReadLayer = Callable[[MoeLayer], dict[str, Tensor]]
+
+
+class Injection:
+    def __init__(self, spec: str, skeleton: Sequence[MoeLayer], form: Format | None) -> None:
+        """Refuses a fault that could not strike: it would look like one that the checks missed."""
+        name, _, options = spec.partition(":")
+        if name not in FAULTS:
+            raise unknown_name("fault", name, FAULTS)
+        self.fault, self._form = FAULTS[name], form
+        self._trigger = trigger = Trigger.parse(f"{self.fault.defaults},{options}")
+        covered = [layer for layer in skeleton if trigger.covers(layer.number)]
+        if not covered:
+            obstacle: str | None = f"the MoE layers are {skeleton[0].number} to {skeleton[-1].number}"
+        elif trigger.expert is not None and trigger.expert >= covered[0].expert_count:
+            obstacle = f"the experts are 0 to {covered[0].expert_count - 1}"
+        elif trigger.expert is not None and self.fault.site not in ("kernel", "weights"):
+            obstacle = "it is not a fault of one expert"
+        elif self.fault.site == "weights" and (trigger.tokens or trigger.after or trigger.p < 1):
+            obstacle = "a fault in the weights takes only layer and expert"
+        else:
+            obstacle = self.fault.obstacle(covered[0], form)
+        if obstacle:
+            raise UsageError(f"Cannot inject '{spec}': {obstacle}.")
+
+    @contextmanager
+    def applied(
+        self, dispatcher: Dispatcher, layers: Sequence[MoeLayer], read: ReadLayer, undo: bool
+    ) -> Iterator[None]:
+        covered = [layer for layer in layers if self._trigger.covers(layer.number)]
+        with ExitStack() as stack:
+            if self.fault.site == "dispatch":
+                stack.enter_context(dispatcher.swapped(route=self._bypass(dispatcher)))
+            elif self.fault.site == "kernel":
+                stack.enter_context(dispatcher.swapped(kernel=self._broken_kernel(dispatcher, layers)))
+            elif self.fault.site == "weights":
+                for layer in covered:
+                    if undo:
+                        sound = {name: tensor.clone() for name, tensor in layer.experts.state_dict().items()}
+                        stack.callback(layer.experts.load_state_dict, sound)
+                    self._damage(layer, read)
+            else:
+                find = in_block.find_router if self.fault.site == "router" else in_block.find_shared_expert
+                for layer in covered:
+                    stack.enter_context(self._wrapped(find(layer), layer.number))
+            yield
+
+    def _bypass(self, dispatcher: Dispatcher) -> Any:
+        sound = dispatcher.route
+
+        def route(layer: MoeLayer, *call: Tensor) -> Tensor:
+            strikes = self._trigger.strikes(layer.number, len(call[0]))
+            return eager(layer.experts, *call) if strikes else sound(layer, *call)
+
+        return route
+
+    def _broken_kernel(self, dispatcher: Dispatcher, layers: Sequence[MoeLayer]) -> Any:
+        sound, trigger = dispatcher.kernel, self._trigger
+        broken = self.fault.action(sound, trigger.factor)
+        if trigger.expert is not None:
+            broken = in_kernel.for_one_expert(sound, broken, trigger.expert)
+        number_of = {layer.experts: layer.number for layer in layers}
+
+        def kernel(experts: Any, *call: Tensor) -> Tensor:
+            return (broken if trigger.strikes(number_of[experts], len(call[0])) else sound)(experts, *call)
+
+        return kernel
+
+    def _damage(self, layer: MoeLayer, read: ReadLayer) -> None:
+        original = cache(lambda: layer.projections(read(layer)))
+        for expert in range(layer.expert_count) if self._trigger.expert is None else [self._trigger.expert]:
+            self.fault.action(Victim(layer, expert, self._form, original))
+
+    @contextmanager
+    def _wrapped(self, module: Any, number: int) -> Iterator[None]:
+        sound = module.forward
+
+        def forward(hidden: Tensor, *others: Any, **named: Any) -> Any:
+            bound = partial(sound, hidden, *others, **named)
+            strikes = self._trigger.strikes(number, hidden.shape[:-1].numel())
+            return self.fault.action(bound, self._trigger.factor) if strikes else bound()
+
+        module.forward = forward
+        try:
+            yield
+        finally:
+            module.forward = sound

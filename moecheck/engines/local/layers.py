@@ -1,0 +1,66 @@
+"""Finding a model's MoE layers, and seeing their weights in one layout whatever the architecture's."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+# transformers' signature: (experts, hidden_states [T, H], top_k_index [T, K], top_k_weights [T, K]) -> [T, H]
+Kernel = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
+
+# `use_experts_implementation` sets these on every module that it decorates.
+INTERFACE_FLAGS = ("has_gate", "has_bias", "is_transposed")
+TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "top_k")
+
+
+@dataclass(frozen=True, eq=False)
+class MoeLayer:
+    number: int  # as in the checkpoint's names
+    path: str
+    experts: Any
+    block: nn.Module  # holds the experts, and as a rule the router and any shared expert
+
+    @property
+    def expert_count(self) -> int:
+        return self.experts.down_proj.shape[0]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.projections()["down"].shape[1]
+
+    @property
+    def top_k(self) -> int:
+        counts = (getattr(self.experts.config, name, None) for name in TOP_K_NAMES)
+        return next((count for count in counts if isinstance(count, int)), min(2, self.expert_count))
+
+    def projections(self, tensors: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """Views [E, out, in] named gate (if any), up and down, of the loaded weights or of `tensors` like them."""
+        tensors = tensors or dict(self.experts.named_parameters())
+        oriented = {
+            name: tensor.data.mT if self.experts.is_transposed else tensor.data
+            for name, tensor in tensors.items()
+            if name in ("gate_up_proj", "up_proj", "down_proj")
+        }
+        if not self.experts.has_gate:
+            return {"up": oriented["up_proj"], "down": oriented["down_proj"]}
+        gate, up = self.split_gate_up(oriented["gate_up_proj"])
+        return {"gate": gate, "up": up, "down": oriented["down_proj"]}
+
+    def split_gate_up(self, fused: Tensor) -> tuple[Tensor, Tensor]:
+        """Split along dimension 1."""
+        if getattr(self.experts, "is_concatenated", True):
+            gate, up = fused.chunk(2, dim=1)
+            return gate, up
+        return fused[:, ::2], fused[:, 1::2]
+
+
+def find_moe_layers(model: nn.Module) -> list[MoeLayer]:
+    layers: list[MoeLayer] = []
+    for path, module in model.named_modules():
+        if all(hasattr(module, flag) for flag in INTERFACE_FLAGS) and hasattr(module, "down_proj"):
+            number = re.search(r"\.(\d+)\.", path)
+            block = model.get_submodule(path.rpartition(".")[0])
+            layers.append(MoeLayer(int(number[1]) if number else len(layers), path, module, block))
+    return layers

@@ -1,0 +1,114 @@
+"""What every engine does: score, generate, and report what ran."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, Self
+
+import numpy as np
+
+from moecheck.config.recipe import Sampling
+
+Tokens = list[int]
+Finish = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Next-token distributions at N positions, each cut to its K likeliest tokens."""
+
+    top_ids: np.ndarray  # [N, K]
+    top: np.ndarray  # [N, K], descending
+    chosen: np.ndarray  # [N], of the token that really came next
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    def __getitem__(self, positions: slice) -> "Logprobs":
+        return Logprobs(self.top_ids[positions], self.top[positions], self.chosen[positions])
+
+    @classmethod
+    def join(cls, parts: Sequence["Logprobs"]) -> Self:
+        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in ("top_ids", "top", "chosen")))
+
+
+@dataclass(frozen=True)
+class LayerTrace:
+    """What each of L MoE layers did with T tokens."""
+
+    routing: np.ndarray  # [T, L, top_k], expert ids, ascending
+    routing_weights: np.ndarray  # [T, L, 2], the sum and the largest
+    sketch: np.ndarray  # [T, L, few], a fixed random projection of the MoE block's output
+
+
+@dataclass(frozen=True)
+class Scores:
+    logprobs: Logprobs
+    trace: LayerTrace | None = None
+
+
+@dataclass(frozen=True)
+class ScoreRequest:
+    tokens: Tokens
+    first: int = 1  # the first token whose logprob is wanted
+
+
+@dataclass(frozen=True)
+class GenerateRequest:
+    prompt: Tokens
+    max_tokens: int
+    stop: tuple[str, ...] = ()
+    stop_after: str | None = None  # stop strings count only after this text: the end of a reasoning block
+    sampling: Sampling | None = None
+
+
+@dataclass(frozen=True)
+class Generation:
+    tokens: Tokens  # with the end-of-text token, if one came
+    text: str  # without it
+    finish: Finish
+    finite: bool
+    logprobs: Logprobs | None = None
+
+
+class Tokenizer(Protocol):
+    @property
+    def fingerprint(self) -> str: ...
+
+    @property
+    def has_chat_template(self) -> bool: ...
+
+    @property
+    def start_token(self) -> int: ...
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> Tokens: ...
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+    def without_special_tokens(self, text: str) -> str: ...
+
+    def render_chat(self, messages: Sequence[Mapping[str, str]], arguments: Mapping[str, Any]) -> str:
+        """Ends with the assistant's opening if the last message is not the assistant's."""
+
+
+class Engine(Protocol):
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def context_length(self) -> int: ...
+
+    def score(self, batch: Sequence[ScoreRequest], top_k: int, trace: bool = False) -> list[Scores]:
+        """Teacher-force one batch."""
+
+    def decode_batch(self, batch: Sequence[GenerateRequest], top_k: int) -> list[Generation]:
+        """Generate, with logprobs, at exactly this batch size from first token to last."""
+
+    def generate(self, requests: Sequence[GenerateRequest]) -> Iterator[tuple[int, Generation]]:
+        """Generate as fast as possible. Yields (index, generation) as requests finish."""
+
+    def varied(self) -> AbstractContextManager[str]:
+        """Compute the same function another way, to measure noise. Yields the way, in words."""
+
+    def ran(self) -> dict[str, Any]:
+        """What has run so far, from evidence and not from the request."""

@@ -1,0 +1,33 @@
+"""The failures that are not verdicts on a measurement, one class for each exit code."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(Exception):
+    """The call or an input is wrong. Exit 2."""
+
+
+class NoVerdict(Exception):
+    """The machine could not produce the evidence. Exit 125."""
+
+
+class KernelError(Exception):
+    """The backend under test raised, or returned something that is not an output. Exit 1."""
+
+    def __init__(self, message: str, layer: int, tokens: int) -> None:
+        super().__init__(message)
+        self.layer = layer
+        self.tokens = tokens
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    names = sorted(known)
+    close = get_close_matches(name, names, n=1)
+    hint = f" Did you mean '{close[0]}'?" if close else ""
+    listing = f" Choose from: {', '.join(names)}." if len(names) <= 50 else ""
+    return UsageError(f"Unknown {kind} '{name}'.{hint}{listing}")
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,48 @@
+"""Progress of long work, on standard error: a bar on a terminal, a plain line now and then elsewhere."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+Advance = Callable[[int], None]
+Item = TypeVar("Item")
+
+SECONDS_BETWEEN_LINES = 15
+
+
+@contextmanager
+def progress(label: str, total: int | None = None) -> Iterator[Advance]:
+    if not sys.stderr.isatty():
+        yield _PlainLines(label, total).advance
+        return
+    with Progress(console=Console(stderr=True), transient=True, speed_estimate_period=600) as bar:
+        task = bar.add_task(escape(label), total=total)
+        yield lambda steps: bar.advance(task, steps)
+
+
+def track(label: str, items: Sequence[Item]) -> Iterator[Item]:
+    with progress(label, len(items)) as advance:
+        for item in items:
+            yield item
+            advance(1)
+
+
+class _PlainLines:
+    def __init__(self, label: str, total: int | None) -> None:
+        self.label, self.total, self.done = label, total, 0
+        self.started = self.printed = time.monotonic()
+        print(f"{label} ...", file=sys.stderr, flush=True)
+
+    def advance(self, steps: int) -> None:
+        self.done += steps
+        now = time.monotonic()
+        if self.total and 0 < self.done < self.total and now - self.printed >= SECONDS_BETWEEN_LINES:
+            self.printed = now
+            left = (now - self.started) * (self.total - self.done) / self.done
+            print(f"{self.label}: {self.done}/{self.total}, about {left:.0f} s left", file=sys.stderr, flush=True)

@@ -1,0 +1,52 @@
+"""The selftest's outcomes as a table and as JSON."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from moecheck.checks.verdict import Table, named
+
+if TYPE_CHECKING:
+    from moecheck.selftest import Outcome
+
+COLUMNS = ("ran", "audit", "replay", "golden")
+
+
+def as_table(outcomes: Sequence["Outcome"]) -> Table:
+    rows = []
+    for outcome in outcomes:
+        seen = _seen_by(outcome)
+        marks = ["x" if check in seen else "" for check in COLUMNS]
+        rows.append([outcome.change.name, outcome.result, *marks, outcome.change.obstacle or _diagnosis(outcome)])
+    return Table("", ["change", "result", *COLUMNS, "what it was called"], rows)
+
+
+def tally(outcomes: Sequence["Outcome"]) -> str:
+    return ", ".join(f"{count} {result}" for result, count in Counter(o.result for o in outcomes).items())
+
+
+def as_json(outcomes: Sequence["Outcome"]) -> list[dict[str, Any]]:
+    return [
+        {
+            **vars(outcome.change),
+            "result": outcome.result,
+            "seen_by": _seen_by(outcome),
+            "checks": outcome.verdict.as_json()["checks"] if outcome.verdict else [],
+        }
+        for outcome in outcomes
+    ]
+
+
+def _seen_by(outcome: "Outcome") -> list[str]:
+    return [check.name for check in outcome.verdict.checks if check.findings] if outcome.verdict else []
+
+
+def _diagnosis(outcome: "Outcome") -> str:
+    findings = [finding for check in (outcome.verdict.checks if outcome.verdict else []) for finding in check.findings]
+    if not findings:
+        return ""
+    first = findings[0]
+    places = (("layer", first.layers), ("expert", first.experts), ("token count", first.token_counts))
+    return "; ".join(
+        [first.cause or "distributions changed", *(named(noun, numbers) for noun, numbers in places if numbers)]
+    )
