@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from statistics import median
 
 from moecheck.checks.probes import TOP_K, probe_batches, requests
@@ -24,6 +24,8 @@ class AuditPlan:
             raise UsageError("This engine cannot reach inside the model, so it cannot audit. Leave that check out.")
         self._engine, self._settings, self._layers = engine, recipe.audit, layers
         self._batches = [] if layers else [requests(batch) for batch in probe_batches(recipe, engine)]
+        if "replay" not in recipe.checks:  # which would take its logits from the same forward pass
+            self._batches = [[replace(r, first=len(r.tokens) - 1) for r in batch] for batch in self._batches]
         self.header = CheckHeader(kind="audit")
 
     def measure(self, into: Measurement) -> Iterator[None]:
@@ -48,7 +50,7 @@ def plan(name: str, recipe: Recipe, engine: Engine) -> AuditPlan:
 
 def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
     coverage = measured.header.about["coverage"]
-    findings = [_finding(group) for group in _fold([Deviation(**record) for record in measured.records])]
+    findings = [_finding(group) for group in _fold(_without_echoes(measured))]
     scope = f"{coverage['experts']} experts in {coverage['layers']} layer{'s' * (coverage['layers'] > 1)}"
     if findings:
         wrong = {layer for finding in findings for layer in finding.layers or []}
@@ -66,6 +68,13 @@ def _store(report: AuditReport, into: Measurement) -> None:
     into.attachments = report.reproduction
     notes = ["The smallest failing call is in the snapshot: run its reproduce.py."] if report.reproduction else []
     into.header.about = {"coverage": report.coverage, "notes": report.notes + notes}
+
+
+def _without_echoes(measured: Measurement) -> list[Deviation]:
+    """Infinite weights make any kernel's output NaN, even where their router weight is zero."""
+    deviations = [Deviation(**record) for record in measured.records]
+    poisoned = {d.layer for d in deviations if (d.source, d.cause) == ("weights", "non-finite")}
+    return [d for d in deviations if not (d.source == "kernel" and d.cause == "non-finite" and d.layer in poisoned)]
 
 
 def _fold(deviations: list[Deviation]) -> list[list[Deviation]]:

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moecheck.checks.limits import FLOORS, NOISE_MULTIPLE, limit_for
+from moecheck.checks.limits import FLOORS, NOISE_MULTIPLE
 from moecheck.checks.verdict import Finding
 from moecheck.engines.protocol import LayerTrace
 
 # Naming a layer after a failure needs less evidence than failing a run on it.
 NAMING_SHARE = 0.05
+
+Noise = dict[str, list[float]]
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Departures:
     rerouted: np.ndarray  # share of tokens with other experts
     reweighted: np.ndarray  # mean relative change in the router's weights
 
-    def as_noise(self) -> dict[str, list[float]]:
+    def as_noise(self) -> Noise:
         return {name: [float(f"{value:.3g}") for value in values] for name, values in vars(self).items()}
 
 
@@ -34,27 +36,26 @@ def departures(reference: LayerTrace, candidate: LayerTrace) -> Departures:
     return Departures(np.median(change, axis=0), change.mean(axis=0), rerouted.mean(axis=0), reweighted.mean(axis=0))
 
 
-def exceeds_limit(found: Departures, noise: dict[str, list[float]], dtype: str) -> bool:
-    limits = [limit_for("departure", dtype, {"departure": value}).value for value in noise["median"]]
-    return bool((found.median > limits).any())
+def past_limit(found: Departures, noise: Noise, dtype: str) -> np.ndarray:
+    """[L]. Up to the first layer that reroutes a token, no flipped near-tie has disturbed anything: less can count."""
+    undisturbed = np.concatenate([[0], found.rerouted[:-1]]).cumsum() == 0
+    floors = np.where(undisturbed, FLOORS[dtype]["first_departure"], FLOORS[dtype]["departure"])
+    return found.median > np.maximum(floors, NOISE_MULTIPLE * np.array(noise["median"]))
 
 
-def first_departure(
-    found: Departures, noise: dict[str, list[float]], dtype: str, layers: Sequence[int]
-) -> Finding | None:
-    least = NAMING_SHARE * FLOORS[dtype]["departure"]
-
-    def stands_out(name: str) -> np.ndarray:
+def first_departure(found: Departures, noise: Noise, dtype: str, layers: Sequence[int]) -> Finding | None:
+    def stands_out(name: str, least: float) -> np.ndarray:
         return getattr(found, name) > np.maximum(least, NOISE_MULTIPLE * np.array(noise[name]))
 
-    departing = np.flatnonzero(stands_out("mean"))
+    least = NAMING_SHARE * FLOORS[dtype]["departure"]
+    departing = np.flatnonzero(stands_out("mean", least) | past_limit(found, noise, dtype))
     if not len(departing):
         return None
     first = departing[0]
-    size = f"Layer {layers[first]} is the first to depart from the baseline, by {found.mean[first]:.1%} a token"
-    if stands_out("rerouted")[first] or stands_out("reweighted")[first]:
+    size = f"Layer {layers[first]} is the first to depart from the baseline, by {found.mean[first]:.2%} a token"
+    if stands_out("rerouted", least)[first] or stands_out("reweighted", found.mean[first] / 20)[first]:
         how = (
-            f"{found.rerouted[first]:.1%} of tokens go to other experts, weights move by {found.reweighted[first]:.1%}"
+            f"{found.rerouted[first]:.1%} of tokens go to other experts, weights move by {found.reweighted[first]:.2%}"
         )
         return Finding(f"{size}. Its routing changed: {how}.", "routing changed", [layers[first]])
     return Finding(f"{size}. Its routing is unchanged: look at its experts.", "layer output changed", [layers[first]])

@@ -9,11 +9,15 @@ UNMEASURED_MULTIPLE = 5
 # Noise this many times the floor is no noise: one of the two ways of computing is broken.
 MOST_NOISE = 10
 
-# docs/checks.md gives the reasons. `tie` is in nats; `departure` is a relative change of one layer's output.
+# docs/checks.md gives the reasons. `tie` is in nats; a departure is a relative change of one layer's output.
+STATISTICS = ("median_kl", "mean_kl", "p99_kl", "max_kl", "tie", "departure", "first_departure")
 FLOORS = {
-    "float32": {"median_kl": 1e-5, "mean_kl": 2e-4, "p99_kl": 5e-3, "max_kl": 0.1, "tie": 0.2, "departure": 0.02},
-    "float16": {"median_kl": 2e-4, "mean_kl": 2e-3, "p99_kl": 0.05, "max_kl": 0.5, "tie": 0.5, "departure": 0.05},
-    "bfloat16": {"median_kl": 2e-3, "mean_kl": 0.01, "p99_kl": 0.15, "max_kl": 1.5, "tie": 1.0, "departure": 0.15},
+    dtype: dict(zip(STATISTICS, floors, strict=True))
+    for dtype, floors in {
+        "float32": (1e-5, 2e-4, 5e-3, 0.1, 0.2, 0.02, 1e-4),
+        "float16": (2e-4, 2e-3, 0.05, 0.5, 0.5, 0.05, 0.01),
+        "bfloat16": (2e-3, 0.01, 0.15, 1.5, 1.0, 0.15, 0.05),
+    }.items()
 }
 LABELS = {"median_kl": "median KL", "mean_kl": "mean KL", "p99_kl": "99th percentile KL", "max_kl": "largest KL"}
 

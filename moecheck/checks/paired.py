@@ -9,7 +9,7 @@ from scipy.special import bdtrc, ndtr, ndtri, stdtr, stdtrit
 MOST_TO_ENUMERATE = 16
 POWER = 0.8
 # Stakes of the sequential test, and the share of the capital on each. The boldest ends a collapse soonest.
-STAKES, CAPITAL = np.array([0.95, 0.5, 0.15]), np.array([0.7, 0.2, 0.1])
+STAKES, CAPITAL = np.array([0.95, 0.7, 0.25]), np.array([0.4, 0.5, 0.1])
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from moecheck.checks.batching import padded_batches
 from moecheck.config.files import PACKAGE, read_records
 from moecheck.config.recipe import Recipe
 from moecheck.engines.protocol import Engine, ScoreRequest, Tokens
 
 TOP_K = 20
 LONG = 256
-TOKENS_IN_A_BATCH = 1024
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,8 @@ def probe_batches(recipe: Recipe, engine: Engine) -> list[list[Probe]]:
     """Short probes share a padded batch. A long one goes alone, so that the kernel sees its odd length."""
     sets = {"quick", recipe.replay.probes}
     records = [record for record in read_records(PACKAGE / "data/probes.jsonl") if record["set"] in sets]
-    batches: list[list[Probe]] = []
-    for probe in (Probe(record["id"], _encode(record, recipe, engine)) for record in records):
-        width = max(len(member.tokens) for member in [*(batches[-1] if batches else []), probe])
-        if batches and width <= LONG and width * (len(batches[-1]) + 1) <= TOKENS_IN_A_BATCH:
-            batches[-1].append(probe)
-        else:
-            batches.append([probe])
-    return batches
+    probes = (Probe(record["id"], _encode(record, recipe, engine)) for record in records)
+    return padded_batches(probes, lambda probe: len(probe.tokens))
 
 
 def requests(batch: list[Probe]) -> list[ScoreRequest]:

@@ -138,7 +138,7 @@ def _locate(result: CheckResult, measured: Measurement, baseline: Measurement, d
         return
     found = departure.departures(theirs, ours)
     noise = baseline.header.noise.get("layers")
-    is_over = noise is not None and departure.exceeds_limit(found, noise, dtype)
+    is_over = noise is not None and departure.past_limit(found, noise, dtype).any()
     quiet = departure.departures(theirs, theirs).as_noise()
     first = departure.first_departure(found, noise or quiet, dtype, measured.header.about["layers"])
     if first and (result.findings or is_over):

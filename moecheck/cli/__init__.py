@@ -1,5 +1,6 @@
 """The command line: one file a command. Each imports what it needs when it runs, so that --help is quick."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -24,4 +25,6 @@ def invoke(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    # torch reads this when it starts. With huge pages, gigabytes of weights load in half the time on Linux.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     sys.exit(invoke(sys.argv[1:]))

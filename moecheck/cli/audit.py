@@ -26,7 +26,7 @@ def audit(
     from moecheck.engines import open_engine
     from moecheck.store import folder, places
 
-    settings = o.recipe_of(context).model_copy(update={"audit": AuditSettings(seed=seed)})
+    settings = o.recipe_of(context).model_copy(update={"checks": ["audit"], "audit": AuditSettings(seed=seed)})
     numbers = None if layers is None else _parse_layers(layers)
     destination = out or places.new_run_folder()
     folder.check_destination(destination, replace_baseline=False)

@@ -44,11 +44,11 @@ def print_verdict(verdict: Verdict) -> None:
 
 
 def render_table(table: Table) -> RichTable:
-    rendered = RichTable(title=plain(table.title) or None, title_justify="left", box=box.MARKDOWN, show_edge=True)
+    rendered = RichTable(title=plain(table.title) or None, title_justify="left", box=box.MARKDOWN, show_edge=False)
     for column in table.columns:
         rendered.add_column(plain(column), overflow="fold")
     for row in table.rows:
-        rendered.add_row(*(plain(cell.replace("|", "\\|")) for cell in row))
+        rendered.add_row(*(plain(cell) for cell in row))
     return rendered
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import cycle, islice
 
+from moecheck.checks.batching import padded_batches
 from moecheck.checks.divergence import to_arrays
 from moecheck.checks.golden.replies import GATED, between, decode_against_prefill, key, read_replies
 from moecheck.config.files import PACKAGE, read_records
@@ -13,7 +14,6 @@ from moecheck.progress import progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
 
 TOP_K = 10
-SCORED_AT_ONCE = 8
 
 
 class GoldenPlan:
@@ -85,8 +85,7 @@ class GoldenPlan:
 
     def _score_new(self, generations: dict[str, Generation]) -> None:
         new = [(id, g.tokens) for id, g in generations.items() if not self._prefill(id, g.tokens)]
-        for start in range(0, len(new), SCORED_AT_ONCE):
-            part = new[start : start + SCORED_AT_ONCE]
+        for part in padded_batches(new, lambda reply: len(self._tokens[reply[0]]) + len(reply[1])):
             batch = [ScoreRequest(self._tokens[id] + tokens, first=len(self._tokens[id])) for id, tokens in part]
             scores = self._engine.score(batch, TOP_K)
             self._scored += [(*reply, found.logprobs) for reply, found in zip(part, scores, strict=True)]

@@ -83,9 +83,8 @@ def _describe_flips(result: CheckResult, pairs: list[Pair], losses: np.ndarray) 
         ids = [pairs[index][1]["id"] for index in np.flatnonzero(changed)]
         result.metrics[name] = ids
         if ids:
-            result.notes.append(
-                f"{name.capitalize()} on {len(ids)}: {', '.join(ids[:FLIPS_LISTED])}{', ...' * (len(ids) > FLIPS_LISTED)}"
-            )
+            listed = ", ".join(ids[:FLIPS_LISTED]) + ", ..." * (len(ids) > FLIPS_LISTED)
+            result.notes.append(f"Items {name} ({len(ids)}): {listed}")
     if result.findings:
         _show(result, [pairs[index] for index in np.argsort(-losses, kind="stable")])
 
@@ -114,7 +113,7 @@ def _judge_replies(result: CheckResult, pairs: list[Pair], budget: paired.Budget
             )
             result.metrics[key] = {"baseline": int(before.sum()), "candidate": int(after.sum())}
             if paired.p_value(after - before) <= budget.each_reply_test:
-                message = f"{after.sum():.0f} of {len(pairs)} replies are {adjective}, against {before.sum():.0f} in the baseline."
+                message = f"{after.sum():.0f} replies are {adjective}, against {before.sum():.0f} in the baseline."
                 result.findings.append(Finding(message, f"replies {adjective}"))
                 _show(result, [pair for pair in pairs if pair[1][key] and not pair[0][key]])
             elif after.sum() > before.sum():

@@ -7,13 +7,13 @@ from typing import Any
 from lm_eval.api.model import LM
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from moecheck.checks.batching import padded_batches
 from moecheck.config.recipe import Recipe, TaskSettings
 from moecheck.engines.protocol import Engine, GenerateRequest, Generation, ScoreRequest, Tokens
 from moecheck.errors import UsageError
 from moecheck.store.snapshot import digest
 
 DEFAULT_MAX_TOKENS = 256  # lm-eval's
-TOKENS_SCORED_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
@@ -81,10 +81,8 @@ class EngineLM(LM):
         return ScoreRequest(head + tail, len(head))
 
     def _score(self, requests: Sequence[ScoreRequest]) -> list[tuple[float, bool]]:
-        size = max(1, TOKENS_SCORED_AT_ONCE // max((len(request.tokens) for request in requests), default=1))
         results = []
-        for start in range(0, len(requests), size):
-            batch = requests[start : start + size]
+        for batch in padded_batches(requests, lambda request: len(request.tokens)):
             for request, scores in zip(batch, self._engine.score(batch, top_k=1), strict=True):
                 is_greedy = scores.logprobs.top_ids[:, 0].tolist() == request.tokens[request.first :]
                 results.append((float(scores.logprobs.chosen.sum()), is_greedy))

@@ -11,7 +11,11 @@ from moecheck.engines.protocol import Tokens
 from moecheck.errors import UsageError, describe
 
 # Some chat templates (Granite's, Llama's) write today's date into the prompt; a baseline would last one day.
+# transformers passes only plain data to a template, so the clock is replaced by a macro in the template's own language.
 PINNED_DATE = datetime(2025, 1, 15)
+_DIRECTIVES = (f"%{code}" for code in (*"aAbBcdDeFHIjmMpSTxXyYzZ", "-d", "-m"))
+_REPLACEMENTS = "".join(f"|replace('{code}', '{PINNED_DATE.strftime(code)}')" for code in _DIRECTIVES)
+PINNED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _REPLACEMENTS + " }}{% endmacro %}\n"
 
 
 class LocalTokenizer:
@@ -59,7 +63,8 @@ class LocalTokenizer:
                 list(messages),
                 tokenize=False,
                 add_generation_prompt=messages[-1]["role"] != "assistant",
-                **{"strftime_now": PINNED_DATE.strftime, **arguments},
+                chat_template=PINNED_CLOCK + self._tokenizer.get_chat_template(),
+                **arguments,
             )
         except Exception as error:  # a template can raise anything
             raise UsageError(f"The chat template failed ({describe(error)}). Check chat_template_args.") from error

@@ -136,7 +136,7 @@ class Auditor:
         return any(self._try(oracle, case(oracle, self._pool(oracle))).failed for case in cases)
 
     def _repeat_after_another(self, oracle: Oracle) -> None:
-        first, other = (self._maker.draw(self._pool(oracle), 2) for _ in range(2))
+        first, other = (self._maker.draw(self._pool(oracle), 1) for _ in range(2))
         for call in (first, other, first):
             self._try(oracle, call)
 
@@ -161,7 +161,7 @@ class Auditor:
             self._timings[key] = self._find_timing(deviation, trial)
         timing = self._timings.get(key, Timing([], repeatable=True))
         if not timing.repeatable and deviation.cause not in ("stale rows", "kernel raises", "inputs changed"):
-            detail = "the same call passes at one time and fails at another"
+            detail = "the same call gives different outputs"
             return replace(deviation, cause="not repeatable", detail=detail, factor=None, experts=[])
         return replace(deviation, token_counts=timing.token_counts, occasion=trial.call.occasion)
 
@@ -176,7 +176,7 @@ class Auditor:
         for _ in range(REPEATS):
             bench.run(oracle, self._maker.draw(self._pool(oracle), min(len(original), 16)))
             repeats.append(bench.run(oracle, original))
-        if not all(repeat.failed for repeat in repeats):
+        if not all(repeat.failed and repeat.agrees_with(repeats[0]) for repeat in repeats):
             self._keep_reproduction(trial)
             return Timing([], repeatable=False)
         counts = sorted({*TOKEN_COUNTS, len(original)})

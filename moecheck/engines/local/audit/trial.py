@@ -33,6 +33,11 @@ class Trial:
     def failed(self) -> bool:
         return self.misconduct is not None or bool(self.bad.any())
 
+    def agrees_with(self, repeat: "Trial") -> bool:
+        ours, theirs = (trial.output.nan_to_num(0, 0, 0) for trial in (self, repeat))
+        size = torch.maximum(self.call.size.nan_to_num(), ours.norm(dim=1))
+        return bool((relative_errors(theirs, ours, size) <= self.limit).all())
+
 
 class Bench:
     def __init__(self, dispatcher: Dispatcher, tolerance: float | None) -> None:
@@ -97,7 +102,8 @@ def _steadily_scaled(call: Call, output: Tensor, limit: float) -> Tensor:
     """Rows that share one expert, or else all rows, of which the lower and upper medians are both off one way."""
     groups = call.lead_experts if call.is_isolated else torch.zeros_like(call.lead_experts)
     members = groups == groups.unique()[:, None]  # [groups, T]
-    offsets = torch.where(members, gains(output, call.expected) - 1, torch.nan)
+    row_offsets = gains(output, call.expected) - 1
+    offsets = torch.where(members, row_offsets, torch.nan)
     off = (offsets.nanmedian(dim=1).values > limit) | ((-offsets).nanmedian(dim=1).values > limit)
     # One row alone can be dominated by one value, whose rounding looks like a factor.
-    return members[off & (members.sum(dim=1) >= 2)].any(dim=0)
+    return members[off & (members.sum(dim=1) >= 2)].any(dim=0) & (row_offsets.abs() > limit / 2)

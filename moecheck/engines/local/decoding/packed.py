@@ -40,7 +40,7 @@ class Row:
     def next_input(self) -> Tokens:
         """The last token, and guesses at those after it."""
         request, tokens = self.reply.request, self.reply.tokens
-        guesses = [] if request.sampling else self.lookup.guess(self.own_prompt + tokens)
+        guesses = [] if request.sampling else self.lookup.guess(request.prompt + tokens)
         return [tokens[-1], *guesses[: request.max_tokens - len(tokens) - 1]]
 
 

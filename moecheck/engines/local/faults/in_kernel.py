@@ -24,7 +24,7 @@ def on_weights(change: Callable[[Any, Tensor, Tensor], Tensor]) -> Breaker:
 
 
 def on_gate(change: Callable[[Any, Tensor], Tensor]) -> Breaker:
-    """`change` stands in for the gate. Not every backend calls `_apply_gate`, so these faults build on one that does."""
+    """`change` stands in for the gate. Not every backend calls `_apply_gate`, so this builds on one that does."""
 
     def kernel(experts: Any, *call: Tensor) -> Tensor:
         altered = copy.copy(experts)

@@ -1,0 +1,100 @@
+import json
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+# Before anything imports the hub's client or torch. Tiny models gain nothing from threads, and tests run in parallel.
+os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+
+import pytest
+import yaml
+from hypothesis import settings
+
+from moecheck.cli import invoke
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+KERNELS = Path(__file__).with_name("user_kernels.py")
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def check(self, name):
+        return next(check for check in self.json["checks"] if check["name"] == name)
+
+    def causes(self, name):
+        return [finding.get("cause") for finding in self.check(name)["findings"]]
+
+
+@pytest.fixture
+def moecheck(capfd, tmp_path, monkeypatch):
+    """The command line, in this process and in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        capfd.readouterr()
+        code = invoke([str(argument) for argument in arguments])
+        return Result(code, *capfd.readouterr())
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    import tiny
+
+    @cache
+    def folder(architecture="mixtral", **overrides):
+        return tiny.save(architecture, tmp_path_factory.mktemp("model") / architecture, **overrides)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def baseline(model, tmp_path_factory):
+    """A baseline of audit, replay and golden."""
+
+    @cache
+    def folder(architecture="mixtral", *flags):
+        path = tmp_path_factory.mktemp("baseline") / "snapshot"
+        target = ["--model", str(model(architecture)), *flags]
+        assert (
+            invoke(["record", *target, "--only", "audit,replay,golden", "--allow-garbled", "--baseline", str(path)])
+            == 0
+        )
+        return path
+
+    return folder
+
+
+@pytest.fixture
+def recipe(tmp_path, model):
+    def write(**fields):
+        path = tmp_path / "recipe.yaml"
+        path.write_text(yaml.safe_dump({"target": {"model": str(model())}, "allow_garbled": True, **fields}))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def kernel():
+    return lambda name: f"{KERNELS}:{name}"
+
+
+@pytest.fixture
+def engine(model):
+    from moecheck.config.target import Target
+    from moecheck.engines import open_engine
+
+    return lambda architecture="mixtral", **fields: open_engine(Target(model=str(model(architecture)), **fields))

@@ -1,0 +1,119 @@
+import subprocess
+import sys
+
+import pytest
+
+FOUR = ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss"]
+
+
+@pytest.fixture
+def audit(moecheck, model):
+    return lambda *flags, on="mixtral": moecheck("audit", "--model", model(on), "--json", *flags)
+
+
+def only_finding(result):
+    assert result.code == 1, result.err
+    (finding,) = result.check("audit")["findings"]
+    return finding
+
+
+@pytest.mark.parametrize("architecture", FOUR)
+@pytest.mark.parametrize("precision", [["--dtype", "bf16"], ["--quant", "int8"], ["--quant", "nvfp4"]])
+def test_small_faults_stand_out_from_a_precisions_noise(audit, architecture, precision):
+    assert audit(*precision, on=architecture).code == 0
+    for fault, cause in (("dead-expert", "expert dead"), ("scale", "scaled x1.03")):
+        finding = only_finding(audit(*precision, "--inject", f"{fault}:layer=2,expert=6", on=architecture))
+        assert (finding["layers"], finding["experts"], finding["cause"]) == ([2], [6], cause)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_healthy_bf16_raises_no_alarm(audit, seed):
+    backend = ["eager", "grouped_mm", "batched_mm", "reference", "auto"][seed % 5]
+    result = audit("--dtype", "bf16", "--backend", backend, "--seed", seed, on=FOUR[seed % 4])
+    assert result.code == 0, result.out
+
+
+@pytest.mark.parametrize("quant", ["int4", "fp8", "fp8-block", "mxfp4"])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+def test_a_formats_own_loss_is_no_finding(audit, quant, dtype):
+    result = audit("--quant", quant, "--dtype", dtype, "--layers", "1", on="gpt_oss")
+    assert result.code == 0, result.out
+    assert result.json["target"]["ran"]["quantization"] == "simulated"
+
+
+@pytest.mark.parametrize("architecture", FOUR)
+@pytest.mark.parametrize(
+    ("name", "cause", "experts"),
+    [
+        ("expert_5_dead", "expert dead", [5]),
+        ("expert_2_hot", "scaled x1.03", [2]),
+        ("experts_1_and_6_swapped", "experts swapped", [1, 6]),
+    ],
+)
+def test_users_kernels_are_explained_on_every_architecture(audit, kernel, architecture, name, cause, experts):
+    result = audit("--backend", kernel(name), on=architecture)
+    finding = only_finding(result)
+    assert (finding["cause"], finding["experts"]) == (cause, experts)
+    assert finding["layers"] == result.json["target"]["ran"]["moe_layers"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "token_counts"),
+    [
+        ("relu", "wrong activation", None),
+        ("weights_squared", "router weight misplaced", None),
+        ("expert_3_halved_at_7_tokens", "scaled x0.5", [7]),
+        ("last_partial_tile_skipped", "rows dropped", [65, 127, 129, 255, 257, 511, 513]),
+        ("columns_reversed", "unexplained", None),
+        ("jitter", "not repeatable", None),
+        ("overwrites_its_input", "inputs changed", None),
+        ("raises_at_13_tokens", "kernel raises", [13]),
+        ("returns_nothing", "kernel raises", None),
+        ("exits_with_success", "kernel raises", None),
+    ],
+)
+def test_the_cause_and_the_occasion_are_named(audit, kernel, name, cause, token_counts):
+    finding = only_finding(audit("--backend", kernel(name), "--layers", "0,1"))
+    assert (finding["cause"], finding.get("token_counts")) == (cause, token_counts)
+
+
+def test_an_uncleared_accumulator_is_stale_rows(audit, kernel):
+    assert set(audit("--backend", kernel("accumulator_not_cleared")).causes("audit")) == {"stale rows"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("unquantized", "left unquantized"),
+        ("shifted-scales", "wrong scales"),
+        ("shared-scale", "wrong scales"),
+        ("zero-scale", "expert dead"),
+        ("infinite-scale", "non-finite"),
+    ],
+)
+@pytest.mark.parametrize("quant", ["int8", "nvfp4"])
+def test_loaded_weights_are_held_against_the_checkpoint(audit, fault, cause, quant):
+    finding = only_finding(audit("--quant", quant, "--inject", f"{fault}:layer=1,expert=4", on="qwen3_moe"))
+    assert (finding["layers"], finding["experts"], finding["cause"]) == ([1], [4], cause)
+    assert "loaded weights" in finding["message"]
+
+
+def test_a_fault_at_one_size_is_traced_to_all_layers_of_a_deep_model(moecheck, model):
+    deep = model("mixtral", num_hidden_layers=6)
+    finding = only_finding(moecheck("audit", "--model", deep, "--inject", "wrong-at-counts:tokens=11+33", "--json"))
+    assert (finding["layers"], finding["token_counts"]) == (list(range(6)), [11, 33])
+
+
+def test_layers_are_numbered_as_in_the_checkpoint(audit):
+    result = audit("--layers", "2", "--inject", "dead-expert:layer=2,expert=3", on="deepseek_v3")
+    assert (only_finding(result)["layers"], result.check("audit")["metrics"]["layers"]) == ([2], 1)
+    dense = audit("--layers", "0", on="deepseek_v3")
+    assert dense.code == 2 and "no MoE layer" in dense.err
+
+
+def test_the_saved_call_fails_with_the_broken_kernel_and_passes_with_a_sound_one(audit, kernel, tmp_path):
+    assert audit("--backend", kernel("expert_3_halved_at_7_tokens"), "--out", "found", on="gpt_oss").code == 1
+    script = [sys.executable, tmp_path / "found/reproduce.py"]
+    broken = subprocess.run([*script, kernel("expert_3_halved_at_7_tokens")], capture_output=True, text=True)
+    assert broken.returncode == 1 and "7 tokens: worst row is off by" in broken.stdout, broken.stderr
+    assert subprocess.run([*script, kernel("sound")]).returncode == 0

@@ -1,0 +1,89 @@
+"""The packed decoder must write what transformers' own `generate` writes."""
+
+import random
+
+import pytest
+
+from moecheck.config.recipe import Sampling
+from moecheck.engines.local.decoding import packed
+from moecheck.engines.local.decoding.lookup import Lookup
+from moecheck.engines.protocol import GenerateRequest
+
+
+def requests(count, shared=30, **fields):
+    draw = random.Random(0)
+    prefix = [draw.randrange(1, 2048) for _ in range(shared)]
+    # Few different tokens, so that there are repeats for the lookup to guess from.
+    prompts = [prefix + [draw.randrange(1, 6) for _ in range(draw.randint(1, 25))] for _ in range(count)]
+    return [GenerateRequest(prompt, draw.randint(1, 30), **fields) for prompt in prompts]
+
+
+def by_generate(engine, request):
+    import torch
+
+    ids = torch.tensor([request.prompt])
+    output = engine.model.generate(ids, max_new_tokens=request.max_tokens, do_sample=False, eos_token_id=0)
+    return output[0, len(request.prompt) :].tolist()
+
+
+@pytest.mark.parametrize("architecture", [*packed.PACKABLE, "lfm2_moe"])
+@pytest.mark.parametrize("shared", [0, 30])
+def test_replies_equal_generates(engine, monkeypatch, architecture, shared):
+    monkeypatch.setitem(packed.MOST_SLOTS, "cpu", 4)  # so that slots are refilled
+    monkeypatch.setitem(packed.PREFILL_TOKENS, "cpu", 20)  # and prompts are fed in pieces
+    local, batch = engine(architecture), requests(10, shared)
+    replies = dict(local.generate(batch))
+    assert [replies[index].tokens for index in range(10)] == [by_generate(local, request) for request in batch]
+
+
+def test_accepted_guesses_save_steps_and_change_nothing(engine, monkeypatch):
+    local, request = engine(), GenerateRequest([5, 6, 7], 40)
+    truth = request.prompt + by_generate(local, request)
+    # Two right guesses and a wrong one, at every step.
+    monkeypatch.setattr(Lookup, "guess", lambda _, text: [*truth[len(text) : len(text) + 2], 1])
+    before = local.ran()["calls"]
+    ((_, reply),) = local.generate([request])
+    assert reply.tokens == truth[3:]
+    assert local.ran()["calls"] - before < 3 * 20
+
+
+def test_lookup_continues_the_latest_match():
+    assert Lookup().guess([1, 2, 3, 4, 9, 1, 2, 3]) == [4, 9]
+    assert Lookup().guess([1, 2, 3]) == []
+
+
+def test_a_shared_prefix_goes_through_the_experts_once(engine):
+    local, rows = engine(), []
+    local.model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, call: rows.append(len(call[0])))
+    batch = [GenerateRequest([*range(1, 101), 200 + n], 1) for n in range(20)]
+    assert len(list(local.generate(batch))) == 20
+    assert sum(rows) == 100 + 20
+
+
+def test_a_fixed_batch_keeps_its_size_when_a_row_ends(engine):
+    local, rows = engine(), []
+    local.model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, call: rows.append(len(call[0])))
+    replies = local.decode_batch([GenerateRequest([3, 4], length) for length in (1, 5, 2)], top_k=3)
+    assert [len(reply.logprobs) for reply in replies] == [1, 5, 2]
+    assert rows == [6, 3, 3, 3, 3]
+
+
+def test_sampling_depends_on_the_seed_and_not_on_the_batch(engine):
+    local = engine()
+    first, second = (requests(4, sampling=Sampling(temperature=1.0, top_p=0.9, seed=seed)) for seed in (1, 2))
+    together = dict(local.generate(first))
+    assert all(together[n].tokens == next(local.generate([first[n]]))[1].tokens for n in range(4))
+    assert [together[n].tokens for n in range(4)] != [dict(local.generate(second))[n].tokens for n in range(4)]
+
+
+def test_a_stop_string_counts_only_after_the_reasoning(engine):
+    local = engine()
+
+    def reply(**fields):
+        return next(local.generate([GenerateRequest([5, 6, 7], 40, **fields)]))[1]
+
+    whole = reply()
+    pieces = [local.tokenizer.decode([token]) for token in whole.tokens]
+    early, middle, late = [p for p in pieces if p.isascii() and len(p) > 2 and whole.text.count(p) == 1][:3]
+    assert reply(stop=(early, late)).text.endswith(early)
+    assert reply(stop=(early, late), stop_after=middle).text.endswith(late)

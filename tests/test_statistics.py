@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from moecheck.checks import paired
+from moecheck.checks.divergence import kl_by_token
+from moecheck.engines.protocol import Logprobs
+
+# One of two tasks in a run with a budget of 1%.
+BUDGET = paired.Budget(0.005)
+
+
+def top_k(logits, k):
+    logprobs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    ids = np.argsort(-logprobs, axis=1)[:, :k]
+    return Logprobs(ids, np.take_along_axis(logprobs, ids, axis=1), logprobs[:, 0])
+
+
+@given(seed=st.integers(0, 10**6), change=st.floats(0, 3))
+def test_kl_is_exact_on_whole_lists_and_close_on_cut_ones(seed, change):
+    generator = np.random.default_rng(seed)
+    logits = 5 * generator.normal(size=(8, 60))
+    other = logits + change * generator.normal(size=logits.shape)
+    exact = stats.entropy(np.exp(logits), np.exp(other), axis=1)
+    assert kl_by_token(top_k(logits, 60), top_k(other, 60)) == pytest.approx(exact, abs=1e-6)
+    cut = kl_by_token(top_k(logits, 20), top_k(other, 20))
+    assert (cut >= 0).all() and (cut <= 1.05 * exact + 1e-3).all() and cut.sum() >= 0.6 * exact.sum() - 1e-6
+
+
+def test_disjoint_lists_are_far_apart():
+    logits = np.linspace(12, -12, 60)[None]
+    assert kl_by_token(top_k(logits, 10), top_k(-logits, 10)) > 3
+
+
+@given(lost=st.integers(0, 60), gained=st.integers(0, 60))
+def test_right_or_wrong_scores_get_the_exact_mcnemar_test(lost, gained):
+    losses = np.array([1.0] * lost + [-1.0] * gained + [0.0] * 10)
+    expected = stats.binomtest(lost, lost + gained, alternative="greater").pvalue if lost + gained else 1
+    assert paired.p_value(losses) == pytest.approx(expected)
+
+
+def alarms(losses, allowed=0.0):
+    early = paired.first_certain_loss(losses, allowed, BUDGET.early)
+    return early is not None or paired.p_value(losses, allowed) <= BUDGET.final
+
+
+def alarm_rate(draw, runs, allowed=0.0):
+    generator = np.random.default_rng(0)
+    return np.mean([alarms(draw(generator), allowed) for _ in range(runs)])
+
+
+def flips(rate, drop=0.0, items=1319):
+    return lambda generator: generator.choice([1.0, -1.0, 0.0], items, p=[rate / 2 + drop, rate / 2, 1 - rate - drop])
+
+
+@pytest.mark.parametrize("rate", [0.03, 0.3])
+def test_harmless_flips_stay_within_the_budget_with_a_look_after_every_item(rate):
+    assert alarm_rate(flips(rate), 4000) <= BUDGET.alpha
+
+
+def test_a_drop_of_two_and_a_half_points_is_seen():
+    assert alarm_rate(flips(0.03, drop=0.025), 1000) >= 0.8
+
+
+def test_an_allowed_drop_is_allowed_and_no_more():
+    assert alarm_rate(flips(0.03, drop=0.02), 2000, allowed=0.02) <= BUDGET.alpha
+    assert alarm_rate(flips(0.03, drop=0.06), 200, allowed=0.02) >= 0.95
+
+
+@pytest.mark.parametrize("items", [12, 512])
+def test_continuous_scores_keep_the_budget_too(items):
+    def noise(shift):
+        return lambda generator: (generator.normal(shift, 0.05, items) * (generator.random(items) < 0.9)).clip(-1, 1)
+
+    assert alarm_rate(noise(0), 2000) <= BUDGET.alpha
+    assert alarm_rate(noise(0.2), 100) >= 0.85
+
+
+def test_a_model_that_lost_half_its_score_is_failed_within_64_items():
+    generator = np.random.default_rng(0)
+    runs = [flips(0.03, drop=0.8 / 2, items=64)(generator) for _ in range(500)]
+    assert np.mean([paired.first_certain_loss(losses, 0, BUDGET.early) is not None for losses in runs]) >= 0.95
+
+
+def test_the_smallest_visible_drop_is_about_that():
+    losses = flips(0.03)(np.random.default_rng(0))
+    drop = paired.smallest_visible_drop(losses, BUDGET.final, binary=True)
+    assert 0.7 <= alarm_rate(flips(0.03, drop), 1000) <= 0.9
+
+
+@given(st.lists(st.sampled_from([-1.0, 0.0, 0.25, 1.0]), min_size=1, max_size=40))
+def test_the_interval_holds_the_mean_and_has_a_width(values):
+    low, high = paired.interval(np.array(values))
+    assert low < np.mean(values) < high

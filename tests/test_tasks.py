@@ -1,0 +1,254 @@
+"""Tasks through the command line: on a tiny model, and on a scripted engine where right answers matter."""
+
+import json
+import re
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from moecheck.checks.tasks.word_problems import word_problems
+from moecheck.engines import ENGINES
+from moecheck.engines.protocol import Generation
+
+PROBLEMS = word_problems(2000, seed=2)
+ANSWERS = {problem["question"]: problem["answer"] for problem in PROBLEMS}
+NUMBER_OF = {problem["question"]: number for number, problem in reversed(list(enumerate(PROBLEMS)))}
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_text().split("\n") if line]
+
+
+@pytest.fixture
+def scripted(engine, monkeypatch, moecheck, recipe):
+    """Runs gsm8k on an engine whose replies come from `write(number, right_answer)`."""
+    real = engine()
+
+    def call(command, write, *flags, recipe_fields=None, **settings):
+        def generate(requests):
+            for index, request in enumerate(requests):
+                question = real.tokenizer.decode(request.prompt).rpartition("Question: ")[2].removesuffix("\nAnswer:")
+                text = write(NUMBER_OF[question], ANSWERS[question])
+                tokens = real.tokenizer.encode(text)
+                yield index, Generation(tokens, text, "length" if len(tokens) >= 256 else "stop", True)
+
+        fake = SimpleNamespace(
+            tokenizer=real.tokenizer, context_length=4096, generate=generate, ran=real.ran, varied=nullcontext
+        )
+        monkeypatch.setitem(sys.modules, "scripted", SimpleNamespace(open_engine=lambda _: fake))
+        monkeypatch.setitem(ENGINES, "scripted", "scripted")
+        tasks = {"gsm8k": {"data": "builtin", "limit": 100, "shots": 0, **settings}}
+        path = recipe(checks=["gsm8k"], tasks=tasks, allow_garbled=False, **recipe_fields or {})
+        return moecheck(command, path, "--engine", "scripted", "--json", *flags)
+
+    return call
+
+
+def right(number, answer):
+    return answer
+
+
+def wrong_every(step):
+    return lambda number, answer: answer + "1" * (number % step == 0)
+
+
+def test_a_collapse_stops_the_task_early(scripted):
+    scripted("record", right, limit=400)
+    result = scripted("run", wrong_every(2), limit=400)
+    assert result.causes("gsm8k") == ["score fell"]
+    assert result.check("gsm8k")["metrics"]["items"] <= 64
+
+
+def test_flips_both_ways_pass_and_are_listed(scripted):
+    scripted("record", wrong_every(4))
+    result = scripted("run", lambda number, answer: wrong_every(4)(number + 1, answer))
+    metrics = result.check("gsm8k")["metrics"]
+    assert result.code == 0
+    assert (metrics["lost"][:2], metrics["gained"][:2]) == (["3", "7"], ["0", "4"])
+    assert metrics["interval"][0] < metrics["difference"] < metrics["interval"][1]
+
+
+def test_an_allowed_drop_and_a_smaller_limit(scripted):
+    scripted("record", right)
+    assert scripted("run", wrong_every(8)).code == 1
+    assert scripted("run", wrong_every(8), allowed_drop=0.15).code == 0
+    few = scripted("run", wrong_every(1), "--limit", "4")
+    assert few.code == 0 and "underpowered" in few.check("gsm8k")["summary"]
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda n, answer: "" if n % 4 == 0 else answer, "replies empty"),
+        (lambda n, answer: "!" * 40 if n % 4 == 0 else answer, "replies garbled"),
+        (lambda n, answer: " ".join(map(str, range(1000, 1200))) if n % 4 == 0 else answer, "replies cut off"),
+        (lambda n, answer: wrong_every(4)(n, answer.splitlines()[-1]), "reply length changed"),
+    ],
+)
+def test_replies_are_judged_even_when_the_score_holds(scripted, write, cause):
+    scripted("record", wrong_every(4))
+    result = scripted("run", write)
+    assert result.check("gsm8k")["metrics"]["difference"] == 0
+    assert cause in result.causes("gsm8k")
+
+
+def test_a_published_figure_gates_a_run_without_a_baseline(scripted):
+    def against(score):
+        return scripted("run", wrong_every(4), "--no-baseline", expect={"score": score, "stderr": 0.01})
+
+    assert against(0.78).code == 0
+    assert against(0.95).causes("gsm8k") == ["below expected score"]
+
+
+def test_answers_are_graded_after_the_reasoning(scripted):
+    def thinks(number, answer):
+        return f"<think>Question: is it #### 99999 then?</think>\n{answer}\n\nQuestion: #### 5"
+
+    result = scripted("run", thinks, "--no-baseline", recipe_fields={"reasoning_end": "</think>"})
+    assert {score["value"] for score in result.check("gsm8k")["metrics"]["scores"].values()} == {1.0}
+
+
+def test_generated_problems_are_right_and_never_called_gsm8k(scripted):
+    for problem in PROBLEMS[:200]:
+        steps = re.findall(r"<<(.*?)=(\d+)>>", problem["answer"])
+        assert all(eval(sum_) == int(value) for sum_, value in steps)
+        assert problem["answer"].endswith(f"#### {steps[-1][1]}")
+    assert "generated, not gsm8k" in scripted("run", right, "--no-baseline").check("gsm8k")["summary"]
+
+
+def lm_eval_samples(model, config):
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
+    results = lm_eval.simple_evaluate(
+        "hf",
+        {"pretrained": str(model), "dtype": "float32"},
+        [config],
+        device="cpu",
+        bootstrap_iters=0,
+        task_manager=TaskManager(include_defaults=False),
+    )
+    return results["samples"][config["task"]]
+
+
+def local(folder, *splits):
+    files = {split: str(folder / f"{split}.jsonl") for split in splits}
+    return {
+        "dataset_path": "json",
+        "dataset_name": None,
+        "dataset_kwargs": {"data_files": files, "cache_dir": str(folder / "cache")},
+    }
+
+
+@pytest.mark.parametrize("fixed", [True, False])
+def test_gsm8k_replies_equal_lm_evals(moecheck, recipe, model, tmp_path, fixed):
+    from moecheck.checks.tasks.definition import DEFINITIONS
+
+    write_lines(tmp_path / "train.jsonl", PROBLEMS[:20])
+    write_lines(tmp_path / "test.jsonl", PROBLEMS[20:25])
+    config = yaml.safe_load(DEFINITIONS["gsm8k"].read_text()) | local(tmp_path, "train", "test")
+    config |= {"num_fewshot": 3, "fewshot_config": {"sampler": "first_n" if fixed else "default"}}
+    config["generation_kwargs"]["max_gen_toks"] = 12
+    theirs = lm_eval_samples(model("granitemoe"), config)
+
+    path = recipe(checks=["gsm8k"], tasks={"gsm8k": {"shots": 3, "fixed_shots": fixed, "max_tokens": 12}})
+    result = moecheck("run", path, "--model", model("granitemoe"), "--data", "gsm8k=.", "--no-baseline", "--out", "out")
+    assert [record["reply"] for record in records(tmp_path / "out/gsm8k.jsonl")] == [
+        s["resps"][0][0] for s in theirs[:5]
+    ]
+    assert all(word in result.out for word in ("strict-match", "flexible-extract", "Stderr"))
+
+    samples = write_lines(tmp_path / "samples_gsm8k_2025-01-15T00-00-00.0.jsonl", theirs)
+    assert moecheck("diff", samples, samples, "--json").check("gsm8k")["metrics"]["items"] == 5
+    assert len(moecheck("garble", samples, "--json").json["samples"]) == 5
+
+
+def test_a_log_likelihood_task_scores_as_in_lm_eval(moecheck, recipe, model, tmp_path):
+    docs = [
+        {"q": p["question"], "options": ["one", "a few", "none at all"], "gold": n % 3}
+        for n, p in enumerate(PROBLEMS[:12])
+    ]
+    write_lines(tmp_path / "test.jsonl", docs)
+    config = {
+        "task": "choices",
+        "output_type": "multiple_choice",
+        "test_split": "test",
+        "doc_to_text": "q",
+        "doc_to_choice": "options",
+        "doc_to_target": "gold",
+        **local(tmp_path, "test"),
+    }
+    (tmp_path / "choices.yaml").write_text(yaml.safe_dump(config))
+    theirs = lm_eval_samples(model(), config)
+    assert moecheck("record", recipe(), "--only", "choices.yaml", "--baseline", "b").code == 0
+    ours = records(tmp_path / "b/choices_yaml.jsonl")
+    assert [record["scores"] for record in ours] == [
+        {"acc,none": s["acc"], "acc_norm,none": s["acc_norm"]} for s in theirs
+    ]
+
+
+def test_any_lm_eval_task_runs_by_name(moecheck, recipe, tmp_path):
+    write_lines(tmp_path / "texts.jsonl", [{"text": problem["question"]} for problem in PROBLEMS[:10]])
+    flags = [recipe(), "--only", "lambada_openai", "--data", "lambada_openai=texts.jsonl", "--json"]
+    assert moecheck("record", *flags).code == 0
+    assert moecheck("run", *flags).check("lambada_openai")["metrics"]["metric"] == "acc,none"
+    misspelt = moecheck("run", recipe(), "--only", "replai", "--no-baseline")
+    assert misspelt.code == 2 and "Did you mean 'replay'?" in misspelt.err
+
+
+def test_rouge_equals_rouge_scores_and_reads_a_file_as_windows_saves_it(moecheck, recipe, tmp_path):
+    from rouge_score.rouge_scorer import RougeScorer
+
+    from moecheck.config.files import PACKAGE
+
+    docs = records(PACKAGE / "data/articles.jsonl")[:6]
+    docs = [doc | {"highlights": doc["article"].replace(". ", ".\n")} for doc in docs]
+    (tmp_path / "news.jsonl").write_text("\r\n\r\n".join(map(json.dumps, docs)), encoding="utf-8-sig")
+    moecheck("run", recipe(), "--only", "rouge", "--data", "rouge=news.jsonl", "--no-baseline", "--out", "out")
+    scorer, ours = RougeScorer(["rouge1", "rouge2", "rougeL", "rougeLsum"]), records(tmp_path / "out/rouge.jsonl")
+    for doc, record in zip(docs, ours, strict=True):
+        assert record["scores"] == {
+            f"{k},none": v.fmeasure for k, v in scorer.score(doc["highlights"], record["reply"]).items()
+        }
+    assert any(record["scores"]["rouge1,none"] for record in ours)
+
+
+def test_tasks_are_skipped_after_a_failure_unless_told_to_keep_going(moecheck, recipe):
+    path = recipe(
+        tasks={
+            "gsm8k": {"data": "builtin", "limit": 3, "max_tokens": 4, "chat": True, "sampling": {"temperature": 0.7}}
+        }
+    )
+    assert moecheck("record", path).code == 0
+    broken = ["run", path, "--inject", "double-allreduce", "--json"]
+    assert moecheck(*broken).check("gsm8k")["status"] == "skipped"
+    assert moecheck(*broken, "--keep-going").check("gsm8k")["metrics"]["items"] == 3
+
+
+def test_diff_tests_two_samples_files_in_pairs(moecheck, tmp_path):
+    def samples(name, wrong, prompt="Q"):
+        rows = [
+            {
+                "doc_id": n,
+                "arguments": {"gen_args_0": {"arg_0": f"{prompt}{n}"}},
+                "resps": [["It is 4."]],
+                "filter": "f",
+                "metrics": ["exact_match"],
+                "exact_match": float(n >= wrong),
+            }
+            for n in range(200)
+        ]
+        return write_lines(tmp_path / name, rows)
+
+    base = samples("base.jsonl", 0)
+    assert moecheck("diff", base, samples("few.jsonl", 3)).code == 0
+    assert moecheck("diff", base, samples("many.jsonl", 15)).code == 1
+    assert moecheck("diff", base, samples("other.jsonl", 0, prompt="Question ")).code == 2

@@ -1,0 +1,50 @@
+"""`moecheck garble`, and model output on a terminal."""
+
+import json
+
+import pytest
+
+from moecheck.checks.verdict import CheckResult, Finding, SideBySide, Table, Verdict
+from moecheck.reports.terminal import print_verdict
+
+SOUND, LOOP = "The tide turns twice a day.", " the" * 30
+
+
+def test_garble_reads_json_lines(moecheck, tmp_path):
+    lines = [{"id": "a", "text": SOUND, "prompt": "Tides?"}, {"text": LOOP}]
+    (tmp_path / "replies.jsonl").write_text("\r\n".join(map(json.dumps, lines)), encoding="utf-8-sig")
+    result = moecheck("garble", "replies.jsonl", "--json")
+    assert result.code == 1
+    assert result.json == {
+        "samples": [
+            {"id": "a", "garbled": False, "reasons": []},
+            {"id": "2", "garbled": True, "reasons": ["token-loop"]},
+        ]
+    }
+
+
+@pytest.mark.parametrize(("text", "code"), [(f"{SOUND}\n\nIt is the Moon's doing.\n", 0), (LOOP, 1), ("", 1)])
+def test_garble_reads_plain_text(moecheck, tmp_path, text, code):
+    (tmp_path / "reply.txt").write_text(text)
+    assert moecheck("garble", "reply.txt").code == code
+
+
+@pytest.mark.parametrize(
+    ("content", "phrase"),
+    [(b'{"text": "a"}\n{"text": ', "line 2"), (b'{"reply": "a"}', '"text"'), (b"", "empty"), (b"\xff\xfe{", "UTF-8")],
+)
+def test_garble_names_what_is_wrong_with_a_file(moecheck, tmp_path, content, phrase):
+    (tmp_path / "replies.jsonl").write_bytes(content)
+    result = moecheck("garble", "replies.jsonl")
+    assert result.code == 2 and phrase in result.err
+
+
+def test_model_output_cannot_steer_the_terminal(capsys):
+    hostile = "\x1b[2J[/red]:smile:\x00\r\n::error::\ud800"
+    check = CheckResult("golden", hostile, findings=[Finding(hostile)], notes=[hostile])
+    check.tables, check.texts = [Table(hostile, [hostile], [[hostile]])], [SideBySide(hostile, hostile, hostile, "ok")]
+    print_verdict(Verdict({}, {}, [check], [hostile]))
+    shown = capsys.readouterr().out
+    assert "\\x1b[2J[/red]:smile:\\x00\\r\\n" in shown
+    assert not set(shown) & set("\x1b\x00\r")
+    assert not any(line.lstrip().startswith("::") for line in shown.splitlines())
