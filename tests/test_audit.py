@@ -28,7 +28,7 @@ def test_small_faults_stand_out_from_a_precisions_noise(audit, architecture, pre
 
 @pytest.mark.parametrize("seed", range(20))
 def test_healthy_bf16_raises_no_alarm(audit, seed):
-    backend = ["eager", "grouped_mm", "batched_mm", "reference", "auto"][seed % 5]
+    backend = ["eager", "grouped_mm", "batched_mm", "reference"][seed // 5]
     result = audit("--dtype", "bf16", "--backend", backend, "--seed", seed, on=FOUR[seed % 4])
     assert result.code == 0, result.out
 

@@ -59,10 +59,11 @@ def test_json_is_alone_on_standard_output_whatever_a_kernel_prints(model, kernel
     assert "from C" in done.stderr and "from Python" in done.stderr
 
 
-def test_backends_says_what_runs(moecheck):
+def test_backends_says_what_runs_and_it_does(moecheck, golden):
     listed = {entry["name"]: entry for entry in moecheck("backends", "--json").json["backends"]}
     assert listed["eager"]["runs"] and listed["reference"]["runs"]
-    assert all(entry["runs"] or entry["reason"] for entry in listed.values())
+    for name, entry in listed.items():
+        assert golden("--backend", name, "--dtype", "bf16").code == (0 if entry["runs"] else 125), entry
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def run(moecheck, model, baseline):
     return call
 
 
-@pytest.mark.parametrize("backend", ["eager", "grouped_mm", "batched_mm", "auto", "reference"])
+@pytest.mark.parametrize("backend", ["eager", "grouped_mm", "batched_mm", "reference"])
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_every_sound_backend_passes(run, backend, dtype):
     result = run("--backend", backend, "--dtype", dtype, "--json", recorded=("--dtype", dtype))

@@ -90,8 +90,10 @@ class LocalEngine:
 
     def generate(self, requests: Sequence[GenerateRequest]) -> Iterator[tuple[int, Generation]]:
         if self._source.config.model_type in PACKABLE:
+            # An injected fault decides in Python whether to strike, and a graph would replay one decision.
+            graphs = self._source.device.type == "cuda" and not self._injection
             with reporting_out_of_memory():
-                yield from PackedDecoder(self.model, requests, self._start_reply).run()
+                yield from PackedDecoder(self.model, requests, self._start_reply, graphs).run()
             return
         for start in range(0, len(requests), PLAIN_BATCH_SIZE):
             yield from enumerate(self.decode_batch(requests[start : start + PLAIN_BATCH_SIZE], top_k=1), start)

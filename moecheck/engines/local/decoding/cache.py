@@ -6,7 +6,8 @@ heads for each, P the prefix's length, S the longest row's own length.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -41,18 +42,36 @@ class SlotCache:
                 part[target, :, :length] = part[source, :, :length]
 
 
+@dataclass
 class Step:
-    """One forward pass over neighbouring slots: row r has `cached[r]` tokens in the cache and `counts[r]` new ones."""
+    """One forward pass over neighbouring slots."""
 
-    def __init__(self, cache: SlotCache, first_slot: int, cached: list[int], counts: list[int], device: torch.device):
-        self.cache = cache
-        self.slots = slice(first_slot, first_slot + len(counts))
-        self.width = max(counts)
-        self.span = max(done + count for done, count in zip(cached, counts, strict=True))
+    cache: SlotCache
+    slots: slice
+    width: int  # Q
+    span: int  # S
+    row: Tensor  # [T]
+    column: Tensor  # [T], among the row's new tokens
+    place: Tensor  # [T], in the row's cache
+    _masks: dict[int | None, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, cache: SlotCache, first_slot: int, cached: list[int], counts: list[int], device: torch.device) -> Self:
+        """Row r has `cached[r]` tokens in the cache and `counts[r]` new ones."""
         places = [(row, new, cached[row] + new) for row, count in enumerate(counts) for new in range(count)]
-        self.row, self.column, self.place = torch.tensor(places, device=device).T.contiguous()
-        self.positions = self.place + cache.offset
-        self._masks: dict[int | None, Tensor] = {}
+        span = max(done + count for done, count in zip(cached, counts, strict=True))
+        slots = slice(first_slot, first_slot + len(counts))
+        return cls(cache, slots, max(counts), span, *torch.tensor(places, device=device).T.contiguous())
+
+    @classmethod
+    def of_one_token_each(cls, cache: SlotCache, places: Tensor) -> Self:
+        """No shape depends on the values in `places`, as a CUDA graph needs."""
+        rows = torch.arange(len(places), device=places.device)
+        return cls(cache, slice(len(places)), 1, cache.capacity, rows, torch.zeros_like(rows), places)
+
+    @property
+    def positions(self) -> Tensor:
+        return self.place + self.cache.offset
 
     def hidden_keys(self, window: int | None) -> Tensor:
         """[T, 1, P + S]: true where a token may not look."""
@@ -85,7 +104,9 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, *
     scores = step.times_own(grouped, keys[:, :, : step.span].mT)
     if prefix:
         scores = torch.cat([_times_shared(grouped, prefix[0][0].mT), scores], dim=-1)
-    scores = scores.masked_fill_(step.hidden_keys(options.get("sliding_window")), -torch.inf)
+    window = options.get("sliding_window")
+    maskable = slice(0 if window else offset, None)  # without a window, every token sees the whole prefix
+    scores[..., maskable].masked_fill_(step.hidden_keys(window)[..., maskable], -torch.inf)
     weights = _softmax(scores, options.get("s_aux"))
     output = step.times_own(weights[..., offset:], values[:, :, : step.span])
     if prefix:

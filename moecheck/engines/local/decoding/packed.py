@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from os.path import commonprefix
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from moecheck.engines.local.decoding.cache import SlotCache, Step, attend
+from moecheck.engines.local.decoding.graphs import GraphedSteps
 from moecheck.engines.local.decoding.lookup import Lookup
 from moecheck.engines.local.decoding.reply import Reply, likeliest_tokens
 from moecheck.engines.local.memory import free_bytes
@@ -25,6 +27,8 @@ PACKABLE = ("deepseek_v3", "glm4_moe", "gpt_oss", "granitemoe", "mixtral", "olmo
 # By device type. Past these sizes a step gains little speed and its memory keeps growing.
 MOST_SLOTS = {"cpu": 64, "cuda": 512}
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
+# A GPU's matrix kernels are several times slower on lengths that are no multiple of this.
+ALIGNMENT = {"cpu": 1, "cuda": 8}
 SHARE_OF_FREE_MEMORY = 0.6
 ATTENTION = "moecheck_packed"
 
@@ -45,13 +49,16 @@ class Row:
 
 
 class PackedDecoder:
-    def __init__(self, model: Any, requests: Sequence[GenerateRequest], start: Callable[[GenerateRequest], Reply]):
+    def __init__(
+        self, model: Any, requests: Sequence[GenerateRequest], start: Callable[[GenerateRequest], Reply], graphs: bool
+    ) -> None:
         AttentionInterface.register(ATTENTION, attend)
         self._model, self._start = model, start
         self._budget = PREFILL_TOKENS[model.device.type]
         self._waiting = deque(enumerate(requests))
         self._rows: list[Row] = []  # row i is in slot i
         self._cache = self._build_cache(requests)
+        self._graphs = GraphedSteps(partial(_logits, model), self._cache, model.device) if graphs else None
 
     def run(self) -> Iterator[tuple[int, Generation]]:
         while self._waiting or self._rows:
@@ -64,10 +71,13 @@ class PackedDecoder:
 
     def _build_cache(self, requests: Sequence[GenerateRequest]) -> SlotCache:
         shared = list(commonprefix([request.prompt[:-1] for request in requests]))  # type: ignore[type-var]
+        alignment = ALIGNMENT[self._model.device.type]
+        shared = shared[: len(shared) - len(shared) % alignment]
         # With nothing shared, one token still shows how large the cache is for each.
         filled = SlotCache(1, len(shared) or 1)
         self._prefill_alone(filled, 0, shared or requests[0].prompt[:1])
         capacity = max(len(request.prompt) + request.max_tokens for request in requests) - len(shared)
+        capacity += -capacity % alignment
         fit = int(free_bytes(self._model.device) * SHARE_OF_FREE_MEMORY) // (capacity * filled.bytes_per_token)
         slots = max(1, min(fit, len(requests), MOST_SLOTS[self._model.device.type]))
         return SlotCache(slots, capacity, filled if shared else None)
@@ -96,8 +106,11 @@ class PackedDecoder:
         return logits
 
     def _decode(self) -> None:
-        inputs = [row.next_input() for row in self._rows]
-        logits = self._forward(self._cache, 0, [row.cached for row in self._rows], inputs, every_position=True)
+        inputs, cached = [row.reply.tokens[-1:] for row in self._rows], [row.cached for row in self._rows]
+        logits = self._graphs.step([token for (token,) in inputs], cached) if self._graphs else None
+        if logits is None:
+            inputs = [row.next_input() for row in self._rows]
+            logits = self._forward(self._cache, 0, cached, inputs, every_position=True)
         tops = likeliest_tokens(logits)
         for row, fed, start in zip(self._rows, inputs, accumulate(map(len, inputs), initial=0), strict=False):
             for position, guess in enumerate([*fed[1:], None], start):
@@ -117,17 +130,20 @@ class PackedDecoder:
         del self._rows[live:]
         return [(row.index, row.reply.generation()) for row in finished]
 
-    @torch.no_grad()
     def _forward(
         self, cache: SlotCache, first_slot: int, cached: list[int], inputs: list[Tokens], every_position: bool = False
     ) -> Tensor:
-        model, counts = self._model, [len(tokens) for tokens in inputs]
-        step = Step(cache, first_slot, cached, counts, model.device)
-        ids = torch.tensor([[token for tokens in inputs for token in tokens]], device=model.device)
-        wanted = torch.arange(sum(counts)) if every_position else torch.tensor(counts).cumsum(0) - 1
-        usual, model.config._attn_implementation = model.config._attn_implementation, ATTENTION
-        try:
-            inputs_by_name = {"input_ids": ids, "position_ids": step.positions[None], "moecheck_step": step}
-            return logits_at(model, wanted.to(model.device), **inputs_by_name)
-        finally:
-            model.config._attn_implementation = usual
+        device, counts = self._model.device, [len(tokens) for tokens in inputs]
+        ids = torch.tensor([token for tokens in inputs for token in tokens], device=device)
+        last_of_each = None if every_position else torch.tensor(counts, device=device).cumsum(0) - 1
+        return _logits(self._model, ids, Step.of(cache, first_slot, cached, counts, device), last_of_each)
+
+
+@torch.no_grad()
+def _logits(model: Any, ids: Tensor, step: Step, wanted: Tensor | None = None) -> Tensor:
+    wanted = torch.arange(len(ids), device=ids.device) if wanted is None else wanted
+    usual, model.config._attn_implementation = model.config._attn_implementation, ATTENTION
+    try:
+        return logits_at(model, wanted, input_ids=ids[None], position_ids=step.positions[None], moecheck_step=step)
+    finally:
+        model.config._attn_implementation = usual

@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: run test lint bench
+
+run: $(INSTALLED)
+	$(BIN)/moecheck run $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# DATA is a folder with gsm8k/{train,test}.jsonl and scitldr/test.jsonl; see docs/benchmarks.md.
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/against_lm_eval.py --data $(DATA) $(ARGS)
+	$(BIN)/python benchmarks/scaling.py
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,42 @@
+"""What only a GPU runs: CUDA graphs, and the audit on native kernels."""
+
+import pytest
+import torch
+from test_decoding import requests
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize(("backend", "is_replayed"), [("batched_mm", True), ("eager", False)])
+def test_graphs_are_used_where_the_backend_allows_and_change_no_reply(engine, architecture, backend, is_replayed):
+    local, batch = engine(architecture, backend=backend, device="cuda"), requests(40)
+    replies = dict(local.generate(batch))
+    assert (local.ran()["calls"] < 3 * 12) == is_replayed
+    assert [replies[index].tokens for index in range(40)] == [reply.tokens for reply in local.decode_batch(batch, 1)]
+
+
+@pytest.mark.parametrize("backend", ["eager", "grouped_mm", "batched_mm"])
+def test_the_audit_in_bf16(moecheck, model, backend):
+    audit = [
+        "audit",
+        "--model",
+        model("gpt_oss"),
+        "--dtype",
+        "bf16",
+        "--device",
+        "cuda",
+        "--backend",
+        backend,
+        "--json",
+    ]
+    assert moecheck(*audit).code == 0
+    assert moecheck(*audit, "--inject", "scale:layer=1,expert=3").causes("audit") == ["scaled x1.03"]
+
+
+def test_a_gpu_passes_a_cpus_baseline(moecheck, model, baseline):
+    target = ["--model", model(), "--quant", "int8", "--only", "audit,replay,golden"]
+    result = moecheck(
+        "run", *target, "--device", "cuda", "--baseline", baseline("mixtral", "--quant", "int8", "--device", "cpu")
+    )
+    assert result.code == 0, result.out
