@@ -51,9 +51,8 @@ def compare(task: str, shots: str, data: Path, limit: int, batch_sizes: list[int
     flags = ["--data", f"{task}={data}", "--limit", limit, "--device", "cpu", "--out", scratch / "run"]
     ours = cost_of([*MOECHECK, "run", recipe, "--no-baseline", *flags])
     records = read_records(scratch / f"run/{task}.jsonl")
-    print(
-        f"{task}{f', {shots} shots' * bool(settings)}, {limit} items, {sum(r['tokens'] for r in records)} tokens written"
-    )
+    title = f"{task}, {shots} shots" if settings else task
+    print(f"{title}, {limit} items, {sum(record['tokens'] for record in records)} tokens written")
     print(f"  moecheck: {ours}")
     times = []
     for size in batch_sizes:

@@ -16,11 +16,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3MoeConfig
 
 from moecheck import runner
 from moecheck.checks.judging import judge
+from moecheck.checks.verdict import Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import DEFAULT_MODEL, Target
 from moecheck.engines.local.engine import LocalEngine
 from moecheck.engines.local.source import ModelSource
-from moecheck.engines.protocol import GenerateRequest
+from moecheck.engines.protocol import GenerateRequest, Generation, Logprobs, ScoreRequest
 from moecheck.errors import NoVerdict
 
 SHAPE = {
@@ -39,6 +40,7 @@ SHAPE = {
 
 class RandomSource(ModelSource):
     def load(self):
+        torch.backends.cuda.enable_cudnn_sdp(False)  # as ModelSource does; `generate` gains from it too
         torch.manual_seed(0)
         with self.device:
             model = AutoModelForCausalLM.from_config(self.config, dtype=self.dtype).eval().requires_grad_(False)
@@ -84,22 +86,27 @@ def with_generate(model, requests: list[GenerateRequest], batch_size: int) -> No
         model.generate(ids, attention_mask=ids != 0, max_new_tokens=max(r.max_tokens for r in batch), do_sample=False)
 
 
-def agreeing(engine: LocalEngine, requests: list[GenerateRequest], replies: dict) -> int:
-    plain = engine.decode_batch([GenerateRequest(request.prompt, 20) for request in requests], top_k=1)
-    return sum(reply.tokens == replies[index].tokens[:20] for index, reply in enumerate(plain))
+def regret(engine: LocalEngine, requests: list[GenerateRequest], replies: list[Generation]) -> float:
+    """How far below the top token the written ones lie when scored again, in nats. Only near-ties should add to it."""
+    batch = [
+        ScoreRequest(r.prompt + reply.tokens[:40], len(r.prompt)) for r, reply in zip(requests, replies, strict=True)
+    ]
+    logprobs = Logprobs.join([scores.logprobs for scores in engine.score(batch, top_k=1)])
+    return float((logprobs.top[:, 0] - logprobs.chosen).mean())
 
 
 def time_verdict(engine: LocalEngine, target: Target) -> None:
+    """The first work after loading, so it pays for the GPU's warm-up. Judged against itself, which costs the same."""
     recipe = Recipe(target=target, allow_garbled=True)
-    cold, _ = timed(lambda: judge(None, runner.measure(recipe, engine, runner.plan_checks(recipe, engine), None, True)))
-    print(f"audit, replay and golden, first thing after loading: {cold:.1f} s")
-    baseline, _ = runner.record(recipe, engine, runner.plan_checks(recipe, engine))
-    seconds, verdict = timed(
-        lambda: judge(baseline, runner.measure(recipe, engine, runner.plan_checks(recipe, engine), baseline, True))
-    )
-    print(f"again, against a baseline: {seconds:.1f} s, {verdict.outcome}")
+
+    def work() -> Verdict:
+        snapshot = runner.measure(recipe, engine, runner.plan_checks(recipe, engine), None, keep_going=True)
+        return judge(snapshot, snapshot)
+
+    seconds, verdict = timed(work)
+    print(f"audit, replay and golden: {seconds:.1f} s, {verdict.outcome}")
     for check in verdict.checks:
-        print(f"  {check.name}: {check.summary}", *check.notes[-1:], *(finding.message for finding in check.findings))
+        print(f"  {check.name}: {check.summary}", *(finding.message for finding in check.findings))
 
 
 def time_generation(engine: LocalEngine, batch_sizes: list[int]) -> None:
@@ -107,11 +114,11 @@ def time_generation(engine: LocalEngine, batch_sizes: list[int]) -> None:
     ours, replies = timed(lambda: dict(engine.generate(requests)))
     written, wanted = sum(len(reply.tokens) for reply in replies.values()), sum(r.max_tokens for r in requests)
     print(f"moecheck: {ours:.1f} s for {written} of {wanted} tokens")
-    print(
-        "  of the first 16 replies,",
-        agreeing(engine, requests[:16], replies),
-        "begin with the plain decoder's 20 tokens",
+    few = [GenerateRequest(request.prompt, 40) for request in requests[:8]]
+    packed, plain = (
+        regret(engine, few, side) for side in ([replies[n] for n in range(8)], engine.decode_batch(few, 1))
     )
+    print(f"  regret {packed:.3f} nats a token; through `generate` {plain:.3f}")
     for size in batch_sizes:
         try:
             theirs, _ = timed(lambda size=size: with_generate(engine.model, requests, size))

@@ -32,9 +32,8 @@ def time_diff(scratch: Path, times: int) -> None:
         task.records = [task.records[n % len(task.records)] | {"id": str(n)} for n in range(count)]
         task.header.protocol.items = {str(n): f"{n:016x}" for n in range(count)}
     write_snapshot(snapshot, scratch / "full")
-    print(
-        f"diff, {1319 * times} + {512 * times} items: {cost_of([*MOECHECK, 'diff', scratch / 'full', scratch / 'full'])}"
-    )
+    cost = cost_of([*MOECHECK, "diff", scratch / "full", scratch / "full"])
+    print(f"diff, {1319 * times} + {512 * times} items: {cost}")
 
 
 def main() -> None:

@@ -1,5 +1,7 @@
 """The failures that are not verdicts on a measurement, one class for each exit code."""
 
+import os
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -31,3 +33,9 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def report_bug(error: Exception) -> str:
+    if os.environ.get("MOECHECK_TRACEBACK"):
+        traceback.print_exception(error)
+    return f"This is a bug in moecheck or a library ({describe(error)}). MOECHECK_TRACEBACK=1 shows where."

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Literal
 
 from moecheck.checks.comparability import require_comparable
@@ -13,7 +14,7 @@ from moecheck.checks.registry import find_check, in_running_order, kind_of
 from moecheck.checks.verdict import Finding, Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.engines.protocol import Engine
-from moecheck.errors import KernelError, NoVerdict
+from moecheck.errors import KernelError, NoVerdict, UsageError, report_bug
 from moecheck.store.environment import describe_environment
 from moecheck.store.snapshot import Interruption, Manifest, Measurement, Snapshot
 
@@ -22,7 +23,9 @@ SKIPPED_AFTER_FAILURE = "skipped after a failure; --keep-going runs it"
 
 def plan_checks(recipe: Recipe, engine: Engine) -> dict[str, Plan]:
     """Every input is read and checked here, before the weights are loaded."""
-    return {name: find_check(kind_of(name)).plan(name, recipe, engine) for name in in_running_order(recipe.checks)}
+    names = in_running_order(recipe.checks)
+    # A task may be given by its file's path, of which a snapshot keeps the name alone.
+    return {Path(name).name: find_check(kind_of(name)).plan(name, recipe, engine) for name in names}
 
 
 def measure(
@@ -80,10 +83,13 @@ def _measure_check(name: str, plan: Plan, baseline: Snapshot | None, run: Snapsh
         measurement.header.interruption = Interruption(
             status="fail", message=message, layer=error.layer, tokens=error.tokens
         )
-    except NoVerdict as error:
-        # A failure that was already found outranks the lack of a verdict.
+    except UsageError:
+        raise
+    except Exception as error:
+        # A failure that was already found, by this check or an earlier one, outranks the lack of a verdict.
         if not (measurement.records and judge_check(name, baseline, run).findings):
-            measurement.header.interruption = Interruption(status="error", message=str(error))
+            message = str(error) if isinstance(error, NoVerdict) else report_bug(error)
+            measurement.header.interruption = Interruption(status="error", message=message)
 
 
 def _manifest(recipe: Recipe, engine: Engine, role: Literal["run", "baseline"]) -> Manifest:

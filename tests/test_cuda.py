@@ -1,5 +1,8 @@
 """What only a GPU runs: CUDA graphs, and the audit on native kernels."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from test_decoding import requests
@@ -14,6 +17,27 @@ def test_graphs_are_used_where_the_backend_allows_and_change_no_reply(engine, ar
     replies = dict(local.generate(batch))
     assert (local.ran()["calls"] < 3 * 12) == is_replayed
     assert [replies[index].tokens for index in range(40)] == [reply.tokens for reply in local.decode_batch(batch, 1)]
+
+
+def test_a_kernel_that_synchronizes_is_decoded_without_graphs(engine, kernel):
+    local, batch = engine(backend=kernel("synchronizes"), device="cuda"), requests(10)
+    replies = dict(local.generate(batch))
+    assert [replies[index].tokens for index in range(10)] == [reply.tokens for reply in local.decode_batch(batch, 1)]
+    assert torch.randn(2, device="cuda").isfinite().all()
+
+
+def test_an_illegal_access_on_the_device_is_a_failure(model, kernel, tmp_path):
+    command = [
+        "run",
+        "--model",
+        model(),
+        "--no-baseline",
+        "--only",
+        "audit,replay",
+        "--backend",
+        kernel("out_of_bounds"),
+    ]
+    assert subprocess.run([sys.executable, "-m", "moecheck", *command], cwd=tmp_path).returncode == 1
 
 
 @pytest.mark.parametrize("backend", ["eager", "grouped_mm", "batched_mm"])

@@ -6,15 +6,13 @@ import pytest
 
 from moecheck.config.recipe import Sampling
 from moecheck.engines.local.decoding import packed
-from moecheck.engines.local.decoding.lookup import Lookup
 from moecheck.engines.protocol import GenerateRequest
 
 
 def requests(count, shared=30, **fields):
     draw = random.Random(0)
     prefix = [draw.randrange(1, 2048) for _ in range(shared)]
-    # Few different tokens, so that there are repeats for the lookup to guess from.
-    prompts = [prefix + [draw.randrange(1, 6) for _ in range(draw.randint(1, 25))] for _ in range(count)]
+    prompts = [prefix + [draw.randrange(1, 2048) for _ in range(draw.randint(1, 25))] for _ in range(count)]
     return [GenerateRequest(prompt, draw.randint(1, 30), **fields) for prompt in prompts]
 
 
@@ -34,22 +32,6 @@ def test_replies_equal_generates(engine, monkeypatch, architecture, shared):
     local, batch = engine(architecture), requests(10, shared)
     replies = dict(local.generate(batch))
     assert [replies[index].tokens for index in range(10)] == [by_generate(local, request) for request in batch]
-
-
-def test_accepted_guesses_save_steps_and_change_nothing(engine, monkeypatch):
-    local, request = engine(), GenerateRequest([5, 6, 7], 40)
-    truth = request.prompt + by_generate(local, request)
-    # Two right guesses and a wrong one, at every step.
-    monkeypatch.setattr(Lookup, "guess", lambda _, text: [*truth[len(text) : len(text) + 2], 1])
-    before = local.ran()["calls"]
-    ((_, reply),) = local.generate([request])
-    assert reply.tokens == truth[3:]
-    assert local.ran()["calls"] - before < 3 * 20
-
-
-def test_lookup_continues_the_latest_match():
-    assert Lookup().guess([1, 2, 3, 4, 9, 1, 2, 3]) == [4, 9]
-    assert Lookup().guess([1, 2, 3]) == []
 
 
 def test_a_shared_prefix_goes_through_the_experts_once(engine):

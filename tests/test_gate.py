@@ -170,3 +170,16 @@ def test_another_tokenizer_or_model_is_incomparable(moecheck, model, baseline, t
 
 def test_the_chat_templates_date_is_pinned(engine):
     assert engine().tokenizer.render_chat([{"role": "user", "content": "hi"}], {}).startswith("2025-01-15")
+
+
+def test_a_run_with_nan_cannot_serve_as_a_baseline(moecheck, run, baseline):
+    run("--inject", "nan-expert", "--keep-going", "--out", "nan")
+    result = moecheck("diff", "nan", baseline())
+    assert result.code == 2 and "NaN" in result.err
+
+
+def test_a_failure_outranks_a_later_crash(run, monkeypatch):
+    monkeypatch.setattr("moecheck.engines.local.engine.decode_plainly", lambda *_: 1 / 0)
+    assert run().code == 125
+    result = run("--inject", "double-allreduce", "--json")
+    assert (result.code, result.check("golden")["status"]) == (1, "error")

@@ -1,6 +1,7 @@
 """Tasks through the command line: on a tiny model, and on a scripted engine where right answers matter."""
 
 import json
+import math
 import re
 import sys
 from contextlib import nullcontext
@@ -252,3 +253,36 @@ def test_diff_tests_two_samples_files_in_pairs(moecheck, tmp_path):
     assert moecheck("diff", base, samples("few.jsonl", 3)).code == 0
     assert moecheck("diff", base, samples("many.jsonl", 15)).code == 1
     assert moecheck("diff", base, samples("other.jsonl", 0, prompt="Question ")).code == 2
+
+
+def test_a_corpus_metric_is_tested_item_by_item(moecheck, recipe, model, tmp_path):
+    write_lines(tmp_path / "test.jsonl", [{"text": problem["question"]} for problem in PROBLEMS[:6]])
+    config = {
+        "task": "texts",
+        "output_type": "loglikelihood_rolling",
+        "test_split": "test",
+        "doc_to_text": "",
+        "doc_to_target": "text",
+        "metric_list": [{"metric": "bits_per_byte"}],
+        **local(tmp_path, "test"),
+    }
+    (tmp_path / "texts.yaml").write_text(yaml.safe_dump(config))
+    theirs = [
+        -total / size / math.log(2) for total, size in (s["bits_per_byte"] for s in lm_eval_samples(model(), config))
+    ]
+    assert moecheck("record", recipe(), "--only", tmp_path / "texts.yaml", "--baseline", "b").code == 0
+    ours = [record["scores"]["per-item bits_per_byte,none"] for record in records(tmp_path / "b/texts_yaml.jsonl")]
+    assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+def test_the_model_class_serves_lm_evals_own_requests(engine):
+    from lm_eval.api.instance import Instance
+
+    from moecheck.checks.tasks.model import EngineLM
+    from moecheck.config.recipe import Recipe, TaskSettings
+    from moecheck.engines.protocol import GenerateRequest
+
+    local, prompts = engine(), ["One, two,", "The harbour"]
+    instances = [Instance("generate_until", {}, (prompt, {"max_gen_toks": 5}), 0) for prompt in prompts]
+    plain = local.decode_batch([GenerateRequest(local.tokenizer.encode(prompt), 5) for prompt in prompts], top_k=1)
+    assert EngineLM(local, Recipe(), TaskSettings()).generate_until(instances) == [reply.text for reply in plain]

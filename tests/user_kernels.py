@@ -4,6 +4,7 @@ import ctypes
 import sys
 
 import torch
+from transformers.integrations.moe import batched_mm_experts_forward
 from transformers.integrations.moe import grouped_mm_experts_forward as _grouped
 
 
@@ -118,6 +119,15 @@ def out_of_memory(experts, hidden, index, weights):
 
 def wraps_grouped_mm(experts, hidden, index, weights):
     return _grouped(experts, hidden, index, weights)
+
+
+def synchronizes(experts, hidden, index, weights):
+    torch.cuda.synchronize()
+    return batched_mm_experts_forward(experts, hidden, index, weights)
+
+
+def out_of_bounds(experts, hidden, index, weights):
+    return hidden[torch.arange(len(hidden), device=hidden.device) + 1]
 
 
 def chatty(experts, hidden, index, weights):

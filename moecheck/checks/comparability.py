@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from moecheck.errors import UsageError
 from moecheck.store.snapshot import CheckHeader, Snapshot
 
@@ -18,6 +20,8 @@ def require_comparable(baseline: Snapshot, ran: Mapping[str, Any], headers: Mapp
         earlier = baseline.measurements.get(name)
         if earlier is None or not earlier.header.complete:
             raise UsageError(f"The baseline has no finished '{name}'. Record it again with that check, or use --only.")
+        if any(np.isnan(array).any() for array in earlier.arrays.values()):
+            raise UsageError(f"The baseline's '{name}' holds NaN, so it can judge nothing. Use a healthy run.")
         if changes := _changes(earlier.header, header):
             raise UsageError(f"'{name}' cannot be compared with the baseline: {'; '.join(changes)}. {WAY_OUT}")
 

@@ -61,6 +61,8 @@ def _notes(baseline: Snapshot | None, run: Snapshot) -> list[str]:
     manifest, notes = run.manifest, []
     if baseline:
         notes += differences_to_note(baseline.manifest.ran, manifest.ran)
+        if fault := baseline.manifest.requested.get("inject"):
+            notes.append(f"The baseline itself was made with a fault injected: {fault}.")
         if left_out := [name for name in baseline.measurements if name not in run.measurements]:
             notes.append(f"Not run, though the baseline has them: {', '.join(left_out)}.")
     elif manifest.role == "run" and set(run.measurements) != {"audit"}:

@@ -3,14 +3,13 @@
 import json
 import os
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 import typer
 
-from moecheck.errors import KernelError, NoVerdict, UsageError, describe
+from moecheck.errors import KernelError, NoVerdict, UsageError, report_bug
 
 if TYPE_CHECKING:
     from moecheck.checks.verdict import Verdict
@@ -32,10 +31,7 @@ def guarded(command: Callable[[], int], as_json: bool) -> int:
     except (KeyboardInterrupt, typer.Abort):
         return _give_up(INTERRUPTED, "Interrupted.", as_json)
     except Exception as error:
-        if os.environ.get("MOECHECK_TRACEBACK"):
-            traceback.print_exc()
-        message = f"This is a bug in moecheck or a library ({describe(error)}). MOECHECK_TRACEBACK=1 shows where."
-        return _give_up(125, message, as_json)
+        return _give_up(125, report_bug(error), as_json)
 
 
 @contextmanager

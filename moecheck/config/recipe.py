@@ -71,7 +71,7 @@ class TaskSettings(Settings):
     max_tokens: PositiveInt | None = None
     sampling: Sampling | None = None
     metric: str | None = None
-    allowed_drop: float = Field(0.0, ge=0, lt=1)
+    allowed_drop: float = Field(0.0, ge=0)
     expect: Expectation | None = None
 
 

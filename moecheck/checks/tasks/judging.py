@@ -18,6 +18,7 @@ Pair = tuple[Record, Record]  # baseline, candidate
 
 REPLY_FAULTS = {"empty": "empty", "cut_off": "cut off", "garbled": "garbled"}
 LEAST_LENGTH_CHANGE = 0.1
+FEW = 4  # replies, which can all be loops by chance
 FLIPS_LISTED, REPLIES_SHOWN = 20, 2
 
 
@@ -141,7 +142,7 @@ def _judge_alone(result: CheckResult, measured: Measurement, terms: Terms) -> No
     broken = [r for r in garbled if (r["empty"] and not r["cut_off"]) or set(r["garbled"]) - LOOPS]
     result.metrics["garbled"] = {"candidate": len(garbled)}
     message = f"{len(garbled)} of {len(records)} replies are empty or garbled."
-    if not terms.allow_garbled and (is_broad(len(broken), len(records)) or len(garbled) == len(records)):
+    if not terms.allow_garbled and (is_broad(len(broken), len(records)) or FEW < len(garbled) == len(records)):
         result.findings.append(Finding(message, "garbled"))
         result.texts += [
             SideBySide(f"item {r['id']}", "", r["reply"], None) for r in (broken or garbled)[:REPLIES_SHOWN]

@@ -1,12 +1,11 @@
 """Running a task item by item, with lm-eval's prompts, filters and metrics."""
 
 import io
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import redirect_stderr
 from dataclasses import dataclass, field
-from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,11 @@ import numpy as np
 from moecheck.checks.garble import detect
 from moecheck.checks.tasks.data import data_label
 from moecheck.checks.tasks.definition import load_tasks
+from moecheck.checks.tasks.metrics import gated_metric, item_scores
 from moecheck.checks.tasks.model import Answer, EngineLM
 from moecheck.config.recipe import BUILTIN_DATA, Recipe
 from moecheck.engines.protocol import Engine, GenerateRequest
-from moecheck.errors import UsageError, describe, unknown_name
+from moecheck.errors import UsageError, describe
 from moecheck.progress import progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
 
@@ -40,7 +40,7 @@ class TaskPlan:
         tasks = load_tasks(name, self._settings)
         self._items = [item for task in tasks for item in self._items_of(task, is_grouped=len(tasks) > 1)]
         settings, first = self._settings, tasks[0]
-        label = data_label(name, settings.data)
+        label = data_label(Path(name).name, settings.data)
         protocol = CheckProtocol(
             settings={
                 "tokenizer": engine.tokenizer.fingerprint,
@@ -55,7 +55,7 @@ class TaskPlan:
             },
             items={item.id: self._fingerprint(item) for item in self._items},
         )
-        gate = settings.model_dump(include={"allowed_drop", "expect"}) | self._gated_metric(tasks)
+        gate = settings.model_dump(include={"allowed_drop", "expect"}) | gated_metric(name, tasks, settings.metric)
         self.header = CheckHeader(kind="task", protocol=protocol, gate=gate, about={"label": label})
 
     def measure(self, into: Measurement) -> Iterator[None]:
@@ -86,11 +86,10 @@ class TaskPlan:
         scored = [(position, item) for position, item in enumerate(self._items) if not item.requests]
         for start in range(0, len(scored), ITEMS_BETWEEN_LOOKS):
             chunk = scored[start : start + ITEMS_BETWEEN_LOOKS]
-            results = iter(self._model.loglikelihood([instance for _, item in chunk for instance in item.instances]))
+            results = iter(self._model.likelihoods([instance for _, item in chunk for instance in item.instances]))
             for position, item in chunk:
                 responses = [next(results) for _ in item.instances]
-                finite = not any(math.isnan(logprob) for logprob, _ in responses)
-                yield position, self._graded(item, responses) | {"finite": finite}
+                yield position, self._graded(item, responses) | {"finite": not np.isnan(responses).any()}
 
     def _graded(self, item: Item, responses: list[Any]) -> dict[str, Any]:
         for instance, response in zip(item.instances, responses, strict=True):
@@ -100,14 +99,11 @@ class TaskPlan:
         scores = {}
         for filter_name in item.instances[0].filtered_resps:
             filtered = [instance.filtered_resps[filter_name] for instance in item.instances]
-            for metric, value in item.task.process_results(item.instances[0].doc, filtered).items():
-                if metric in _averaged_metrics(item.task) and isinstance(value, Real | np.bool_):
-                    scores[f"{metric},{filter_name}"] = float(value)
+            values = item.task.process_results(item.instances[0].doc, filtered)
+            scores |= {f"{name},{filter_name}": score for name, score in item_scores(item.task, values).items()}
         return {"id": item.id, "scores": scores}
 
     def _items_of(self, task: Any, is_grouped: bool) -> list[Item]:
-        if not _averaged_metrics(task):
-            raise UsageError(f"{task.task_name} has no score for single items to test. For perplexity, use replay.")
         by_doc = defaultdict(list)
         for instance in self._build_instances(task):
             by_doc[instance.doc_id].append(instance)
@@ -147,25 +143,8 @@ class TaskPlan:
         ) + " TL;DR:"
 
     def _fingerprint(self, item: Item) -> str:
-        given = [request.prompt for request in item.requests] or [
-            self._model.score_request(i).tokens for i in item.instances
-        ]
+        given = [request.prompt for request in item.requests] or [instance.args for instance in item.instances]
         return digest([given, item.task.doc_to_target(item.instances[0].doc)])
-
-    def _gated_metric(self, tasks: list[Any]) -> dict[str, Any]:
-        per_task = [[f"{m},{f.name}" for m in _averaged_metrics(task) for f in task._filters] for task in tasks]
-        known = [name for name in per_task[0] if all(name in names for names in per_task)]
-        if not known:
-            raise UsageError(f"The tasks of {self._name} have no metric in common. Name them one by one.")
-        wanted = self._settings.metric
-        metric = next((name for name in known if wanted in (None, name, *name.split(","))), None)
-        if metric is None:
-            raise unknown_name(f"metric of {self._name}", str(wanted), known)
-        return {"metric": metric, "higher_is_better": tasks[0].higher_is_better().get(metric.split(",")[0], True)}
-
-
-def _averaged_metrics(task: Any) -> list[str]:
-    return [metric for metric, combine in task.aggregation().items() if combine.__name__ in ("mean", "nanmean")]
 
 
 def _describe_reply(item: Item, answer: Answer) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from lm_eval.api.model import LM
@@ -51,6 +52,11 @@ class EngineLM(LM):
             scores = self._score([ScoreRequest(context + rest, len(context)) for context, rest in windows])
             totals.append(sum(logprob for logprob, _ in scores))
         return totals
+
+    def likelihoods(self, requests: Sequence[Any]) -> list[Any]:
+        """Each request's own kind of log-likelihood, in order."""
+        runs = groupby(requests, lambda request: request.request_type)
+        return [result for kind, run in runs for result in getattr(self, kind)(list(run))]
 
     def answer(self, requests: Sequence[GenerateRequest]) -> Iterator[tuple[int, Answer]]:
         for index, generation in self._engine.generate(requests):

@@ -49,7 +49,7 @@ class LocalEngine:
         self._skeleton = find_moe_layers(source.skeleton)
         self._injection = Injection(target.inject, self._skeleton, self._form) if target.inject else None
         name = target.backend or backends.DEFAULT_BACKEND
-        self._dispatcher = Dispatcher(name, backends.find_kernel(name))
+        self._dispatcher = Dispatcher(target.portable()["backend"] or name, backends.find_kernel(name))
         backends.require_installed(name, self._skeleton[0], source.device)
         self._lifetime = ExitStack()
         self._layers: list[MoeLayer] = []
@@ -90,8 +90,9 @@ class LocalEngine:
 
     def generate(self, requests: Sequence[GenerateRequest]) -> Iterator[tuple[int, Generation]]:
         if self._source.config.model_type in PACKABLE:
-            # An injected fault decides in Python whether to strike, and a graph would replay one decision.
-            graphs = self._source.device.type == "cuda" and not self._injection
+            # A user's kernel or an injected fault may decide things in Python, and a graph replays one decision.
+            is_stock = self._dispatcher.name in backends.PURE_TORCH and not self._injection
+            graphs = self._source.device.type == "cuda" and is_stock
             with reporting_out_of_memory():
                 yield from PackedDecoder(self.model, requests, self._start_reply, graphs).run()
             return
@@ -104,12 +105,11 @@ class LocalEngine:
             yield f"backend {name}, one text a batch"
 
     def ran(self) -> dict[str, Any]:
-        portable = self._target.portable()
         return {
             "engine": self._target.engine,
-            "model": portable["model"],
+            "model": self._target.portable()["model"],
             **evidence.describe_model(self._source, self._skeleton),
-            "backend": portable["backend"] or self._dispatcher.name,
+            "backend": self._dispatcher.name,
             **evidence.describe_calls(self._dispatcher, self._due),
             "quant": self._target.quant,
             "quantization": "simulated" if self._form else None,

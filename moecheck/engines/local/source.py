@@ -45,6 +45,8 @@ class ModelSource:
         return tokenizer
 
     def load(self) -> Any:
+        # cuDNN's attention plans anew for each sequence length, which is each step of a generation.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         require_memory(sum(p.numel() for p in self.skeleton.parameters()) * self.dtype.itemsize, self.device)
         with self._reading("weights"), progress(f"loading {self.name}"):
             model, report = type(self.skeleton).from_pretrained(

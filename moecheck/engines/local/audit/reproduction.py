@@ -24,7 +24,7 @@ def files(trial: Trial, backend: str) -> dict[str, bytes]:
         tensors[f"weights.{name}"] = tensor[used] if name.endswith(("_proj", "_proj_bias")) else tensor
     config = layer.experts.config
     metadata = {
-        "backend": Path(backend).name if Path(backend).is_absolute() else backend,
+        "backend": backend,
         "experts_class": f"{type(layer.experts).__module__}:{type(layer.experts).__name__}",
         "config_class": f"{type(config).__module__}:{type(config).__name__}",
         "config": config.to_json_string(),

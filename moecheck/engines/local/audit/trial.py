@@ -65,15 +65,27 @@ class Bench:
     def _call_backend(self, oracle: Oracle, call: Call) -> tuple[Tensor, tuple[str, str] | None]:
         inputs = [part.clone() for part in call.inputs]
         try:
-            output = self._dispatcher.call(oracle.layer, *inputs).to(torch.float32, copy=True)
+            output = self._dispatcher.call(oracle.layer, *inputs)
         except KernelError as error:
             return call.expected, ("kernel raises", f"it {error}")
+        finally:
+            _await_device(oracle.layer.number, call)
+        output = output.to(torch.float32, copy=True)
         for name, before, after in zip(
             ("hidden_states", "top_k_index", "top_k_weights"), call.inputs, inputs, strict=True
         ):
             if before.shape != after.shape or not torch.allclose(before, after, rtol=0, atol=0, equal_nan=True):
                 return output, ("inputs changed", f"it writes to {name}")
         return output, None
+
+
+def _await_device(layer: int, call: Call) -> None:
+    """A GPU reports a kernel's bad access only later, and is unusable from then on: this ends the audit."""
+    try:
+        if call.hidden.is_cuda:
+            torch.cuda.synchronize(call.hidden.device)
+    except RuntimeError as error:
+        raise KernelError(f"crashed the device ({str(error).splitlines()[0]})", layer, len(call)) from error
 
 
 def relative_errors(output: Tensor, expected: Tensor, size: Tensor) -> Tensor:

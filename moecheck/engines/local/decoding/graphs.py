@@ -1,7 +1,8 @@
 """Decode steps replayed as CUDA graphs. On a GPU, launching a step's thousands of kernels takes longer than they do."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -50,16 +51,23 @@ class GraphedSteps:
         def run() -> Tensor:
             return self._forward(inputs[0], Step.of_one_token_each(self._cache, inputs[1]))
 
-        # A kernel that waits for the GPU cannot be captured, and a capture that fails is hard to recover from.
-        with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
-            torch.cuda.set_sync_debug_mode("error")
+        # A kernel that waits for the GPU cannot be captured, and a failed capture leaves torch in a bad state.
         try:
-            run()
+            with _forbidding_waits():
+                run()
         except Exception:  # the ordinary path runs next, and reports whatever is a real error
             return None
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             logits = run()
         return Captured(graph, inputs, logits)
+
+
+@contextmanager
+def _forbidding_waits() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -2,9 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from os.path import commonprefix
 from typing import Any
 
@@ -14,7 +13,6 @@ from transformers import AttentionInterface
 
 from moecheck.engines.local.decoding.cache import SlotCache, Step, attend
 from moecheck.engines.local.decoding.graphs import GraphedSteps
-from moecheck.engines.local.decoding.lookup import Lookup
 from moecheck.engines.local.decoding.reply import Reply, likeliest_tokens
 from moecheck.engines.local.memory import free_bytes
 from moecheck.engines.local.scoring import logits_at
@@ -37,15 +35,7 @@ ATTENTION = "moecheck_packed"
 class Row:
     index: int
     reply: Reply
-    own_prompt: Tokens  # what follows the shared prefix
-    cached: int = 0
-    lookup: Lookup = field(default_factory=Lookup)
-
-    def next_input(self) -> Tokens:
-        """The last token, and guesses at those after it."""
-        request, tokens = self.reply.request, self.reply.tokens
-        guesses = [] if request.sampling else self.lookup.guess(request.prompt + tokens)
-        return [tokens[-1], *guesses[: request.max_tokens - len(tokens) - 1]]
+    cached: int  # tokens in its slot: all after the shared prefix but the newest
 
 
 class PackedDecoder:
@@ -84,21 +74,20 @@ class PackedDecoder:
 
     def _admit(self) -> None:
         first = len(self._rows)
-        rows: list[Row] = []
-        while self._waiting and first + len(rows) < self._cache.slots:
+        prompts: list[Tokens] = []
+        while self._waiting and len(self._rows) < self._cache.slots:
             index, request = self._waiting[0]
-            own_prompt = request.prompt[self._cache.offset :]
-            if rows and sum(len(row.own_prompt) for row in rows) + len(own_prompt) > self._budget:
+            prompt = request.prompt[self._cache.offset :]
+            if prompts and sum(map(len, prompts)) + len(prompt) > self._budget:
                 break
             self._waiting.popleft()
-            rows.append(Row(index, self._start(request), own_prompt, cached=len(own_prompt)))
-        if len(rows) == 1:
-            logits = self._prefill_alone(self._cache, first, rows[0].own_prompt)
+            self._rows.append(Row(index, self._start(request), len(prompt)))
+            prompts.append(prompt)
+        if len(prompts) == 1:
+            logits = self._prefill_alone(self._cache, first, prompts[0])
         else:
-            logits = self._forward(self._cache, first, [0] * len(rows), [row.own_prompt for row in rows])
-        for row, row_logits, top in zip(rows, logits, likeliest_tokens(logits), strict=True):
-            row.reply.advance(row_logits, *top)
-        self._rows += rows
+            logits = self._forward(self._cache, first, [0] * len(prompts), prompts)
+        _advance(self._rows[first:], logits)
 
     def _prefill_alone(self, cache: SlotCache, slot: int, tokens: Tokens) -> Tensor:
         for start in range(0, len(tokens), self._budget):
@@ -106,17 +95,13 @@ class PackedDecoder:
         return logits
 
     def _decode(self) -> None:
-        inputs, cached = [row.reply.tokens[-1:] for row in self._rows], [row.cached for row in self._rows]
-        logits = self._graphs.step([token for (token,) in inputs], cached) if self._graphs else None
+        tokens, cached = [row.reply.tokens[-1] for row in self._rows], [row.cached for row in self._rows]
+        logits = self._graphs.step(tokens, cached) if self._graphs else None
         if logits is None:
-            inputs = [row.next_input() for row in self._rows]
-            logits = self._forward(self._cache, 0, cached, inputs, every_position=True)
-        tops = likeliest_tokens(logits)
-        for row, fed, start in zip(self._rows, inputs, accumulate(map(len, inputs), initial=0), strict=False):
-            for position, guess in enumerate([*fed[1:], None], start):
-                row.cached += 1
-                if row.reply.advance(logits[position], *tops[position]) != guess or row.reply.finish:
-                    break
+            logits = self._forward(self._cache, 0, cached, [[token] for token in tokens])
+        for row in self._rows:
+            row.cached += 1
+        _advance(self._rows, logits)
 
     def _retire(self) -> list[tuple[int, Generation]]:
         """Rows from the end fill the gaps, so that the live slots stay side by side."""
@@ -130,13 +115,17 @@ class PackedDecoder:
         del self._rows[live:]
         return [(row.index, row.reply.generation()) for row in finished]
 
-    def _forward(
-        self, cache: SlotCache, first_slot: int, cached: list[int], inputs: list[Tokens], every_position: bool = False
-    ) -> Tensor:
+    def _forward(self, cache: SlotCache, first_slot: int, cached: list[int], inputs: list[Tokens]) -> Tensor:
+        """The logits after each row's last input."""
         device, counts = self._model.device, [len(tokens) for tokens in inputs]
         ids = torch.tensor([token for tokens in inputs for token in tokens], device=device)
-        last_of_each = None if every_position else torch.tensor(counts, device=device).cumsum(0) - 1
+        last_of_each = torch.tensor(counts, device=device).cumsum(0) - 1
         return _logits(self._model, ids, Step.of(cache, first_slot, cached, counts, device), last_of_each)
+
+
+def _advance(rows: Sequence[Row], logits: Tensor) -> None:
+    for row, row_logits, top in zip(rows, logits, likeliest_tokens(logits), strict=True):
+        row.reply.advance(row_logits, *top)
 
 
 @torch.no_grad()

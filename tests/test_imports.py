@@ -1,0 +1,50 @@
+"""Imports point one way, and only the local engine knows of torch."""
+
+import ast
+
+import pytest
+
+from moecheck.config.files import PACKAGE
+
+LEVELS = [
+    {"errors", "progress"},
+    {"config"},
+    {"engines", "store"},
+    {"checks"},
+    {"runner"},
+    {"selftest"},
+    {"reports"},
+    {"cli", "__main__"},
+]
+LEVEL_OF = {name: level for level, names in enumerate(LEVELS) for name in names}
+MODULES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
+
+
+def imported_by(module):
+    for node in ast.walk(ast.parse((PACKAGE / module).read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for module in MODULES:
+        own = module.parts[0].removesuffix(".py")
+        others = {name.split(".")[1] for name in imported_by(module) if name.startswith("moecheck.")} - {own}
+        assert all(LEVEL_OF[other] < LEVEL_OF[own] for other in others), module
+
+
+@pytest.mark.parametrize(
+    ("prefix", "allowed"),
+    [
+        ("torch", ("engines/local/",)),
+        ("transformers", ("engines/local/",)),
+        ("moecheck.engines.local.faults", ("engines/local/faults/", "engines/local/engine.py")),
+    ],
+)
+def test_only_these_import_it(prefix, allowed):
+    importers = [
+        module.as_posix() for module in MODULES if any(name.startswith(prefix) for name in imported_by(module))
+    ]
+    assert importers and all(importer.startswith(allowed) for importer in importers)
