@@ -14,6 +14,7 @@ Advance = Callable[[int], None]
 Item = TypeVar("Item")
 
 SECONDS_BETWEEN_LINES = 15
+CONSOLE = Console(stderr=True)  # one for all bars, so that they can nest
 
 
 @contextmanager
@@ -21,9 +22,13 @@ def progress(label: str, total: int | None = None) -> Iterator[Advance]:
     if not sys.stderr.isatty():
         yield _PlainLines(label, total).advance
         return
-    with Progress(console=Console(stderr=True), transient=True, speed_estimate_period=600) as bar:
+    with Progress(console=CONSOLE, transient=True, speed_estimate_period=600) as bar:
         task = bar.add_task(escape(label), total=total)
         yield lambda steps: bar.advance(task, steps)
+
+
+def unreported(steps: int) -> None:
+    """An Advance for work that nobody watches."""
 
 
 def track(label: str, items: Sequence[Item]) -> Iterator[Item]:
@@ -45,4 +50,4 @@ class _PlainLines:
         if self.total and 0 < self.done < self.total and now - self.printed >= SECONDS_BETWEEN_LINES:
             self.printed = now
             left = (now - self.started) * (self.total - self.done) / self.done
-            print(f"{self.label}: {self.done}/{self.total}, about {left:.0f} s left", file=sys.stderr, flush=True)
+            print(f"{self.label}: {self.done / self.total:.0%}, about {left:.0f} s left", file=sys.stderr, flush=True)

@@ -13,6 +13,7 @@ from moecheck.config.recipe import Recipe
 from moecheck.engines.auditing import Change, Injectable
 from moecheck.engines.protocol import Engine
 from moecheck.errors import UsageError, unknown_name
+from moecheck.progress import track
 from moecheck.store.snapshot import Snapshot
 
 
@@ -47,7 +48,7 @@ def try_changes(
     recipe: Recipe, engine: Engine, plans: Mapping[str, Plan], baseline: Snapshot, changes: Sequence[Change]
 ) -> Iterator[Outcome]:
     assert isinstance(engine, Injectable)
-    for change in changes:
+    for change in track("selftest", changes):
         if change.obstacle:
             yield Outcome(change, None)
             continue

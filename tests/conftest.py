@@ -6,6 +6,8 @@ from pathlib import Path
 
 # Before anything imports the hub's client or torch. Tiny models gain nothing from threads, and tests run in parallel.
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+if not os.environ.get("MOECHECK_TEST_CUDA"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 import yaml

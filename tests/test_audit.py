@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -117,3 +118,14 @@ def test_the_saved_call_fails_with_the_broken_kernel_and_passes_with_a_sound_one
     broken = subprocess.run([*script, kernel("expert_3_halved_at_7_tokens")], capture_output=True, text=True)
     assert broken.returncode == 1 and "7 tokens: worst row is off by" in broken.stdout, broken.stderr
     assert subprocess.run([*script, kernel("sound")]).returncode == 0
+
+
+def test_nan_from_outside_the_experts_is_no_pass(moecheck, model, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    weights = shutil.copytree(model(), tmp_path / "copy") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    tensors["model.layers.1.self_attn.o_proj.weight"][0, 0] = float("nan")
+    save_file(tensors, weights)
+    finding = only_finding(moecheck("audit", "--model", "copy", "--json"))
+    assert (finding["layers"], finding["cause"]) == ([1], "non-finite")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from test_decoding import requests
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU and MOECHECK_TEST_CUDA=1")
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss"])

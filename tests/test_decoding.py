@@ -30,7 +30,9 @@ def test_replies_equal_generates(engine, monkeypatch, architecture, shared):
     monkeypatch.setitem(packed.MOST_SLOTS, "cpu", 4)  # so that slots are refilled
     monkeypatch.setitem(packed.PREFILL_TOKENS, "cpu", 20)  # and prompts are fed in pieces
     local, batch = engine(architecture), requests(10, shared)
-    replies = dict(local.generate(batch))
+    steps = []
+    replies = dict(local.generate(batch, steps.append))
+    assert sum(steps) == sum(request.max_tokens for request in batch)
     assert [replies[index].tokens for index in range(10)] == [by_generate(local, request) for request in batch]
 
 

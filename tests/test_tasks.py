@@ -34,7 +34,7 @@ def scripted(engine, monkeypatch, moecheck, recipe):
     real = engine()
 
     def call(command, write, *flags, recipe_fields=None, **settings):
-        def generate(requests):
+        def generate(requests, advance):
             for index, request in enumerate(requests):
                 question = real.tokenizer.decode(request.prompt).rpartition("Question: ")[2].removesuffix("\nAnswer:")
                 text = write(NUMBER_OF[question], ANSWERS[question])

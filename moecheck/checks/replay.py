@@ -168,7 +168,9 @@ def _coverage(measured: Measurement, ids: Sequence[str]) -> dict[str, float]:
 
 def _first_non_finite_layer(measured: Measurement, ids: Sequence[str]) -> list[int]:
     trace = _trace(measured, ids)
-    positions = [] if trace is None else np.flatnonzero(np.isnan(trace.sketch).any(axis=(0, 2)))[:1]
+    if trace is None:
+        return []
+    positions = np.flatnonzero(np.isnan(trace.sketch).any(axis=(0, 2)))[:1]
     return [measured.header.about["layers"][position] for position in positions]
 
 

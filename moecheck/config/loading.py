@@ -36,7 +36,7 @@ def with_target(recipe: Recipe, flags: Mapping[str, Any]) -> Recipe:
     fields = recipe.target.model_dump(exclude_unset=True) | given
     # The shipped baselines are in fp32, and the bare command must find them on a GPU too.
     defaults = {} if "model" in fields else {"model": DEFAULT_MODEL, "dtype": "float32"}
-    return recipe.model_copy(update={"target": Target(**defaults | fields)})
+    return recipe.model_copy(update={"target": Target.model_validate(defaults | fields)})
 
 
 def with_checks(recipe: Recipe, only: str | None) -> Recipe:

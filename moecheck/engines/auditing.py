@@ -14,7 +14,7 @@ class Deviation:
     """One way in which one layer differs from its oracle or its checkpoint."""
 
     layer: int
-    source: str  # "kernel" or "weights"
+    source: str  # "kernel", "weights" or "inputs"
     cause: str
     detail: str = ""
     error: float | None = None  # relative, of the worst row

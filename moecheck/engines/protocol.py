@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol, Self
 import numpy as np
 
 from moecheck.config.recipe import Sampling
+from moecheck.progress import Advance
 
 Tokens = list[int]
 Finish = Literal["stop", "length"]
@@ -104,8 +105,8 @@ class Engine(Protocol):
     def decode_batch(self, batch: Sequence[GenerateRequest], top_k: int) -> list[Generation]:
         """Generate, with logprobs, at exactly this batch size from first token to last."""
 
-    def generate(self, requests: Sequence[GenerateRequest]) -> Iterator[tuple[int, Generation]]:
-        """Generate as fast as possible. Yields (index, generation) as requests finish."""
+    def generate(self, requests: Sequence[GenerateRequest], advance: Advance = ...) -> Iterator[tuple[int, Generation]]:
+        """As fast as possible. Yields (index, generation) as requests finish, and advances by `max_tokens` for each."""
 
     def varied(self) -> AbstractContextManager[str]:
         """Compute the same function another way, to measure noise. Yields the way, in words."""

@@ -8,7 +8,7 @@ from typing import Any
 from moecheck.checks.divergence import is_finite
 from moecheck.checks.garble import detect
 from moecheck.checks.garbling import LOOPS, is_broad
-from moecheck.checks.golden.replies import GATED, Reply, between, decode_against_prefill, parting, read_replies
+from moecheck.checks.golden.replies import GATED, Reply, between, decode_against_prefill, key, parting, read_replies
 from moecheck.checks.limits import LABELS, Limit, limit_for
 from moecheck.checks.protocol import Terms
 from moecheck.checks.verdict import CheckResult, Finding, SideBySide, named
@@ -35,7 +35,7 @@ def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
         result.findings.append(Finding(f"NaN or infinite logprobs at {named('batch size', broken)}.", "non-finite"))
     else:
         _judge_logprobs(result, replies, baseline, terms)
-    _judge_garbling(result, whole, baseline, terms)
+    _judge_garbling(result, _distinct(replies, whole), baseline, terms)
     _judge_expectations(result, whole, baseline, measured.header.gate["expectations"], terms)
     _show(result, replies, baseline)
     return result
@@ -84,16 +84,22 @@ def _excesses(distance: dict[str, float], limits: dict[str, Limit]) -> list[str]
     return [f"{labels[name]} {distance[name]:.2g} is over {limits[name]}" for name in over]
 
 
-def _judge_garbling(result: CheckResult, whole: list[Reply], baseline: Baseline, terms: Terms) -> None:
-    garbled = {reply.id: _garbling(reply, baseline.get((reply.id, reply.batch_size))) for reply in whole}
+def _distinct(replies: list[Reply], whole: list[Reply]) -> dict[str, Reply]:
+    """By name, the whole replies, and the short ones that are not just the start of those."""
+    by_id = {reply.id: reply for reply in whole}
+    return by_id | {key(r.id, r.batch_size): r for r in replies if parting(by_id[r.id], r) is not None}
+
+
+def _judge_garbling(result: CheckResult, replies: dict[str, Reply], baseline: Baseline, terms: Terms) -> None:
+    garbled = {name: _garbling(reply, baseline.get((reply.id, reply.batch_size))) for name, reply in replies.items()}
     garbled = {id: reasons for id, reasons in garbled.items() if reasons}
     result.metrics["garbled"] = garbled
     if not garbled:
         return
     listing = "; ".join(f"{id} ({', '.join(reasons)})" for id, reasons in garbled.items())
-    message = f"{len(garbled)} of {len(whole)} replies are {'newly ' * bool(baseline)}garbled: {listing}."
+    message = f"{len(garbled)} of {len(replies)} replies are {'newly ' * bool(baseline)}garbled: {listing}."
     # A healthy model may loop, and may start to after a near-tie. A few of anything may go into a baseline.
-    counts = is_broad(len(garbled), len(whole)) or (
+    counts = is_broad(len(garbled), len(replies)) or (
         not terms.recording and any(set(r) - LOOPS for r in garbled.values())
     )
     # Garbling that is allowed cannot be told from new garbling; the logprobs carry the comparison.

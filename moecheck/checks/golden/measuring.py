@@ -98,7 +98,7 @@ class GoldenPlan:
     def _builtin_prompts(self) -> list[GoldenPrompt]:
         records = read_records(PACKAGE / "data/golden.jsonl") if self._settings.builtin_prompts else []
         no_chat = {} if self._engine.tokenizer.has_chat_template else {"chat": False}
-        return [GoldenPrompt(**record | no_chat) for record in records]
+        return [GoldenPrompt.model_validate(record | no_chat) for record in records]
 
     def _encode(self, id: str, prompt: GoldenPrompt, recipe: Recipe) -> Tokens:
         tokenizer, text = self._engine.tokenizer, prompt.prompt

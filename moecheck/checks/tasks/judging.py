@@ -1,4 +1,4 @@
-"""Judging a task item by item: its score, and the replies that gave it."""
+"""Judging a task's score, item by item."""
 
 import math
 from typing import Any
@@ -7,19 +7,13 @@ import numpy as np
 from scipy.special import ndtr
 
 from moecheck.checks import paired
-from moecheck.checks.garbling import LOOPS, is_broad
 from moecheck.checks.protocol import Terms
-from moecheck.checks.verdict import CheckResult, Finding, SideBySide, Table
+from moecheck.checks.tasks.replies import Pair, Record, judge_garbling, judge_replies, show
+from moecheck.checks.verdict import CheckResult, Finding, Table
 from moecheck.errors import UsageError
 from moecheck.store.snapshot import Measurement
 
-Record = dict[str, Any]
-Pair = tuple[Record, Record]  # baseline, candidate
-
-REPLY_FAULTS = {"empty": "empty", "cut_off": "cut off", "garbled": "garbled"}
-LEAST_LENGTH_CHANGE = 0.1
-FEW = 4  # replies, which can all be loops by chance
-FLIPS_LISTED, REPLIES_SHOWN = 20, 2
+FLIPS_LISTED = 20
 
 
 def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
@@ -37,7 +31,7 @@ def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
     if pairs:
         _judge_score(result, pairs, measured, budget)
         if measured.header.complete:
-            _judge_replies(result, pairs, budget)
+            judge_replies(result, pairs, budget)
     elif measured.header.complete:
         _judge_alone(result, measured, terms)
     _tabulate(result, measured, pairs)
@@ -87,7 +81,7 @@ def _describe_flips(result: CheckResult, pairs: list[Pair], losses: np.ndarray) 
             listed = ", ".join(ids[:FLIPS_LISTED]) + ", ..." * (len(ids) > FLIPS_LISTED)
             result.notes.append(f"Items {name} ({len(ids)}): {listed}")
     if result.findings:
-        _show(result, [pairs[index] for index in np.argsort(-losses, kind="stable")])
+        show(result, [pairs[index] for index in np.argsort(-losses, kind="stable")])
 
 
 def _describe_power(
@@ -106,49 +100,9 @@ def _describe_power(
         result.notes.append(f"The smallest drop that would show is any on {fewest} or more of the {len(losses)} items.")
 
 
-def _judge_replies(result: CheckResult, pairs: list[Pair], budget: paired.Budget) -> None:
-    for key, adjective in REPLY_FAULTS.items():
-        if all(key in record for pair in pairs for record in pair):
-            before, after = (
-                np.array([bool(record[key]) for record in side], float) for side in zip(*pairs, strict=True)
-            )
-            result.metrics[key] = {"baseline": int(before.sum()), "candidate": int(after.sum())}
-            if paired.p_value(after - before) <= budget.each_reply_test:
-                message = f"{after.sum():.0f} replies are {adjective}, against {before.sum():.0f} in the baseline."
-                result.findings.append(Finding(message, f"replies {adjective}"))
-                _show(result, [pair for pair in pairs if pair[1][key] and not pair[0][key]])
-            elif after.sum() > before.sum():
-                result.notes.append(
-                    f"{adjective.capitalize()} replies: {after.sum():.0f}, against {before.sum():.0f}; within chance."
-                )
-    if all("tokens" in record for pair in pairs for record in pair):
-        _judge_length(result, pairs, budget)
-
-
-def _judge_length(result: CheckResult, pairs: list[Pair], budget: paired.Budget) -> None:
-    before, after = (np.array([record["tokens"] for record in side], float) for side in zip(*pairs, strict=True))
-    growth = np.log(after + 1) - np.log(before + 1)
-    result.metrics["mean_tokens"] = {"baseline": float(before.mean()), "candidate": float(after.mean())}
-    p = 2 * min(paired.p_value(growth), paired.p_value(-growth))
-    if p <= budget.each_reply_test and abs(growth.mean()) >= LEAST_LENGTH_CHANGE:
-        message = f"Replies have {after.mean():.0f} tokens on average, against {before.mean():.0f} in the baseline."
-        result.findings.append(Finding(message, "reply length changed"))
-
-
 def _judge_alone(result: CheckResult, measured: Measurement, terms: Terms) -> None:
     records, gate = measured.records, measured.header.gate
-    garbled = [record for record in records if record.get("empty") or record.get("garbled")]
-    # Half of a healthy small model's summaries can be loops, and a budget that cuts reasoning leaves an empty answer.
-    broken = [r for r in garbled if (r["empty"] and not r["cut_off"]) or set(r["garbled"]) - LOOPS]
-    result.metrics["garbled"] = {"candidate": len(garbled)}
-    message = f"{len(garbled)} of {len(records)} replies are empty or garbled."
-    if not terms.allow_garbled and (is_broad(len(broken), len(records)) or FEW < len(garbled) == len(records)):
-        result.findings.append(Finding(message, "garbled"))
-        result.texts += [
-            SideBySide(f"item {r['id']}", "", r["reply"], None) for r in (broken or garbled)[:REPLIES_SHOWN]
-        ]
-    elif garbled:
-        result.notes.append(message)
+    judge_garbling(result, records, terms.allow_garbled)
     if gate["expect"]:
         _judge_expected(result, _scores(records, gate["metric"]), gate, terms.alpha)
     elif not terms.recording:
@@ -176,7 +130,8 @@ def _judge_expected(result: CheckResult, scores: np.ndarray, gate: dict[str, Any
 def _tabulate(result: CheckResult, measured: Measurement, pairs: list[Pair]) -> None:
     columns = ["Tasks", "Filter", "n-shot", "Metric", "Value", "Stderr", *["Baseline"] * bool(pairs)]
     shots = measured.header.protocol.settings.get("shots", "")
-    rows, result.metrics["scores"] = [], {}
+    rows: list[list[str]] = []
+    result.metrics["scores"] = {}
     for key in sorted(measured.records[0]["scores"]):
         if not all(key in record["scores"] for record in measured.records):
             continue
@@ -187,13 +142,6 @@ def _tabulate(result: CheckResult, measured: Measurement, pairs: list[Pair]) -> 
         figures += [f"{np.mean([pair[0]['scores'].get(key, np.nan) for pair in pairs]):.4f}"] if pairs else []
         rows.append(["" if rows else measured.header.about["label"], filter_name, str(shots), metric, *figures])
     result.tables.append(Table("", columns, rows))
-
-
-def _show(result: CheckResult, pairs: list[Pair]) -> None:
-    shown = [pair for pair in pairs[:REPLIES_SHOWN] if "reply" in pair[0] and "reply" in pair[1]]
-    result.texts = result.texts or [
-        SideBySide(f"item {new['id']}", "", new["reply"], old["reply"]) for old, new in shown
-    ]
 
 
 def _scores(records: list[Record], metric: str) -> np.ndarray:

@@ -4,7 +4,8 @@ import io
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import redirect_stderr
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from moecheck.checks.tasks.model import Answer, EngineLM
 from moecheck.config.recipe import BUILTIN_DATA, Recipe
 from moecheck.engines.protocol import Engine, GenerateRequest
 from moecheck.errors import UsageError, describe
-from moecheck.progress import progress
+from moecheck.progress import Advance, progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
 
 ITEMS_BETWEEN_LOOKS = 8
@@ -30,7 +31,7 @@ class Item:
     id: str
     task: Any
     instances: list[Any]  # lm-eval's requests: one for a generation, one for each choice
-    requests: list[GenerateRequest] = field(default_factory=list)
+    request: GenerateRequest | None = None
 
 
 class TaskPlan:
@@ -39,7 +40,7 @@ class TaskPlan:
         self._model = EngineLM(engine, recipe, self._settings)
         tasks = load_tasks(name, self._settings)
         self._items = [item for task in tasks for item in self._items_of(task, is_grouped=len(tasks) > 1)]
-        settings, first = self._settings, tasks[0]
+        settings, first, request = self._settings, tasks[0], self._items[0].request
         label = data_label(Path(name).name, settings.data)
         protocol = CheckProtocol(
             settings={
@@ -50,8 +51,8 @@ class TaskPlan:
                 **settings.model_dump(include={"fixed_shots", "chat", "sampling"}),
                 "chat_template_args": recipe.chat_template_args if settings.chat else {},
                 "reasoning_end": recipe.reasoning_end,
-                "max_tokens": next((request.max_tokens for request in self._items[0].requests), None),
-                "stop": next((list(request.stop) for request in self._items[0].requests), None),
+                "max_tokens": request.max_tokens if request else None,
+                "stop": list(request.stop) if request else None,
             },
             items={item.id: self._fingerprint(item) for item in self._items},
         )
@@ -62,10 +63,11 @@ class TaskPlan:
         """Items are stored in their own order: those that finish first are the short ones, and no fair sample."""
         finished: dict[int, dict[str, Any]] = {}
         next_look = ITEMS_BETWEEN_LOOKS
-        with progress(self._name, len(self._items)) as advance:
-            for position, record in self._run():
+        # A batch's replies finish late and together, so progress is counted in tokens.
+        work = sum(item.request.max_tokens if item.request else 1 for item in self._items)
+        with progress(self._name, work) as advance:
+            for position, record in chain(self._generate(advance), self._score(advance)):
                 finished[position] = record
-                advance(1)
                 while len(into.records) in finished:
                     into.records.append(finished.pop(len(into.records)))
                 into.header.complete = len(into.records) == len(self._items)
@@ -77,16 +79,19 @@ class TaskPlan:
     def measure_noise(self, measured: Measurement) -> None:
         """A paired test takes its noise from the items that flip."""
 
-    def _run(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        owners = [position for position, item in enumerate(self._items) for _ in item.requests]
-        requests = [request for item in self._items for request in item.requests]
-        for index, answer in self._model.answer(requests) if requests else ():
-            item = self._items[owners[index]]
-            yield owners[index], self._graded(item, [answer.graded]) | _describe_reply(item, answer)
-        scored = [(position, item) for position, item in enumerate(self._items) if not item.requests]
+    def _generate(self, advance: Advance) -> Iterator[tuple[int, dict[str, Any]]]:
+        requests = [(position, item.request) for position, item in enumerate(self._items) if item.request]
+        for index, answer in self._model.answer([request for _, request in requests], advance) if requests else ():
+            position = requests[index][0]
+            item = self._items[position]
+            yield position, self._graded(item, [answer.graded]) | _describe_reply(item, answer)
+
+    def _score(self, advance: Advance) -> Iterator[tuple[int, dict[str, Any]]]:
+        scored = [(position, item) for position, item in enumerate(self._items) if not item.request]
         for start in range(0, len(scored), ITEMS_BETWEEN_LOOKS):
             chunk = scored[start : start + ITEMS_BETWEEN_LOOKS]
             results = iter(self._model.likelihoods([instance for _, item in chunk for instance in item.instances]))
+            advance(len(chunk))
             for position, item in chunk:
                 responses = [next(results) for _ in item.instances]
                 yield position, self._graded(item, responses) | {"finite": not np.isnan(responses).any()}
@@ -96,7 +101,7 @@ class TaskPlan:
             instance.resps = [response]
         item.task._instances = item.instances
         item.task.apply_filters()
-        scores = {}
+        scores: dict[str, float] = {}
         for filter_name in item.instances[0].filtered_resps:
             filtered = [instance.filtered_resps[filter_name] for instance in item.instances]
             values = item.task.process_results(item.instances[0].doc, filtered)
@@ -112,7 +117,7 @@ class TaskPlan:
         ]
         if task.OUTPUT_TYPE == "generate_until":
             for item in items:
-                item.requests = [self._model.generate_request(item.instances[0])]
+                item.request = self._model.generate_request(item.instances[0])
         return items
 
     def _build_instances(self, task: Any) -> list[Any]:
@@ -143,7 +148,7 @@ class TaskPlan:
         ) + " TL;DR:"
 
     def _fingerprint(self, item: Item) -> str:
-        given = [request.prompt for request in item.requests] or [instance.args for instance in item.instances]
+        given = [item.request.prompt] if item.request else [instance.args for instance in item.instances]
         return digest([given, item.task.doc_to_target(item.instances[0].doc)])
 
 

@@ -12,6 +12,7 @@ from moecheck.checks.batching import padded_batches
 from moecheck.config.recipe import Recipe, TaskSettings
 from moecheck.engines.protocol import Engine, GenerateRequest, Generation, ScoreRequest, Tokens
 from moecheck.errors import UsageError
+from moecheck.progress import Advance, unreported
 from moecheck.store.snapshot import digest
 
 DEFAULT_MAX_TOKENS = 256  # lm-eval's
@@ -58,8 +59,10 @@ class EngineLM(LM):
         runs = groupby(requests, lambda request: request.request_type)
         return [result for kind, run in runs for result in getattr(self, kind)(list(run))]
 
-    def answer(self, requests: Sequence[GenerateRequest]) -> Iterator[tuple[int, Answer]]:
-        for index, generation in self._engine.generate(requests):
+    def answer(
+        self, requests: Sequence[GenerateRequest], advance: Advance = unreported
+    ) -> Iterator[tuple[int, Answer]]:
+        for index, generation in self._engine.generate(requests, advance):
             yield index, self._cut(generation, requests[index])
 
     def generate_request(self, instance: Any) -> GenerateRequest:

@@ -30,7 +30,7 @@ from moecheck.engines.local.source import ModelSource
 from moecheck.engines.local.tokenizer import LocalTokenizer
 from moecheck.engines.protocol import GenerateRequest, Generation, ScoreRequest, Scores
 from moecheck.errors import UsageError
-from moecheck.progress import track
+from moecheck.progress import Advance, track, unreported
 
 PLAIN_BATCH_SIZE = 8
 # On a CPU, the costly calls of the audit are dealt out among the layers of a model that has more than this many.
@@ -88,16 +88,20 @@ class LocalEngine:
         with reporting_out_of_memory():
             return decode_plainly(self.model, [self._start_reply(request) for request in batch], top_k)
 
-    def generate(self, requests: Sequence[GenerateRequest]) -> Iterator[tuple[int, Generation]]:
+    def generate(
+        self, requests: Sequence[GenerateRequest], advance: Advance = unreported
+    ) -> Iterator[tuple[int, Generation]]:
         if self._source.config.model_type in PACKABLE:
             # A user's kernel or an injected fault may decide things in Python, and a graph replays one decision.
             is_stock = self._dispatcher.name in backends.PURE_TORCH and not self._injection
             graphs = self._source.device.type == "cuda" and is_stock
             with reporting_out_of_memory():
-                yield from PackedDecoder(self.model, requests, self._start_reply, graphs).run()
+                yield from PackedDecoder(self.model, requests, self._start_reply, graphs).run(advance)
             return
         for start in range(0, len(requests), PLAIN_BATCH_SIZE):
-            yield from enumerate(self.decode_batch(requests[start : start + PLAIN_BATCH_SIZE], top_k=1), start)
+            batch = requests[start : start + PLAIN_BATCH_SIZE]
+            yield from enumerate(self.decode_batch(batch, top_k=1), start)
+            advance(sum(request.max_tokens for request in batch))
 
     @contextmanager
     def varied(self) -> Iterator[str]:
@@ -136,7 +140,7 @@ class LocalEngine:
         if self._injection and self._injection.fault.site in ("router", "shared expert"):
             raise UsageError("That fault lies outside the experts, and --layers loads nothing else. Drop one flag.")
         auditor = Auditor(self._dispatcher, settings)
-        for layer in (by_number[number] for number in layers):
+        for layer in track("layers", [by_number[number] for number in layers]):
             with self._alone_in_memory(layer):
                 self._finish_audit(auditor, [layer], spread=False)
                 auditor.forget(layer)

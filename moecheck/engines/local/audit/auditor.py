@@ -48,12 +48,16 @@ class Auditor:
         self._notes: set[str] = set()
         self.deviations: list[Deviation] = []
         self.intervened = False
+        self._poisoned: list[Deviation] = []  # reported only if no layer's own fault explains it
 
     def observe(self, layer: MoeLayer, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         """Stands in for the layer during a forward pass."""
         oracle = self._oracle(layer)
         trial = self._try(oracle, Call.of(oracle, hidden, index, weights))
         self._coverage["real_rows"] += len(hidden)
+        if not self._poisoned and not hidden.isfinite().all():
+            detail = "its inputs hold NaN or infinity already, so the fault lies before the experts"
+            self._poisoned = [Deviation(layer.number, "inputs", "non-finite", detail)]
         usable = trial.call.size.isfinite() & (trial.call.size > 0)
         if layer.number not in self._pools and usable.any():
             self._pools[layer.number] = self._maker.draw(trial.call[usable], POOL_ROWS)
@@ -98,7 +102,10 @@ class Auditor:
             "limit": bench.limit(dtype),
         }
         return AuditReport(
-            {**self._coverage, **figures}, list(self.deviations), sorted(self._notes), self._reproduction
+            {**self._coverage, **figures},
+            list(self.deviations or self._poisoned),
+            sorted(self._notes),
+            self._reproduction,
         )
 
     def _cases(self) -> tuple[list[Case], list[Case]]:

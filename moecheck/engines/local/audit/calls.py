@@ -46,7 +46,8 @@ class Call:
 
     def __getitem__(self, rows: Tensor) -> "Call":
         """Rows are independent, so any choice of them is a new call that costs no oracle time."""
-        return Call(*(part[rows] for part in (*self.inputs, self.expected, self.size)), self.occasion)
+        hidden, index, weights = (part[rows] for part in self.inputs)
+        return Call(hidden, index, weights, self.expected[rows], self.size[rows], self.occasion)
 
 
 class CallMaker:

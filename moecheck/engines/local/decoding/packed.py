@@ -17,6 +17,7 @@ from moecheck.engines.local.decoding.reply import Reply, likeliest_tokens
 from moecheck.engines.local.memory import free_bytes
 from moecheck.engines.local.scoring import logits_at
 from moecheck.engines.protocol import GenerateRequest, Generation, Tokens
+from moecheck.progress import Advance
 
 # Attention must be the only place where tokens meet: no convolution, recurrence or token shift. The tests hold each of
 # these against `generate`; any other architecture is decoded plainly.
@@ -50,17 +51,20 @@ class PackedDecoder:
         self._cache = self._build_cache(requests)
         self._graphs = GraphedSteps(partial(_logits, model), self._cache, model.device) if graphs else None
 
-    def run(self) -> Iterator[tuple[int, Generation]]:
+    def run(self, advance: Advance) -> Iterator[tuple[int, Generation]]:
         while self._waiting or self._rows:
             # A prefill pass reads all the weights too, so wait until it is worth one.
             if self._waiting and self._cache.slots - len(self._rows) >= max(1, self._cache.slots // 8):
                 self._admit()
             else:
                 self._decode()
-            yield from self._retire()
+                advance(len(self._rows))
+            for row in self._retire():
+                advance(row.reply.request.max_tokens - len(row.reply.tokens) + 1)  # its first came from the prefill
+                yield row.index, row.reply.generation()
 
     def _build_cache(self, requests: Sequence[GenerateRequest]) -> SlotCache:
-        shared = list(commonprefix([request.prompt[:-1] for request in requests]))  # type: ignore[type-var]
+        shared = list(commonprefix([request.prompt[:-1] for request in requests]))
         alignment = ALIGNMENT[self._model.device.type]
         shared = shared[: len(shared) - len(shared) % alignment]
         # With nothing shared, one token still shows how large the cache is for each.
@@ -103,7 +107,7 @@ class PackedDecoder:
             row.cached += 1
         _advance(self._rows, logits)
 
-    def _retire(self) -> list[tuple[int, Generation]]:
+    def _retire(self) -> list[Row]:
         """Rows from the end fill the gaps, so that the live slots stay side by side."""
         finished = [row for row in self._rows if row.reply.finish]
         live = len(self._rows) - len(finished)
@@ -113,7 +117,7 @@ class PackedDecoder:
         for gap, mover in zip(gaps, movers, strict=True):
             self._rows[gap] = self._rows[mover]
         del self._rows[live:]
-        return [(row.index, row.reply.generation()) for row in finished]
+        return finished
 
     def _forward(self, cache: SlotCache, first_slot: int, cached: list[int], inputs: list[Tokens]) -> Tensor:
         """The logits after each row's last input."""

@@ -1,0 +1,45 @@
+"""The audit of Granite in fp32: its time and memory after loading, and the memory of one layer alone."""
+
+import os
+import tempfile
+import threading
+import time
+
+import psutil
+from against_lm_eval import GB, MOECHECK, cost_of
+
+from moecheck import runner
+from moecheck.checks.judging import judge
+from moecheck.config.recipe import Recipe
+from moecheck.config.target import Target
+from moecheck.engines import open_engine
+
+
+def sample_memory(samples: list[int]) -> None:
+    while True:
+        samples.append(psutil.Process().memory_info().rss)
+        time.sleep(0.05)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as out:
+        flags = ["--layers", "12", "--inject", "dead-expert:layer=12,expert=5", "--device", "cpu", "--out", out]
+        cost = cost_of([*MOECHECK, "audit", *flags])
+    print(f"one layer with a dead expert, whole process: exit {cost.code}, {cost}")
+
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command line does
+    recipe = Recipe(target=Target(device="cpu"), checks=["audit"])
+    engine = open_engine(recipe.target)
+    plans = runner.plan_checks(recipe, engine)
+    assert engine.model
+    samples = [psutil.Process().memory_info().rss]
+    threading.Thread(target=sample_memory, args=[samples], daemon=True).start()
+    for _ in range(3):
+        started = time.perf_counter()
+        verdict = judge(None, runner.measure(recipe, engine, plans, None))
+        seconds, extra = time.perf_counter() - started, (max(samples) - samples[0]) / GB
+        print(f"whole audit after loading: {verdict.outcome}, {seconds:.1f} s, {extra:.2f} GB beyond the model")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Judging a task's replies apart from their score: empty, cut off, garbled, or of another length."""
+
+from typing import Any
+
+import numpy as np
+
+from moecheck.checks import paired
+from moecheck.checks.garbling import LOOPS, is_broad
+from moecheck.checks.verdict import CheckResult, Finding, SideBySide
+
+Record = dict[str, Any]
+Pair = tuple[Record, Record]  # baseline, candidate
+
+REPLY_FAULTS = {"empty": "empty", "cut_off": "cut off", "garbled": "garbled"}
+LEAST_LENGTH_CHANGE = 0.1
+FEW = 4  # replies, which can all be loops by chance
+REPLIES_SHOWN = 2
+
+
+def judge_replies(result: CheckResult, pairs: list[Pair], budget: paired.Budget) -> None:
+    for key, adjective in REPLY_FAULTS.items():
+        if all(key in record for pair in pairs for record in pair):
+            before, after = (
+                np.array([bool(record[key]) for record in side], float) for side in zip(*pairs, strict=True)
+            )
+            result.metrics[key] = {"baseline": int(before.sum()), "candidate": int(after.sum())}
+            if paired.p_value(after - before) <= budget.each_reply_test:
+                message = f"{after.sum():.0f} replies are {adjective}, against {before.sum():.0f} in the baseline."
+                result.findings.append(Finding(message, f"replies {adjective}"))
+                show(result, [pair for pair in pairs if pair[1][key] and not pair[0][key]])
+            elif after.sum() > before.sum():
+                result.notes.append(
+                    f"{adjective.capitalize()} replies: {after.sum():.0f}, against {before.sum():.0f}; within chance."
+                )
+    if all("tokens" in record for pair in pairs for record in pair):
+        _judge_length(result, pairs, budget)
+
+
+def _judge_length(result: CheckResult, pairs: list[Pair], budget: paired.Budget) -> None:
+    before, after = (np.array([record["tokens"] for record in side], float) for side in zip(*pairs, strict=True))
+    growth = np.log(after + 1) - np.log(before + 1)
+    result.metrics["mean_tokens"] = {"baseline": float(before.mean()), "candidate": float(after.mean())}
+    p = 2 * min(paired.p_value(growth), paired.p_value(-growth))
+    if p <= budget.each_reply_test and abs(growth.mean()) >= LEAST_LENGTH_CHANGE:
+        message = f"Replies have {after.mean():.0f} tokens on average, against {before.mean():.0f} in the baseline."
+        result.findings.append(Finding(message, "reply length changed"))
+
+
+def judge_garbling(result: CheckResult, records: list[Record], allowed: bool) -> None:
+    """With no baseline."""
+    garbled = [record for record in records if record.get("empty") or record.get("garbled")]
+    # Half of a healthy small model's summaries can be loops, and a budget that cuts reasoning leaves an empty answer.
+    broken = [r for r in garbled if (r["empty"] and not r["cut_off"]) or set(r["garbled"]) - LOOPS]
+    result.metrics["garbled"] = {"candidate": len(garbled)}
+    message = f"{len(garbled)} of {len(records)} replies are empty or garbled."
+    if not allowed and (is_broad(len(broken), len(records)) or FEW < len(garbled) == len(records)):
+        result.findings.append(Finding(message, "garbled"))
+        result.texts += [
+            SideBySide(f"item {r['id']}", "", r["reply"], None) for r in (broken or garbled)[:REPLIES_SHOWN]
+        ]
+    elif garbled:
+        result.notes.append(message)
+
+
+def show(result: CheckResult, pairs: list[Pair]) -> None:
+    shown = [pair for pair in pairs[:REPLIES_SHOWN] if "reply" in pair[0] and "reply" in pair[1]]
+    result.texts = result.texts or [
+        SideBySide(f"item {new['id']}", "", new["reply"], old["reply"]) for old, new in shown
+    ]
