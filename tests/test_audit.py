@@ -4,6 +4,9 @@ import sys
 
 import pytest
 
+from moecheck.config.recipe import AuditSettings
+from moecheck.engines.protocol import ScoreRequest
+
 FOUR = ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss"]
 
 
@@ -62,6 +65,7 @@ def test_users_kernels_are_explained_on_every_architecture(audit, kernel, archit
     ("name", "cause", "token_counts"),
     [
         ("relu", "wrong activation", None),
+        ("rounds_its_input", "low precision", None),
         ("weights_squared", "router weight misplaced", None),
         ("expert_3_halved_at_7_tokens", "scaled x0.5", [7]),
         ("last_partial_tile_skipped", "rows dropped", [65, 127, 129, 255, 257, 511, 513]),
@@ -76,6 +80,10 @@ def test_users_kernels_are_explained_on_every_architecture(audit, kernel, archit
 def test_the_cause_and_the_occasion_are_named(audit, kernel, name, cause, token_counts):
     finding = only_finding(audit("--backend", kernel(name), "--layers", "0,1"))
     assert (finding["cause"], finding.get("token_counts")) == (cause, token_counts)
+
+
+def test_dropped_biases_are_named(audit, kernel):
+    assert only_finding(audit("--backend", kernel("without_biases"), on="gpt_oss"))["cause"] == "bias dropped"
 
 
 def test_an_uncleared_accumulator_is_stale_rows(audit, kernel):
@@ -129,3 +137,9 @@ def test_nan_from_outside_the_experts_is_no_pass(moecheck, model, tmp_path):
     save_file(tensors, weights)
     finding = only_finding(moecheck("audit", "--model", "copy", "--json"))
     assert (finding["layers"], finding["cause"]) == ([1], "non-finite")
+
+
+def test_a_second_audit_on_one_engine_is_as_thorough_as_the_first(engine):
+    local, batches = engine(), [[ScoreRequest(list(range(1, 30)))]]
+    first, second = (list(local.audit(batches, 1, AuditSettings()))[-1].coverage for _ in range(2))
+    assert first == second and first["real_rows"] == 3 * 29

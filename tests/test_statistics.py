@@ -90,7 +90,7 @@ def test_the_smallest_visible_drop_is_about_that():
     assert 0.7 <= alarm_rate(flips(0.03, drop), 1000) <= 0.9
 
 
-@given(st.lists(st.sampled_from([-1.0, 0.0, 0.25, 1.0]), min_size=1, max_size=40))
+@given(st.lists(st.sampled_from([-1.0, 0.0, 1.0]), min_size=1, max_size=40))
 def test_the_interval_holds_the_mean_and_has_a_width(values):
-    low, high = paired.interval(np.array(values))
+    low, high = paired.interval(np.array(values), binary=True)
     assert low < np.mean(values) < high

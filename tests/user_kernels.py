@@ -54,6 +54,17 @@ def relu(experts, hidden, index, weights):
     return _combine(hidden, index, weights, lambda number, rows: _expert(experts, number, rows, activate))
 
 
+def rounds_its_input(experts, hidden, index, weights):
+    return sound(experts, hidden.bfloat16().float(), index, weights)
+
+
+def without_biases(experts, hidden, index, weights):
+    def compute(number, rows):
+        return experts._apply_gate(rows @ experts.gate_up_proj[number]) @ experts.down_proj[number]
+
+    return _combine(hidden, index, weights, compute)
+
+
 def weights_squared(experts, hidden, index, weights):
     return sound(experts, hidden, index, weights * weights)
 

@@ -52,9 +52,9 @@ def first_certain_loss(losses: np.ndarray, allowed: float, alpha: float) -> int 
     return int(certain[0]) + 1 if len(certain) else None
 
 
-def interval(losses: np.ndarray, level: float = 0.95) -> tuple[float, float]:
+def interval(losses: np.ndarray, binary: bool, level: float = 0.95) -> tuple[float, float]:
     """For the mean loss. Two made-up items, one lost and one won, keep it from having no width when few differ."""
-    step = np.abs(losses).max() or 1.0
+    step = 1.0 if binary else np.abs(losses).max()
     padded = np.append(losses, [step, -step])
     half = stdtrit(len(padded) - 1, (1 + level) / 2) * padded.std(ddof=1) / math.sqrt(len(padded))
     return float(losses.mean() - half), float(losses.mean() + half)

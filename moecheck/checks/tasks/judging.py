@@ -48,7 +48,8 @@ def _judge_score(result: CheckResult, pairs: list[Pair], measured: Measurement, 
     before, after = (_scores(list(side), gate["metric"]) for side in zip(*pairs, strict=True))
     sign, allowed = 1 if gate["higher_is_better"] else -1, gate["allowed_drop"]
     losses, both = sign * (before - after), np.concatenate([before, after])
-    low, high = sorted(-sign * end for end in paired.interval(losses))
+    binary = bool(np.isin(both, (0, 1)).all())
+    low, high = sorted(0.0 - sign * end for end in paired.interval(losses, binary))
     p, change = paired.p_value(losses, allowed), float((after - before).mean())
     result.metrics |= {
         "baseline_score": float(before.mean()),
@@ -68,9 +69,7 @@ def _judge_score(result: CheckResult, pairs: list[Pair], measured: Measurement, 
     elif measured.header.complete and p <= budget.final:
         result.findings.append(Finding(f"{fall}: p = {p:.2g}, limit {budget.final:.2g}.", "score fell"))
     _describe_flips(result, pairs, losses)
-    _describe_power(
-        result, losses, allowed, budget, binary=bool(np.isin(both, (0, 1)).all()), score=float(before.mean())
-    )
+    _describe_power(result, losses, allowed, budget, binary, score=float(before.mean()))
 
 
 def _describe_flips(result: CheckResult, pairs: list[Pair], losses: np.ndarray) -> None:

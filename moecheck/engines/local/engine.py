@@ -124,6 +124,7 @@ class LocalEngine:
         self, batches: Sequence[Sequence[ScoreRequest]], top_k: int, settings: AuditSettings
     ) -> Iterator[AuditReport]:
         auditor = Auditor(self._dispatcher, settings)
+        self._audited_scores.clear()  # an earlier audit's would stand in for this one's forward pass
         for position, batch in enumerate(batches):
             with self._dispatcher.swapped(entry=auditor.observe):
                 scores = self.score(batch, top_k, trace=True)

@@ -62,8 +62,20 @@ class BadRows:
     def explanation(self) -> Explanation:
         if not self.trial.output[self.all_rows].isfinite().all():
             return Explanation("non-finite", "the output holds NaN or infinity", self.output)
+        fitting = (candidate for candidate in self._candidates() if self._fits(candidate.prediction))
         unexplained = Explanation("unexplained", "no known kind of mistake fits the error", self.output)
-        return next((candidate for candidate in self._candidates() if self._fits(candidate.prediction)), unexplained)
+        return next(fitting, None) or self._low_precision() or unexplained
+
+    def _low_precision(self) -> Explanation | None:
+        """Rounding cannot be predicted value by value, only in size: every row is off, and by about this much."""
+        if self.call.hidden.dtype != torch.float32 or self.trial.bad.float().mean() < SHARE_TO_FIT:
+            return None
+        for name, dtype in (("fp16 or TF32", torch.float16), ("bf16", torch.bfloat16)):
+            rounded, _ = self.oracle.but(round_to=dtype)(*self.call.inputs)
+            ratios = self.trial.errors[self.rows] / relative_errors(rounded, self.call.expected, self.call.size)
+            if ((ratios > 1 / 4) & (ratios < 2.5)).float().mean() >= SHARE_TO_FIT:
+                return Explanation("low precision", f"the error has the size of rounding to {name}", rounded)
+        return None
 
     def _fits(self, prediction: Tensor) -> bool:
         residuals = relative_errors(self.output, prediction, torch.maximum(self.call.size, prediction.norm(dim=1)))
@@ -158,6 +170,3 @@ def _mistaken_oracles(oracle: Oracle) -> Iterator[tuple[str, str, Oracle]]:
         if oracle.up_offset or oracle.limit:
             plain = oracle.but(activation=activation, up_offset=0.0, limit=None)
             yield "wrong activation", f"it computes a plain {name} gate", plain
-    if oracle.layer.experts.down_proj.dtype == torch.float32:
-        yield "low precision", "it rounds to bf16", oracle.but(round_to=torch.bfloat16)
-        yield "low precision", "it rounds to fp16", oracle.but(round_to=torch.float16)
