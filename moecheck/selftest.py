@@ -57,9 +57,11 @@ def try_changes(
         yield Outcome(change, judge(baseline, run))
 
 
-def exit_code(outcomes: Sequence[Outcome]) -> int:
+def overall(outcomes: Sequence[Outcome]) -> str:
     results = {outcome.result for outcome in outcomes} - {"not applicable"}
-    return 1 if results & {"MISSED", "FALSE ALARM"} else 125 if "no verdict" in results or not results else 0
+    if results & {"MISSED", "FALSE ALARM"}:
+        return "fail"
+    return "error" if "no verdict" in results or not results else "pass"
 
 
 def _rare_pair(engine: Engine, baseline: Snapshot | None) -> tuple[int, int]:

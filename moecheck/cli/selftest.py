@@ -16,6 +16,7 @@ def selftest(context: typer.Context, faults: Faults = "", only: o.Only = None, a
     """Inject every known fault, and show which check sees it."""
     from moecheck import runner
     from moecheck import selftest as testing
+    from moecheck.checks.verdict import EXIT_CODES
     from moecheck.engines import open_engine
     from moecheck.reports import selftest as report
     from moecheck.reports.terminal import console, render_table
@@ -38,10 +39,9 @@ def selftest(context: typer.Context, faults: Faults = "", only: o.Only = None, a
     if verdict.outcome != "pass":
         verdict.notes.append("The target does not pass as it is, so no fault was tried.")
         return conclude(verdict, as_json)
-    code = testing.exit_code(outcomes)
+    overall = testing.overall(outcomes)
     if as_json:
-        outcome_name = {0: "pass", 1: "fail", 125: "error"}[code]
-        print_json(verdict.as_json() | {"verdict": outcome_name, "changes": report.as_json(outcomes)})
+        print_json(verdict.as_json() | {"verdict": overall, "changes": report.as_json(outcomes)})
     else:
         console().print(render_table(report.as_table(outcomes)), report.tally(outcomes))
-    return code
+    return EXIT_CODES[overall]

@@ -36,7 +36,6 @@ ATTENTION = "moecheck_packed"
 class Row:
     index: int
     reply: Reply
-    cached: int  # tokens in its slot: all after the shared prefix but the newest
 
 
 class PackedDecoder:
@@ -85,7 +84,7 @@ class PackedDecoder:
             if prompts and sum(map(len, prompts)) + len(prompt) > self._budget:
                 break
             self._waiting.popleft()
-            self._rows.append(Row(index, self._start(request), len(prompt)))
+            self._rows.append(Row(index, self._start(request)))
             prompts.append(prompt)
         if len(prompts) == 1:
             logits = self._prefill_alone(self._cache, first, prompts[0])
@@ -99,13 +98,15 @@ class PackedDecoder:
         return logits
 
     def _decode(self) -> None:
-        tokens, cached = [row.reply.tokens[-1] for row in self._rows], [row.cached for row in self._rows]
+        tokens, cached = [row.reply.tokens[-1] for row in self._rows], [self._cached(row) for row in self._rows]
         logits = self._graphs.step(tokens, cached) if self._graphs else None
         if logits is None:
             logits = self._forward(self._cache, 0, cached, [[token] for token in tokens])
-        for row in self._rows:
-            row.cached += 1
         _advance(self._rows, logits)
+
+    def _cached(self, row: Row) -> int:
+        """The tokens in its slot: all after the shared prefix but the newest."""
+        return len(row.reply.request.prompt) - self._cache.offset + len(row.reply.tokens) - 1
 
     def _retire(self) -> list[Row]:
         """Rows from the end fill the gaps, so that the live slots stay side by side."""
@@ -113,7 +114,7 @@ class PackedDecoder:
         live = len(self._rows) - len(finished)
         gaps = [slot for slot in range(live) if self._rows[slot].reply.finish]
         movers = [slot for slot in range(live, len(self._rows)) if not self._rows[slot].reply.finish]
-        self._cache.move(movers, gaps, max((self._rows[slot].cached for slot in movers), default=0))
+        self._cache.move(movers, gaps, max((self._cached(self._rows[slot]) for slot in movers), default=0))
         for gap, mover in zip(gaps, movers, strict=True):
             self._rows[gap] = self._rows[mover]
         del self._rows[live:]
