@@ -100,5 +100,5 @@ def _manifest(recipe: Recipe, engine: Engine, role: Literal["run", "baseline"]) 
         requested=recipe.target.portable(),
         ran=engine.ran(),
         environment=describe_environment(),
-        **recipe.model_dump(include={"false_alarm_budget", "allow_garbled", "fail_on_skipped"}),
+        **recipe.model_dump(include={"false_alarm_budget", "allow_garbled", "fail_on_skipped", "fail_on_unverified"}),
     )

@@ -14,6 +14,8 @@ LEVELS = [
     {"runner"},
     {"selftest"},
     {"reports"},
+    {"gate", "accepting"},
+    {"nightly", "api"},
     {"cli"},
     {"__main__"},
 ]

@@ -3,11 +3,27 @@
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
 
 import typer
 
-from moecheck.cli import audit, backends, diff, garble, record, run, selftest
 from moecheck.cli.exits import guarded
+
+COMMANDS = [
+    "run",
+    "record",
+    "diff",
+    "accept",
+    "audit",
+    "garble",
+    "selftest",
+    "backends",
+    "nightly",
+    "report",
+    "init",
+    "schema",
+]
 
 app = typer.Typer(
     help="An accuracy gate for Mixture-of-Experts kernels and quantizers.",
@@ -16,8 +32,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, record.record, diff.diff, audit.audit, garble.garble, selftest.selftest, backends.backends):
-    app.command()(command)
+for name in COMMANDS:
+    if find_spec(f"moecheck.cli.{name}"):
+        app.command()(getattr(import_module(f"moecheck.cli.{name}"), name))
 
 
 def invoke(arguments: Sequence[str]) -> int:

@@ -1,3 +1,4 @@
+from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -30,8 +31,7 @@ def audit(
     numbers = None if layers is None else _parse_layers(layers)
     destination = out or places.new_run_folder()
     folder.check_destination(destination, replace_baseline=False)
-    with libraries_to_stderr():
-        engine = open_engine(settings.target)
+    with libraries_to_stderr(), closing(open_engine(settings.target)) as engine:
         snapshot = runner.measure(settings, engine, {"audit": AuditPlan(settings, engine, numbers)}, None)
     verdict = judge(None, snapshot)
     if out or snapshot.measurements["audit"].attachments:

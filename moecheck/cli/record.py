@@ -1,3 +1,4 @@
+from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -26,8 +27,7 @@ def record(
     from moecheck.store import folder, places
 
     settings = o.recipe_of(context)
-    with libraries_to_stderr():
-        engine = open_engine(settings.target)
+    with libraries_to_stderr(), closing(open_engine(settings.target)) as engine:
         baseline = baseline or places.baseline_folder(settings.name, engine.ran())
         folder.check_destination(baseline, replace_baseline=force)
         snapshot, verdict = runner.record(settings, engine, runner.plan_checks(settings, engine))

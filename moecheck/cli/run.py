@@ -5,7 +5,6 @@ import typer
 from moecheck.cli import options as o
 from moecheck.cli.exits import conclude, libraries_to_stderr
 from moecheck.cli.target_flags import with_target_flags
-from moecheck.errors import UsageError
 
 
 @with_target_flags
@@ -23,25 +22,9 @@ def run(
     as_json: o.Json = False,
 ) -> int:
     """Check a model against its baseline."""
-    from moecheck import runner
-    from moecheck.checks.judging import judge
-    from moecheck.engines import open_engine
-    from moecheck.store import folder, places
+    from moecheck import gate
 
-    if baseline and no_baseline:
-        raise UsageError("--baseline and --no-baseline contradict each other. Drop one.")
-    settings, out = o.recipe_of(context), out or places.new_run_folder()
-    folder.check_destination(out, replace_baseline=False)
-    if baseline and baseline.resolve() == out.resolve():
-        raise UsageError("--out names the baseline's folder, and no run changes a baseline. Name another.")
-    stored = folder.read_snapshot(baseline) if baseline else None
+    settings = o.recipe_of(context)
     with libraries_to_stderr():
-        engine = open_engine(settings.target)
-        if not (baseline or no_baseline or set(settings.checks) == {"audit"}):
-            baseline = places.find_baseline(settings.name, engine.ran())
-            stored = folder.read_snapshot(baseline)
-        snapshot = runner.measure(settings, engine, runner.plan_checks(settings, engine), stored, keep_going)
-    folder.write_snapshot(snapshot, out)
-    verdict = judge(stored, snapshot)
-    verdict.baseline, verdict.snapshot = places.shown(baseline) if baseline else None, str(out)
+        verdict = gate.run(settings, baseline=baseline, out=out, no_baseline=no_baseline, keep_going=keep_going)
     return conclude(verdict, as_json)

@@ -1,3 +1,4 @@
+from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -26,8 +27,7 @@ def selftest(context: typer.Context, faults: Faults = "", only: o.Only = None, a
     if settings.target.inject or set(settings.checks) - set(CHECKS):
         raise UsageError(f"selftest injects its own faults, and runs only {', '.join(CHECKS)}. Drop the flag.")
     names = [name.strip() for name in faults.split(",") if name.strip()]
-    with libraries_to_stderr():
-        engine = open_engine(settings.target)
+    with libraries_to_stderr(), closing(open_engine(settings.target)) as engine:
         testing.choose_changes(engine, None, names)  # a wrong name is refused before the long work
         plans = runner.plan_checks(settings, engine)
         baseline, verdict = runner.record(settings, engine, plans)

@@ -17,8 +17,14 @@ def _target(
     dtype: o.Dtype = None,
     device: o.Device = None,
     engine: o.EngineName = None,
+    url: o.Url = None,
+    server_log: o.ServerLog = None,
+    tp: o.Tp = None,
+    ep: o.Ep = None,
+    speculative: o.Speculative = None,
     inject: o.Inject = None,
     no_delegate: o.NoDelegate = False,
+    trust_remote_code: o.TrustRemoteCode = False,
 ) -> None: ...
 
 

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from moecheck.config.files import PACKAGE, read_text
 from moecheck.config.recipe import BUILTIN_DATA, Recipe
-from moecheck.config.target import DEFAULT_MODEL, Target
+from moecheck.config.target import DEFAULT_MODEL, SERVED_MODEL, Target
 from moecheck.errors import UsageError, unknown_name
 
 BUILTIN_RECIPES = {path.stem: path for path in (PACKAGE / "recipes").glob("*.yaml")}
@@ -34,6 +34,8 @@ def load_recipe(source: str | None) -> Recipe:
 def with_target(recipe: Recipe, flags: Mapping[str, Any]) -> Recipe:
     given = {name: value for name, value in flags.items() if value not in (None, False)}
     fields = recipe.target.model_dump(exclude_unset=True) | given
+    if fields.get("url"):
+        fields.setdefault("model", SERVED_MODEL)
     # The shipped baselines are in fp32, and the bare command must find them on a GPU too.
     defaults = {} if "model" in fields else {"model": DEFAULT_MODEL, "dtype": "float32"}
     return recipe.model_copy(update={"target": Target.model_validate(defaults | fields)})

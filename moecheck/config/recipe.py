@@ -5,7 +5,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from moecheck.config.target import Settings, Target
+from moecheck.config.matrix import Matrix
+from moecheck.config.settings import Settings
+from moecheck.config.target import Target
 
 BUILTIN_DATA = "builtin"
 
@@ -40,13 +42,14 @@ class GoldenPrompt(Settings):
 class GoldenSettings(Settings):
     builtin_prompts: bool = True
     prompts: list[GoldenPrompt] = []
+    prompt_file: str | None = None
     batch_sizes: list[PositiveInt] = Field([1, 3, 6], min_length=1)
     max_tokens: PositiveInt = 20
     repeat_tokens: PositiveInt = 6
 
     @model_validator(mode="after")
     def _has_prompts(self) -> Self:
-        if not self.builtin_prompts and not self.prompts:
+        if not self.builtin_prompts and not (self.prompts or self.prompt_file):
             raise ValueError("with builtin_prompts off, give prompts of your own")
         return self
 
@@ -78,6 +81,7 @@ class TaskSettings(Settings):
 class Recipe(Settings):
     name: str = Field("recipe", pattern=r"^\w[\w .+-]*$")
     target: Target = Target()
+    matrix: Matrix | None = None
     checks: list[str] = Field(["audit", "replay", "golden"], min_length=1)
     audit: AuditSettings = AuditSettings()
     replay: ReplaySettings = ReplaySettings()
@@ -88,6 +92,7 @@ class Recipe(Settings):
     false_alarm_budget: float = Field(0.01, gt=0, lt=0.5)
     allow_garbled: bool = False
     fail_on_skipped: bool = False
+    fail_on_unverified: bool = False
 
     @model_validator(mode="before")
     @classmethod

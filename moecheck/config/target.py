@@ -1,32 +1,51 @@
-"""What runs: a model, with a backend, in a precision."""
+"""What runs: a model, with a backend, in a precision, on an engine."""
 
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
+from moecheck.config.settings import Settings
 from moecheck.errors import unknown_name
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SERVED_MODEL = ""  # whichever the server at --url has
+LOCAL_ENGINE = "transformers"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-class Settings(BaseModel):
-    """A misspelt key must never be dropped in silence."""
+class ServerSettings(Settings):
+    """How a server is started and spoken to. None of it is stored, since any of it may be secret."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+    command: list[str] | None = Field(None, min_length=1)
+    args: list[str] = []
+    env: dict[str, str] = {}
+    options: dict[str, Any] = {}  # TensorRT-LLM's --config file
+    tokenizer: str | None = None
+    api_key_env: str | None = None
+    concurrency: int = Field(64, ge=1, le=4096)
+    request_timeout: PositiveFloat = 600
+    start_timeout: PositiveFloat = 1800
 
 
 class Target(Settings):
     model: str = DEFAULT_MODEL
     revision: str | None = None
-    engine: str = "transformers"
+    engine: str = LOCAL_ENGINE
     backend: str | None = None
     quant: str = "none"
     dtype: str | None = None
     device: str | None = None
+    tp: PositiveInt = 1
+    ep: PositiveInt = 1
+    speculative: str | None = None
     inject: str | None = None
     no_delegate: bool = False
+    trust_remote_code: bool = False
+    url: str | None = None
+    server_log: str | None = None
+    server: ServerSettings = ServerSettings()
 
     @field_validator("dtype")
     @classmethod
@@ -37,13 +56,17 @@ class Target(Settings):
 
     @property
     def is_local(self) -> bool:
-        return Path(self.model).is_dir()
+        return bool(self.model) and Path(self.model).exists()
 
     def portable(self) -> dict[str, Any]:
-        """The target as it is stored and reported: nothing in it depends on where files lie."""
-        fields = self.model_dump()
+        """The target as it is stored and reported: no secret, and nothing that depends on where files lie."""
+        fields = self.model_dump(exclude={"server", "server_log"})
         if self.is_local or Path(self.model).is_absolute():
             fields["model"] = Path(self.model).resolve().name
-        if self.backend and Path(self.backend).is_absolute():
-            fields["backend"] = Path(self.backend).name
+        for name in ("backend", "speculative"):
+            if fields[name] and Path(fields[name]).is_absolute():
+                fields[name] = Path(fields[name]).name
+        if self.url:
+            parts = urlsplit(self.url)
+            fields["url"] = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         return fields

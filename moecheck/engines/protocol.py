@@ -113,3 +113,6 @@ class Engine(Protocol):
 
     def ran(self) -> dict[str, Any]:
         """What has run so far, from evidence and not from the request."""
+
+    def close(self) -> None:
+        """End every process that the engine started. It is called on every way out, perhaps twice."""

@@ -88,7 +88,7 @@ def write_snapshot(snapshot: Snapshot, folder: Path) -> None:
 
 
 def _files(snapshot: Snapshot) -> dict[str, bytes]:
-    files: dict[str, bytes] = {}
+    files = dict(snapshot.attachments)
     for name, measurement in snapshot.measurements.items():
         measurement.header.protocol_hash = digest(measurement.header.protocol.model_dump())
         lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in measurement.records)

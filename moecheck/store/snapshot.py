@@ -30,7 +30,7 @@ class Interruption(BaseModel):
 
 
 class CheckHeader(BaseModel):
-    kind: Literal["audit", "replay", "golden", "task"]
+    kind: Literal["audit", "replay", "golden", "speculation", "task"]
     protocol: CheckProtocol = CheckProtocol()
     protocol_hash: str = ""
     gate: dict[str, Any] = {}  # the recipe's terms for judging, which may change without a new baseline
@@ -51,6 +51,8 @@ class Manifest(BaseModel):
     false_alarm_budget: float = 0.01
     allow_garbled: bool = False
     fail_on_skipped: bool = False
+    fail_on_unverified: bool = False
+    accepted: list[dict[str, Any]] = []  # each `accept` that made this baseline, oldest first
     checks: dict[str, CheckHeader] = {}
     files: dict[str, str] = {}  # name -> checksum
 
@@ -67,3 +69,4 @@ class Measurement:
 class Snapshot:
     manifest: Manifest
     measurements: dict[str, Measurement] = field(default_factory=dict)
+    attachments: dict[str, bytes] = field(default_factory=dict)  # reports and logs; never read back

@@ -120,6 +120,9 @@ class LocalEngine:
             "layers_unquantized": self._unquantized,
         }
 
+    def close(self) -> None:
+        self._lifetime.close()
+
     def audit(
         self, batches: Sequence[Sequence[ScoreRequest]], top_k: int, settings: AuditSettings
     ) -> Iterator[AuditReport]:
