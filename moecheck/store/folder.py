@@ -1,125 +1,86 @@
-"""Reading and writing a snapshot's folder."""
+"""A snapshot's folder: what may be written into it, and writing it."""
 
-import hashlib
 import json
-import re
-import shutil
-import uuid
+from fnmatch import fnmatch
 from pathlib import Path
 
-import numpy as np
-import safetensors.numpy
-from pydantic import ValidationError
+from moecheck.errors import UsageError
+from moecheck.store import replacing
+from moecheck.store.atomic import locked, writing
+from moecheck.store.encoding import encode
+from moecheck.store.reading import LFS_POINTER, is_snapshot, read_manifest, read_snapshot
+from moecheck.store.replacing import MANIFEST, NEXT
+from moecheck.store.snapshot import Snapshot
 
-from moecheck.errors import NoVerdict, UsageError
-from moecheck.store.snapshot import FORMAT_VERSION, Manifest, Measurement, Snapshot, digest
+__all__ = [
+    "MANIFEST",
+    "check_destination",
+    "is_snapshot",
+    "locked",
+    "read_manifest",
+    "read_snapshot",
+    "write_baseline",
+    "write_snapshot",
+]
 
-MANIFEST = "manifest.json"
-WAY_OUT = "Restore it from version control, or record it again."
-
-
-def is_snapshot(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file()
-
-
-def read_snapshot(folder: Path) -> Snapshot:
-    manifest = read_manifest(folder)
-    snapshot = Snapshot(manifest)
-    for name, header in manifest.checks.items():
-        lines = _read_checked(folder, f"{_stem(name)}.jsonl", manifest).splitlines()
-        measurement = Measurement(header, [json.loads(line) for line in lines])
-        if f"{_stem(name)}.safetensors" in manifest.files:
-            measurement.arrays = safetensors.numpy.load(_read_checked(folder, f"{_stem(name)}.safetensors", manifest))
-        snapshot.measurements[name] = measurement
-    return snapshot
-
-
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    if not path.is_file():
-        raise UsageError(f"{folder} is not a snapshot: it has no {MANIFEST}. Name the snapshot's own folder.")
-    try:
-        fields = json.loads(path.read_bytes())
-        version = fields["format_version"]
-        if version != FORMAT_VERSION:
-            raise UsageError(
-                f"{folder} has format version {version}; this moecheck reads {FORMAT_VERSION}. Upgrade it."
-            )
-        return Manifest.model_validate(fields)
-    except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
-        raise UsageError(f"{path} is damaged, or is not moecheck's. {WAY_OUT}") from error
+# What file managers, Git, NFS and a killed writer leave in a folder.
+BYSTANDERS = (".DS_Store", "._*", "Thumbs.db", "desktop.ini", ".git?*", ".nfs*", ".moecheck-*")
 
 
 def check_destination(folder: Path, replace_baseline: bool) -> None:
-    """Writing replaces the whole folder, so it must hold nothing but an earlier snapshot."""
+    """A snapshot goes only where there is nothing, or nothing but an earlier snapshot."""
     if not folder.exists():
         return
-    if not folder.is_dir() or (any(folder.iterdir()) and not is_snapshot(folder)):
+    if not folder.is_dir():
         raise UsageError(f"{folder} exists and is not a snapshot. Name a new or empty folder.")
-    if not is_snapshot(folder):
-        return
-    try:
-        manifest = read_manifest(folder)
-    except UsageError:
-        if replace_baseline and all(path.suffix in (".json", ".jsonl", ".safetensors") for path in folder.iterdir()):
-            return
-        raise
-    if strangers := sorted({path.name for path in folder.iterdir()} - {MANIFEST, *manifest.files}):
-        raise UsageError(f"{folder} holds {strangers[0]}, which is no part of the snapshot. Move it away first.")
-    if manifest.role == "baseline" and not replace_baseline:
-        raise UsageError(f"{folder} holds a baseline. Name another folder, or replace it with `record --force`.")
+    with locked(folder), writing(folder):
+        _settle(folder)
+        strangers = sorted(_names(folder) - _own_files(folder, folder / MANIFEST))
+        if strangers and (MANIFEST in strangers or not is_snapshot(folder)):
+            raise UsageError(f"{folder} exists and is not a snapshot. Name a new or empty folder.")
+        if strangers:
+            raise UsageError(f"{folder} holds {strangers[0]}, which is no part of the snapshot. Move it away first.")
+        if not replace_baseline and is_snapshot(folder) and read_manifest(folder).role == "baseline":
+            raise UsageError(f"{folder} holds a baseline. Name another folder, or replace it with `record --force`.")
+
+
+def write_baseline(snapshot: Snapshot, folder: Path, replace: bool) -> None:
+    """Checks and writes under one lock: of two who record at once, the second is told that there is a baseline."""
+    with locked(folder):
+        check_destination(folder, replace_baseline=replace)
+        write_snapshot(snapshot, folder)
 
 
 def write_snapshot(snapshot: Snapshot, folder: Path) -> None:
-    """Written beside the folder and then moved in, so that no one reads half a snapshot."""
-    folder = folder.resolve()
-    staging, retired = (folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.{end}") for end in ("new", "old"))
+    """At every moment the folder reads as the whole old snapshot or the whole new one."""
+    files = encode(snapshot)
+    with locked(folder), writing(folder):
+        _settle(folder)
+        replacing.commit(folder, files)
+        _settle(folder)
+
+
+def _settle(folder: Path) -> None:
+    outdated: set[str] = set()
+    if replacing.is_unsettled(folder):
+        outdated = _own_files(folder, folder / MANIFEST) - _own_files(folder, folder / NEXT / MANIFEST) - {MANIFEST}
+    replacing.settle(folder, outdated)
+
+
+def _own_files(folder: Path, manifest: Path) -> set[str]:
+    """The folder's files that belong to a manifest, even a damaged one. No others are ever removed."""
+    if not manifest.is_file():
+        return set()
+    present = {name for name in _names(folder) if not (folder / name).is_dir()}
+    content = manifest.read_bytes()
+    if content and b'"format_version"' not in content and not content.startswith(LFS_POINTER):
+        return set()
     try:
-        staging.mkdir(parents=True)
-        for name, content in _files(snapshot).items():
-            (staging / name).write_bytes(content)
-        if folder.exists():
-            folder.rename(retired)
-        staging.rename(folder)
-    except OSError as error:
-        shutil.rmtree(staging, ignore_errors=True)
-        raise NoVerdict(f"Cannot write {folder}: {error.strerror}. Free some space, or name another folder.") from error
-    shutil.rmtree(retired, ignore_errors=True)
+        return present & {MANIFEST, *json.loads(content)["files"]}
+    except (ValueError, KeyError, TypeError, RecursionError):
+        stems = {Path(name).stem for name in present if name.endswith(".jsonl")}
+        return present & {MANIFEST, *(stem + suffix for stem in stems for suffix in (".jsonl", ".safetensors"))}
 
 
-def _files(snapshot: Snapshot) -> dict[str, bytes]:
-    files = dict(snapshot.attachments)
-    for name, measurement in snapshot.measurements.items():
-        measurement.header.protocol_hash = digest(measurement.header.protocol.model_dump())
-        lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in measurement.records)
-        files[f"{_stem(name)}.jsonl"] = lines.encode(errors="backslashreplace")
-        if measurement.arrays:
-            arrays = {key: np.ascontiguousarray(array) for key, array in measurement.arrays.items()}
-            files[f"{_stem(name)}.safetensors"] = safetensors.numpy.save(arrays)
-        files |= measurement.attachments
-    manifest = snapshot.manifest.model_dump() | {
-        "checks": {name: measurement.header.model_dump() for name, measurement in snapshot.measurements.items()},
-        "files": {name: _checksum(name, content) for name, content in files.items()},
-    }
-    return files | {MANIFEST: (json.dumps(manifest, indent=1, default=str) + "\n").encode()}
-
-
-def _read_checked(folder: Path, name: str, manifest: Manifest) -> bytes:
-    try:
-        content = (folder / name).read_bytes()
-    except OSError as error:
-        raise UsageError(f"{folder / name} cannot be read ({error.strerror}). {WAY_OUT}") from error
-    if content.startswith(b"version https://git-lfs"):
-        raise UsageError(f"{folder / name} is a Git LFS pointer. Run `git lfs pull`.")
-    if _checksum(name, content) != manifest.files.get(name):
-        raise UsageError(f"{folder / name} is damaged: it was cut or edited after it was written. {WAY_OUT}")
-    return content
-
-
-def _checksum(name: str, content: bytes) -> str:
-    # A Git checkout may turn a text file's line ends into CRLF.
-    return hashlib.sha256(content.replace(b"\r\n", b"\n") if name.endswith(".jsonl") else content).hexdigest()
-
-
-def _stem(check: str) -> str:
-    return re.sub(r"[^\w-]", "_", check)
+def _names(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir() if not any(fnmatch(path.name, other) for other in BYSTANDERS)}

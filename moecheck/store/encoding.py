@@ -1,0 +1,50 @@
+"""A snapshot as the bytes of its files, with their checksums."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from moecheck.store.replacing import MANIFEST
+from moecheck.store.snapshot import Snapshot, digest
+
+
+def encode(snapshot: Snapshot) -> dict[str, bytes]:
+    files = dict(snapshot.attachments)
+    for name, measurement in snapshot.measurements.items():
+        measurement.header.protocol_hash = digest(measurement.header.protocol.model_dump())
+        lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in measurement.records)
+        files[f"{stem(name)}.jsonl"] = lines.encode(errors="backslashreplace")
+        if measurement.arrays:
+            arrays = {key: np.ascontiguousarray(array) for key, array in measurement.arrays.items()}
+            files[f"{stem(name)}.safetensors"] = safetensors.numpy.save(arrays)
+        files |= measurement.attachments
+    manifest = snapshot.manifest.model_dump() | {
+        "checks": {name: measurement.header.model_dump() for name, measurement in snapshot.measurements.items()},
+        "files": {name: checksum(name, content) for name, content in files.items()},
+    }
+    return files | {MANIFEST: encode_manifest(manifest)}
+
+
+def encode_manifest(fields: Mapping[str, Any]) -> bytes:
+    plain = json.loads(json.dumps(fields, default=str))  # as a reader will see it
+    return (json.dumps(plain | {"checksum": manifest_checksum(plain)}, indent=1) + "\n").encode()
+
+
+def manifest_checksum(fields: Mapping[str, Any]) -> str:
+    """Of the values and not the bytes, and of every key, known or not: layout and later fields do not break it."""
+    others = {key: value for key, value in fields.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(others, sort_keys=True).encode()).hexdigest()
+
+
+def checksum(name: str, content: bytes) -> str:
+    # A Git checkout may turn a text file's line ends into CRLF.
+    return hashlib.sha256(content.replace(b"\r\n", b"\n") if name.endswith(".jsonl") else content).hexdigest()
+
+
+def stem(check: str) -> str:
+    return re.sub(r"[^\w-]", "_", check)
