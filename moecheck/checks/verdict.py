@@ -54,9 +54,9 @@ class CheckResult:
 
     def as_json(self) -> dict[str, Any]:
         findings = [{key: value for key, value in asdict(f).items() if value not in (None, [])} for f in self.findings]
-        extras = {"notes": self.notes, "texts": [asdict(text) for text in self.texts]}
+        shown = {"tables": list(map(asdict, self.tables)), "texts": list(map(asdict, self.texts))}
         head = {"name": self.name, "status": self.status, "summary": self.summary}
-        return {**head, "metrics": self.metrics, "findings": findings, **extras}
+        return {**head, "metrics": self.metrics, "findings": findings, "notes": self.notes, **shown}
 
 
 @dataclass
@@ -67,6 +67,7 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     baseline: str | None = None
     snapshot: str | None = None
+    reference: str | None = None
 
     @property
     def outcome(self) -> Literal["pass", "fail", "error"]:
@@ -82,8 +83,10 @@ class Verdict:
     def as_json(self) -> dict[str, Any]:
         target = {"requested": self.requested, "ran": self.ran}
         checks = [check.as_json() for check in self.checks]
-        extras = {"notes": self.notes, "baseline": self.baseline, "snapshot": self.snapshot}
-        return _finite({"verdict": self.outcome, "target": target, "checks": checks, **extras})
+        extras = {"notes": self.notes, "baseline": self.baseline, "reference": self.reference}
+        return _finite(
+            {"verdict": self.outcome, "target": target, "checks": checks, **extras, "snapshot": self.snapshot}
+        )
 
 
 def ranges(numbers: Iterable[int]) -> str:

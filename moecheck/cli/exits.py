@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -32,6 +33,19 @@ def guarded(command: Callable[[], int], as_json: bool) -> int:
         return _give_up(INTERRUPTED, "Interrupted.", as_json)
     except Exception as error:
         return _give_up(125, report_bug(error), as_json)
+
+
+def interruptible(command: Callable[..., int]) -> Callable[..., int]:
+    """typer would turn an interrupt into a bare exit code, before `guarded` could say anything."""
+
+    @wraps(command)
+    def wrapper(**arguments: Any) -> int:
+        try:
+            return command(**arguments)
+        except KeyboardInterrupt as interrupt:
+            raise typer.Abort from interrupt
+
+    return wrapper
 
 
 @contextmanager
@@ -67,7 +81,8 @@ def conclude(verdict: "Verdict", as_json: bool) -> int:
 
 
 def print_json(document: dict[str, Any]) -> None:
-    print(json.dumps(document, indent=1, default=str))
+    # The same JSON, but a CI runner does not take a reply's ##[ for a command.
+    print(json.dumps(document, indent=1, default=str).replace("##", "#\\u0023"))
 
 
 def _flush_c_streams() -> None:
@@ -78,9 +93,9 @@ def _flush_c_streams() -> None:
 
 
 def _give_up(code: int, message: str, as_json: bool) -> int:
-    from moecheck.reports.text import inert
+    from moecheck.reports.text import for_log, inert_lines
 
-    print("moecheck:", "\n".join(map(inert, message.split("\n"))), file=sys.stderr)
+    print(for_log(f"moecheck: {inert_lines(message)}"), file=sys.stderr)
     if as_json:
         target: dict[str, Any] = {"requested": {}, "ran": {}}
         print_json({"verdict": "fail" if code == 1 else "error", "target": target, "checks": [], "error": message})

@@ -1,9 +1,8 @@
 """The verdict on a terminal, or in a CI log."""
 
 import sys
-from collections.abc import Mapping, Sequence
-from os.path import commonprefix
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -12,35 +11,38 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from moecheck.checks.verdict import CheckResult, SideBySide, Table, Verdict
-from moecheck.reports.text import plain
+from moecheck.reports.text import for_log, plain
+from moecheck.reports.wording import FINDINGS_SHOWN, PARTING_MARK, Excerpt, excerpts, facts, headline, prompt_end
 
 STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold yellow", "skipped": "dim"}
-HEADLINES = {"pass": "PASS", "fail": "FAIL", "error": "NO VERDICT"}
 LOG_WIDTH = 120
-FINDINGS_SHOWN, CHARACTERS_SHOWN = 8, 400
-PARTING_MARK = "»"
 
 
 def console() -> Console:
     return Console(width=None if sys.stdout.isatty() else LOG_WIDTH, highlight=False)
 
 
-def print_verdict(verdict: Verdict) -> None:
+@contextmanager
+def printing() -> Iterator[Console]:
+    """A console for output that holds a model's text."""
     out = console()
-    facts = {**_describe_target(verdict.ran), "baseline": verdict.baseline, "snapshot": verdict.snapshot}
-    for name, fact in facts.items():
-        if fact:
-            out.print(Text.assemble((f"{name:<9}", "dim"), plain(fact)), soft_wrap=True)
-    for check in verdict.checks:
+    with out.capture() as capture:
+        yield out
+    sys.stdout.write(for_log(capture.get()))
+
+
+def print_verdict(verdict: Verdict) -> None:
+    with printing() as out:
+        for name, fact in facts(verdict):
+            style = "yellow" if name == "unverified" else ""
+            out.print(Text.assemble((f"{name:<11}", style or "dim"), plain(fact, style)), soft_wrap=True)
+        for check in verdict.checks:
+            out.print()
+            _print_check(out, check)
         out.print()
-        _print_check(out, check)
-    out.print()
-    for note in verdict.notes:
-        out.print(plain(note, "yellow"), soft_wrap=True)
-    failing = [check.name for check in verdict.checks if check.status == verdict.outcome != "pass"]
-    out.print(
-        plain(HEADLINES[verdict.outcome] + (f": {', '.join(failing)}" if failing else ""), STYLES[verdict.outcome])
-    )
+        for note in verdict.notes:
+            out.print(plain(note, "yellow"), soft_wrap=True)
+        out.print(plain(headline(verdict), STYLES[verdict.outcome]), soft_wrap=True)
 
 
 def render_table(table: Table) -> RichTable:
@@ -50,17 +52,6 @@ def render_table(table: Table) -> RichTable:
     for row in table.rows:
         rendered.add_row(*(plain(cell) for cell in row))
     return rendered
-
-
-def _describe_target(ran: Mapping[str, Any]) -> dict[str, str]:
-    if not ran:
-        return {}
-    quant = f", {ran['quant']} weights ({ran['quantization']})" if ran.get("quantization") else ""
-    backend = (
-        f"{ran['backend']}: {ran['calls']} calls in {ran['layers_reached']} of {len(ran['moe_layers'])} MoE layers"
-    )
-    delegation = f", delegates to {', '.join(ran['delegates_to'])}" if ran.get("delegates_to") else ""
-    return {"model": f"{ran['model']}, {ran['dtype']}{quant}, on {ran['device']}", "backend": backend + delegation}
 
 
 def _print_check(out: Console, check: CheckResult) -> None:
@@ -86,26 +77,18 @@ def _side_by_side(texts: Sequence[SideBySide]) -> RichTable:
     for column in ("prompt", *(("baseline", "candidate") if against_baseline else ("reply", "other")[: 1 + is_paired])):
         table.add_column(column, ratio=1, overflow="fold")
     for text in texts:
-        head = Text("\n").join(filter(None, [plain(text.title, "bold"), plain(text.prompt[-CHARACTERS_SHOWN:])]))
-        if text.other is None:
-            table.add_row(head, _marked(text.text, None, ""))
-            continue
-        shared = len(commonprefix([text.other, text.text]))
-        cells = [_marked(text.other, shared, "green"), _marked(text.text, shared, "red")]
-        if not against_baseline:
-            cells = [Text.assemble((f"{label}: ", "dim"), cell) for label, cell in zip(text.labels, cells, strict=True)]
+        head = Text("\n").join(filter(None, [plain(text.title, "bold"), plain(prompt_end(text))]))
+        sides = excerpts(text)
+        cells = [_marked(side, style) for side, style in zip(sides, ("green", "red"), strict=False)]
+        if len(sides) > 1 and not against_baseline:
+            cells = [plain(f"{side.label}: ") + cell for side, cell in zip(sides, cells, strict=True)]
         table.add_row(head, *cells)
     return table
 
 
-def _marked(text: str, parts_at: int | None, style: str) -> Text:
-    if not text:
-        return Text("(empty)", "italic " + style)
-    if parts_at is None:
-        return plain(text[:CHARACTERS_SHOWN])
-    start = max(0, parts_at - CHARACTERS_SHOWN // 2)
-    head, tail = (
-        plain("..." * bool(start) + text[start:parts_at]),
-        plain(text[parts_at : start + CHARACTERS_SHOWN], style),
-    )
-    return Text.assemble(head, (PARTING_MARK, "bold reverse"), tail)
+def _marked(excerpt: Excerpt, style: str) -> Text:
+    if not (excerpt.shared or excerpt.parted):
+        return Text("(empty)", "italic")
+    if excerpt.parted is None:
+        return plain(excerpt.shared)
+    return Text.assemble(plain(excerpt.shared), (PARTING_MARK, "bold reverse"), plain(excerpt.parted, style))

@@ -1,16 +1,21 @@
-"""Model output and users' text stay text: nothing in them may steer a terminal."""
+"""Model output and users' text stay text: nothing in them may steer a terminal or a CI runner."""
 
-import unicodedata
+import re
 
 from rich.text import Text
 
-# Control characters, lone surrogates, and the format characters that reorder a line.
-UNSAFE_CATEGORIES = ("Cc", "Cs")
-BIDI_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+# Control characters, lone surrogates, line separators, those that reorder a line, and two that XML forbids.
+UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069\ufffe\uffff]")
+# GitHub's runner obeys a line that starts with ::, and it and Azure's obey ##[ or ##vso[ anywhere.
+RUNNER_COMMAND = re.compile(r"^[^\S\n]*(?=::)|##(?=\w*\[)", re.MULTILINE)
 
 
 def inert(text: str) -> str:
-    return "".join(ascii(char)[1:-1] if _is_unsafe(char) else char for char in text)
+    return UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def inert_lines(text: str) -> str:
+    return "\n".join(map(inert, text.split("\n")))
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -18,5 +23,6 @@ def plain(text: str, style: str = "") -> Text:
     return Text(inert(text), style)
 
 
-def _is_unsafe(char: str) -> bool:
-    return unicodedata.category(char) in UNSAFE_CATEGORIES or char in BIDI_CONTROLS
+def for_log(lines: str) -> str:
+    """For text that is laid out already, since wrapping can bring any word to the start of a line."""
+    return RUNNER_COMMAND.sub(r"\g<0>\\", lines)

@@ -6,14 +6,19 @@ import subprocess
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-LIBRARIES = ("moecheck", "torch", "transformers", "compressed-tensors", "lm-eval", "rouge-score")
+COMMIT_VARIABLE = "MOECHECK_COMMIT"  # for code under test that lies in another repository, or on another machine
+LIBRARIES = (
+    *("moecheck", "torch", "transformers", "tokenizers", "compressed-tensors", "lm-eval", "rouge-score", "numpy"),
+    *("triton", "kernels", "deep-gemm", "flashinfer-python", "sgl-kernel", "vllm", "sglang", "tensorrt-llm"),
+)
 
 
 def describe_environment() -> dict[str, Any]:
+    installed = {name: found for name in LIBRARIES if (found := _version(name))}
     return {
-        "libraries": {"python": platform.python_version(), **{name: _version(name) for name in LIBRARIES}},
+        "libraries": {"python": platform.python_version(), **installed},
         "hardware": {"system": platform.system(), "machine": platform.machine(), "cores": os.cpu_count()},
-        "git_commit": _commit(),
+        "git_commit": os.environ.get(COMMIT_VARIABLE) or _commit(),
     }
 
 

@@ -1,5 +1,6 @@
 """Where baselines and runs lie when the command line does not say."""
 
+import re
 import uuid
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -9,22 +10,47 @@ from typing import Any
 from moecheck.config.files import PACKAGE
 from moecheck.errors import UsageError
 from moecheck.store.folder import is_snapshot
+from moecheck.store.snapshot import digest
+
+BASELINES = Path("baselines")
+LONGEST_NAME = 120
+
+
+def safe_name(name: str) -> str:
+    """One step of a path, whatever a server or a config.json has said. Names that differ stay apart."""
+    safe = re.sub(r"[^\w .+-]|^[. ]|[. ]$", "_", name).encode()[:LONGEST_NAME].decode(errors="ignore")
+    return safe if safe and safe == name else f"{safe}-{digest(name)[:6]}"
+
+
+def baselines_of(recipe: str, model: str) -> Path:
+    return BASELINES / safe_name(model.replace("/", "--")) / safe_name(recipe)
 
 
 def baseline_folder(recipe: str, ran: Mapping[str, Any]) -> Path:
     """Backend, engine and device are left out: they are what may vary against a baseline."""
-    return Path("baselines", ran["model"].replace("/", "--"), recipe, f"{ran['dtype']}-{ran['quant']}")
+    extras = (f"{label}-{ran[key]}" for label, key in (("act", "activations"), ("kv", "kv_cache")) if ran.get(key))
+    return baselines_of(recipe, ran["model"]) / safe_name("-".join([f"{ran['dtype']}-{ran['quant']}", *extras]))
+
+
+def for_backend(baseline: Path, ran: Mapping[str, Any]) -> Path:
+    """The baseline that `accept --backend-only` makes."""
+    if baseline.name.endswith(_backend_suffix(ran)):
+        return baseline
+    return baseline.parent / f"{baseline.name}{_backend_suffix(ran)}"
+
+
+def look_for_baseline(recipe: str, ran: Mapping[str, Any]) -> Path | None:
+    local = baseline_folder(recipe, ran)
+    return next(filter(is_snapshot, (for_backend(local, ran), local, PACKAGE / local)), None)
 
 
 def find_baseline(recipe: str, ran: Mapping[str, Any]) -> Path:
-    local = baseline_folder(recipe, ran)
-    for folder in (local, PACKAGE / local):
-        if is_snapshot(folder):
-            return folder
+    if found := look_for_baseline(recipe, ran):
+        return found
     raise UsageError(
         f"No baseline for {ran['model']} in {ran['dtype']} with quantization {ran['quant']} and recipe '{recipe}': "
-        f"looked in {local} and in the package. Make one with `moecheck record` on a backend that you trust, "
-        "name one with --baseline, or pass --no-baseline."
+        f"looked in {baseline_folder(recipe, ran)} and in the package. Make one with `moecheck record` on a backend "
+        "that you trust, name one with --baseline, or pass --no-baseline."
     )
 
 
@@ -34,3 +60,7 @@ def new_run_folder() -> Path:
 
 def shown(folder: Path) -> str:
     return f"{folder.relative_to(PACKAGE)} (in the package)" if folder.is_relative_to(PACKAGE) else str(folder)
+
+
+def _backend_suffix(ran: Mapping[str, Any]) -> str:
+    return "@" + safe_name(f"{ran.get('engine')}-{Path(str(ran.get('backend'))).name}")

@@ -1,0 +1,95 @@
+"""What every report says in the same words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any
+
+from moecheck.checks.verdict import SideBySide, Verdict
+
+HEADLINES = {"pass": "PASS", "fail": "FAIL", "error": "NO VERDICT"}
+FINDINGS_SHOWN, CHARACTERS_SHOWN = 8, 400
+PARTING_MARK = "»"
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    label: str
+    shared: str
+    parted: str | None = None  # None: there is no other text to part from
+
+
+def headline(verdict: Verdict) -> str:
+    failing = [check.name for check in verdict.checks if check.status == verdict.outcome != "pass"]
+    listed = ", ".join(failing[:FINDINGS_SHOWN]) + ", ..." * (len(failing) > FINDINGS_SHOWN)
+    unverified = verdict.ran.get("unverified")
+    label = f" (unverified: {', '.join(unverified)})" if unverified else ""
+    return HEADLINES[verdict.outcome] + (f": {listed}" if failing else "") + label
+
+
+def facts(verdict: Verdict) -> list[tuple[str, str]]:
+    """What ran, and against what."""
+    ran = verdict.ran
+    found = [
+        ("model", _model(ran)),
+        ("engine", _engine(ran)),
+        ("backend", _backend(ran, verdict.requested) if ran else ""),
+        *(("evidence", line) for line in ran.get("evidence") or []),
+        ("unverified", f"no evidence of {', '.join(ran['unverified'])}" if ran.get("unverified") else ""),
+        ("baseline", verdict.baseline),
+        ("reference", verdict.reference),
+        ("snapshot", verdict.snapshot),
+    ]
+    return [(name, fact) for name, fact in found if fact]
+
+
+def excerpts(pair: SideBySide) -> list[Excerpt]:
+    """The texts, cut to the place where they part. The one under test comes last."""
+    if pair.other is None:
+        return [Excerpt("reply", _shortened(pair.text, CHARACTERS_SHOWN))]
+    length = len(commonprefix([pair.other, pair.text]))
+    start = max(0, length - CHARACTERS_SHOWN // 2)
+    shared = "..." * bool(start) + pair.text[start:length]
+    return [
+        Excerpt(label, shared, _shortened(text[length:], CHARACTERS_SHOWN - (length - start)))
+        for label, text in zip(pair.labels, (pair.other, pair.text), strict=True)
+    ]
+
+
+def prompt_end(pair: SideBySide) -> str:
+    return "..." * (len(pair.prompt) > CHARACTERS_SHOWN) + pair.prompt[-CHARACTERS_SHOWN:]
+
+
+def _shortened(text: str, length: int) -> str:
+    return text[:length] + "..." * (len(text) > length)
+
+
+def _model(ran: Mapping[str, Any]) -> str:
+    how = f" ({ran['quantization']})" if ran.get("quantization") else ""
+    parts = [
+        ran.get("model"),
+        ran.get("dtype"),
+        ran.get("quant") not in (None, "none") and f"{ran['quant']} weights{how}",
+        ran.get("activations") and f"{ran['activations']} activations",
+        ran.get("kv_cache") and f"{ran['kv_cache']} KV cache",
+        ran.get("device") and f"on {ran['device']}",
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def _engine(ran: Mapping[str, Any]) -> str:
+    parts = [
+        " ".join(str(ran[key]) for key in ("engine", "engine_version") if ran.get(key)),
+        *(f"{key} {ran[key]}" for key in ("tp", "ep") if ran.get(key) not in (None, 1)),
+        ran.get("speculative") and f"drafter {ran['speculative']}",
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def _backend(ran: Mapping[str, Any], requested: Mapping[str, Any]) -> str:
+    if not ran.get("backend"):
+        return "unknown" + (f"; {requested['backend']} was asked for" if requested.get("backend") else "")
+    words = ran["backend"]
+    if "calls" in ran:
+        words += f": {ran['calls']} calls in {ran['layers_reached']} of {len(ran['moe_layers'])} MoE layers"
+    return words + (f", delegates to {', '.join(ran['delegates_to'])}" if ran.get("delegates_to") else "")
