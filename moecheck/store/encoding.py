@@ -43,7 +43,7 @@ def manifest_checksum(fields: Mapping[str, Any]) -> str:
 
 def checksum(name: str, content: bytes) -> str:
     # A Git checkout may turn a text file's line ends into CRLF.
-    return hashlib.sha256(content.replace(b"\r\n", b"\n") if name.endswith(".jsonl") else content).hexdigest()
+    return hashlib.sha256(content if name.endswith(".safetensors") else content.replace(b"\r\n", b"\n")).hexdigest()
 
 
 def stem(check: str) -> str:

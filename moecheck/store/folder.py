@@ -4,11 +4,12 @@ import json
 from fnmatch import fnmatch
 from pathlib import Path
 
+from moecheck.config.files import LFS_POINTER
 from moecheck.errors import UsageError
 from moecheck.store import replacing
 from moecheck.store.atomic import locked, writing
 from moecheck.store.encoding import encode
-from moecheck.store.reading import LFS_POINTER, is_snapshot, read_manifest, read_snapshot
+from moecheck.store.reading import is_snapshot, read_attachment, read_manifest, read_snapshot
 from moecheck.store.replacing import MANIFEST, NEXT
 from moecheck.store.snapshot import Snapshot
 
@@ -17,6 +18,7 @@ __all__ = [
     "check_destination",
     "is_snapshot",
     "locked",
+    "read_attachment",
     "read_manifest",
     "read_snapshot",
     "write_baseline",
@@ -73,7 +75,7 @@ def _own_files(folder: Path, manifest: Path) -> set[str]:
         return set()
     present = {name for name in _names(folder) if not (folder / name).is_dir()}
     content = manifest.read_bytes()
-    if content and b'"format_version"' not in content and not content.startswith(LFS_POINTER):
+    if content and b'"format_version"' not in content and not content.startswith(LFS_POINTER.encode()):
         return set()
     try:
         return present & {MANIFEST, *json.loads(content)["files"]}

@@ -1,18 +1,27 @@
 """Opening a snapshot. It may be a stranger's, read-only, or being replaced: nothing here writes or takes a lock."""
 
 import json
+import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import safetensors.numpy
+from pydantic import ValidationError
 
+from moecheck.config.files import LFS_POINTER
 from moecheck.errors import UsageError
+from moecheck.store import shapes
 from moecheck.store.encoding import checksum, manifest_checksum, stem
 from moecheck.store.replacing import MANIFEST, places_of
 from moecheck.store.snapshot import FORMAT_VERSION, Manifest, Measurement, Snapshot
 
-LFS_POINTER = b"version https://git-lfs"
+T = TypeVar("T")
+
+LARGEST_FILE = 2 * 1024**3
+MISFITS = (ValueError, KeyError, TypeError, RecursionError, safetensors.SafetensorError)
 WAY_OUT = "Restore it from version control, or record it again."
 
 
@@ -21,14 +30,19 @@ def is_snapshot(folder: Path) -> bool:
 
 
 def read_snapshot(folder: Path) -> Snapshot:
-    while True:
-        edition = _edition(folder)
-        try:
-            manifest = read_manifest(folder)
-            return Snapshot(manifest, {name: _read_measurement(folder, name, manifest) for name in manifest.checks})
-        except UsageError:
-            if _edition(folder) == edition:  # or else a writer came between two files
-                raise
+    def read(manifest: Manifest) -> Snapshot:
+        return Snapshot(manifest, {name: _read_measurement(folder, name, manifest) for name in manifest.checks})
+
+    return _of_one_edition(folder, read)
+
+
+def read_attachment(folder: Path, name: str) -> bytes:
+    def read(manifest: Manifest) -> bytes:
+        if name not in manifest.files:
+            raise UsageError(f"{folder} has no {name}. Name a folder that `moecheck run` wrote.")
+        return _read_checked(folder, name, manifest)
+
+    return _of_one_edition(folder, read)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -44,9 +58,21 @@ def read_manifest(folder: Path) -> Manifest:
             )
         if version != FORMAT_VERSION or fields.get("checksum") != manifest_checksum(fields):
             raise _damaged(folder / MANIFEST)
-        return Manifest.model_validate(fields)
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UsageError(f"{folder / MANIFEST} is damaged (cut or edited), or is not moecheck's. {WAY_OUT}") from error
+        manifest = Manifest.model_validate(fields)
+        shapes.check_manifest(manifest)
+    except MISFITS as error:
+        raise UsageError(f"{folder / MANIFEST} is damaged, or is not moecheck's: {_cause(error)}. {WAY_OUT}") from error
+    return manifest
+
+
+def _of_one_edition(folder: Path, read: Callable[[Manifest], T]) -> T:
+    while True:
+        edition = _edition(folder)
+        try:
+            return read(read_manifest(folder))
+        except UsageError:
+            if _edition(folder) == edition:  # or else a writer came between two files
+                raise
 
 
 def _read_measurement(folder: Path, check: str, manifest: Manifest) -> Measurement:
@@ -56,8 +82,9 @@ def _read_measurement(folder: Path, check: str, manifest: Manifest) -> Measureme
         measurement.records = [json.loads(line) for line in _read_checked(folder, records, manifest).splitlines()]
         if arrays in manifest.files:
             measurement.arrays = safetensors.numpy.load(_read_checked(folder, arrays, manifest))
-    except (ValueError, KeyError, RecursionError, safetensors.SafetensorError) as error:
-        raise UsageError(f"{folder} is damaged: the files of '{check}' are not moecheck's. {WAY_OUT}") from error
+        shapes.check_measurement(measurement)
+    except MISFITS as error:
+        raise UsageError(f"'{check}' in {folder} is damaged: {_cause(error)}. {WAY_OUT}") from error
     return measurement
 
 
@@ -77,16 +104,18 @@ def _read(folder: Path, name: str) -> bytes:
             content = _read_plain_file(settled)
     except OSError as error:
         raise UsageError(f"{settled} cannot be read ({error.strerror}). {WAY_OUT}") from error
-    if content.startswith(LFS_POINTER):
+    if content.startswith(LFS_POINTER.encode()):
         raise UsageError(f"{settled} is a Git LFS pointer. Run `git lfs pull`.")
     return content
 
 
 def _read_plain_file(path: Path) -> bytes:
     """Links are followed, as Bazel and the Hugging Face cache make them, but never to a pipe or a device."""
-    if not stat.S_ISREG(path.stat().st_mode):
-        raise UsageError(f"{path} is not a plain file. {WAY_OUT}")
-    return path.read_bytes()
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_FILE:
+        raise UsageError(f"{path} is not a plain file within the limit of {LARGEST_FILE >> 30} GiB. {WAY_OUT}")
+    with path.open("rb") as file:
+        return file.read(os.fstat(file.fileno()).st_size)  # /proc has plain files that never end
 
 
 def _edition(folder: Path) -> tuple[int, int] | None:
@@ -96,6 +125,14 @@ def _edition(folder: Path) -> tuple[int, int] | None:
             status = path.stat()
             return status.st_ino, status.st_mtime_ns
     return None
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        return f"'{'.'.join(map(str, error.errors()[0]['loc']))}' is missing or wrong"
+    if isinstance(error, json.JSONDecodeError):
+        return "it was cut or edited, and is no longer JSON"
+    return f"it lacks {error}" if isinstance(error, KeyError) else str(error)
 
 
 def _damaged(path: Path) -> UsageError:
