@@ -1,12 +1,12 @@
 """The files that `moecheck garble` reads."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from moecheck.checks.tasks.samples import is_sample, prompt_and_reply
-from moecheck.config.files import parse_records, read_text
+from moecheck.config.files import read_text
+from moecheck.config.rows import READERS, Row, read_rows, require_unique_ids
+from moecheck.config.rows.from_json import parse_json
 from moecheck.errors import UsageError
 
 
@@ -18,30 +18,40 @@ class Text:
 
 
 def read_texts(path: Path) -> list[Text]:
-    content = read_text(path)
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not _starts_with_record(content):
-        return [Text(path.name, content)]
-    records = parse_records(content, path)
-    texts = [_as_text(record, number, path) for number, record in enumerate(records, start=1)]
-    # lm-eval writes each reply once for every filter.
-    return list(dict.fromkeys(texts)) if is_sample(records[0]) else texts
+    if path.suffix.lower() in READERS:
+        return _as_texts(list(read_rows(path)))
+    content = read_text(path)  # once, since it may be a pipe
+    if not content:
+        raise UsageError(f"{path} is empty, so there is no text to judge. Check the step that wrote it.")
+    if _starts_with_row(content, path):
+        return _as_texts(list(parse_json(content, path)))
+    return [Text(path.name, content)]
 
 
-def _starts_with_record(content: str) -> bool:
+def _starts_with_row(content: str, path: Path) -> bool:
     try:
-        first = json.loads(content.lstrip().partition("\n")[0])
-    except (ValueError, RecursionError):
+        first = next(parse_json(content, path), None)
+    except UsageError:
         return False
-    return isinstance(first, dict) and ("text" in first or is_sample(first))
+    return first is not None and (first.column("text") is not None or is_sample(first.fields))
 
 
-def _as_text(record: dict[str, Any], number: int, path: Path) -> Text:
-    if is_sample(record):
-        prompt, reply = prompt_and_reply(record)
-        if reply is None:
-            raise UsageError(f"{path} holds log-likelihoods, not replies. Give the samples of a generative task.")
-        return Text(str(record["doc_id"]), reply, prompt)
-    text, prompt = record.get("text"), record.get("prompt") or ""
-    if not isinstance(text, str) or not isinstance(prompt, str):
-        raise UsageError(f'{path}, item {number}: "text" is needed, and it and "prompt" must be strings.')
-    return Text(str(record.get("id", number)), text, prompt)
+def _as_texts(rows: list[Row]) -> list[Text]:
+    if is_sample(rows[0].fields):
+        return list(dict.fromkeys(map(_reply, rows)))  # lm-eval writes each reply once for every filter
+    require_unique_ids(rows)
+    return [_text(row, number) for number, row in enumerate(rows, start=1)]
+
+
+def _reply(row: Row) -> Text:
+    prompt, reply = prompt_and_reply(row.fields) if is_sample(row.fields) else ("", None)
+    if reply is None:
+        raise row.error("holds no reply. Give the samples of a generative task, not of log-likelihoods.")
+    return Text(str(row.fields["doc_id"]), reply, prompt)
+
+
+def _text(row: Row, number: int) -> Text:
+    id = row.get("id")
+    return Text(
+        str(number if id in (None, "") else id), row.text("text"), row.text("prompt") if row.get("prompt") else ""
+    )

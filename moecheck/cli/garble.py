@@ -6,7 +6,7 @@ import typer
 from moecheck.cli import options as o
 from moecheck.cli.exits import print_json
 
-File = Annotated[Path, typer.Argument(help='JSON Lines with "text" (and "id", "prompt"), lm-eval samples, or text.')]
+File = Annotated[Path, typer.Argument(help='Rows with "text" (and "id", "prompt"), lm-eval samples, or plain text.')]
 
 
 def garble(file: File, as_json: o.Json = False) -> int:

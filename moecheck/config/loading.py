@@ -1,15 +1,21 @@
-"""From a recipe's name or file, and the command line's flags, to one Recipe."""
+"""From a recipe's name, file or fields, and the command line's flags, to one Recipe."""
 
-from collections.abc import Mapping, Sequence
+import os.path
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
-from moecheck.config.files import PACKAGE, read_text
-from moecheck.config.recipe import BUILTIN_DATA, Recipe
+from moecheck.config.files import PACKAGE
+from moecheck.config.paths import path_from, with_paths_from
+from moecheck.config.problems import Locate, refusal
+from moecheck.config.prompts import read_prompts
+from moecheck.config.recipe import Recipe
+from moecheck.config.schema import free_form_keys
 from moecheck.config.target import DEFAULT_MODEL, SERVED_MODEL, Target
+from moecheck.config.yaml_document import YamlDocument
 from moecheck.errors import UsageError, unknown_name
 
 BUILTIN_RECIPES = {path.stem: path for path in (PACKAGE / "recipes").glob("*.yaml")}
@@ -17,18 +23,19 @@ BUILTIN_RECIPES = {path.stem: path for path in (PACKAGE / "recipes").glob("*.yam
 
 def load_recipe(source: str | None) -> Recipe:
     path = _find(source or "quick")
-    try:
-        fields = yaml.safe_load(read_text(path))
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: {error}") from error
-    if not isinstance(fields, dict):
+    document = YamlDocument(path, free_form_keys())
+    if not isinstance(document.value, dict):
         raise UsageError(f"{path} should hold a recipe: keys such as 'target', 'checks' and 'tasks'.")
-    try:
-        recipe = Recipe.model_validate({"name": path.stem, **fields})
-    except ValidationError as error:
-        problems = "; ".join(_explain(problem) for problem in error.errors())
-        raise UsageError(f"{path}: {problems}") from error
-    return _with_data_beside(recipe, path.parent)
+    name = re.sub(r"^\W|[^\w .+-]", "_", path.stem)
+    sections = {key: value for key, value in document.value.items() if not _is_empty_section(key, value)}
+    return _build(
+        {"name": name, **sections}, path.parent, lambda place: f"{path}, line {document.line_of(place)}", path
+    )
+
+
+def parse_recipe(fields: Mapping[str, Any]) -> Recipe:
+    """From what a recipe's file would hold. Paths start from the working folder."""
+    return _build(fields, Path(), lambda _: "The recipe", "The recipe")
 
 
 def with_target(recipe: Recipe, flags: Mapping[str, Any]) -> Recipe:
@@ -38,13 +45,16 @@ def with_target(recipe: Recipe, flags: Mapping[str, Any]) -> Recipe:
         fields.setdefault("model", SERVED_MODEL)
     # The shipped baselines are in fp32, and the bare command must find them on a GPU too.
     defaults = {} if "model" in fields else {"model": DEFAULT_MODEL, "dtype": "float32"}
-    return recipe.model_copy(update={"target": Target.model_validate(defaults | fields)})
+    try:
+        return recipe.model_copy(update={"target": Target.model_validate(defaults | fields)})
+    except ValidationError as error:
+        raise refusal(error, lambda _: "The target", ("target",)) from error
 
 
 def with_checks(recipe: Recipe, only: str | None) -> Recipe:
     if only is None:
         return recipe
-    names = [name.strip() for name in only.split(",") if name.strip()]
+    names = [_as_listed(name.strip(), [*recipe.checks, *recipe.tasks]) for name in only.split(",") if name.strip()]
     if not names:
         raise UsageError("--only names no check. Write it like --only audit,replay.")
     return recipe.model_copy(update={"checks": names})
@@ -52,6 +62,8 @@ def with_checks(recipe: Recipe, only: str | None) -> Recipe:
 
 def with_task_flags(recipe: Recipe, task_names: Sequence[str], limit: int | None, data: Sequence[str]) -> Recipe:
     paths = dict(_split_data_flag(flag, task_names) for flag in data)
+    if len(paths) < len(data):
+        raise UsageError("--data names one task twice. Give each task one file or folder.")
     tasks = {}
     for name in task_names:
         flags = {"limit": limit, "data": paths.get(name)}
@@ -60,44 +72,43 @@ def with_task_flags(recipe: Recipe, task_names: Sequence[str], limit: int | None
 
 
 def _find(source: str) -> Path:
-    if Path(source).is_file():
+    if os.path.exists(source) and not Path(source).is_dir():  # noqa: PTH110 (Path's raises on long names)
         return Path(source)
     if source in BUILTIN_RECIPES:
         return BUILTIN_RECIPES[source]
+    if Path(source).suffix:
+        raise UsageError(f"The recipe {source} does not exist. Check the path, or write one with `moecheck init`.")
     raise UsageError(f"{unknown_name('recipe', source, BUILTIN_RECIPES)} Or give the path of a YAML file.")
 
 
-def _explain(problem: Any) -> str:
-    place = ".".join(str(part) for part in problem["loc"])
-    if problem["type"] != "extra_forbidden":
-        return f"{place}: {problem['msg']}"
-    schema = Recipe.model_json_schema()
-    for part in problem["loc"][:-1]:
-        schema = _nested_schema(schema, part)
-    return f"{place}: {unknown_name('key', str(problem['loc'][-1]), schema['properties'])}"
+def _is_empty_section(key: str, value: Any) -> bool:
+    """As `golden:` is when all below it is commented out."""
+    return value is None and key in Recipe.model_fields and key != "checks"
 
 
-def _nested_schema(schema: dict[str, Any], part: str | int) -> dict[str, Any]:
-    nested = schema.get("properties", {}).get(part) or schema.get("items") or schema["additionalProperties"]
-    reference = nested.get("anyOf", [nested])[0].get("$ref")
-    return Recipe.model_json_schema()["$defs"][reference.rpartition("/")[2]] if reference else nested
+def _build(fields: Mapping[str, Any], folder: Path, locate: Locate, origin: Path | str) -> Recipe:
+    try:
+        recipe = Recipe.model_validate(with_paths_from(folder, fields))
+    except ValidationError as error:
+        raise refusal(error, locate) from error
+    except UsageError as error:
+        raise UsageError(f"{origin}: {error}") from error
+    golden = recipe.golden
+    if not golden.prompt_file:
+        return recipe
+    prompts = [*golden.prompts, *read_prompts(path_from(folder, golden.prompt_file))]
+    return recipe.model_copy(update={"golden": golden.model_copy(update={"prompts": prompts, "prompt_file": None})})
 
 
-def _with_data_beside(recipe: Recipe, folder: Path) -> Recipe:
-    """A recipe's data paths start from the recipe, so that it works from any folder."""
-    tasks = {
-        name: task
-        if task.data in (None, BUILTIN_DATA)
-        else task.model_copy(update={"data": str(folder / str(task.data))})
-        for name, task in recipe.tasks.items()
-    }
-    return recipe.model_copy(update={"tasks": tasks})
+def _as_listed(name: str, listed: Iterable[str]) -> str:
+    """A recipe's task file goes by its whole path, which a flag need not repeat."""
+    return next((other for other in listed if other.endswith(os.sep + os.path.normpath(name))), name)
 
 
 def _split_data_flag(flag: str, task_names: Sequence[str]) -> tuple[str, str]:
     name, _, path = flag.partition("=")
     if not path:
         raise UsageError(f"--data takes TASK=PATH, such as gsm8k=data/gsm8k, not '{flag}'.")
-    if name not in task_names:
+    if _as_listed(name, task_names) not in task_names:
         raise UsageError(f"--data names '{name}', which is not among the tasks: {', '.join(task_names) or 'none'}.")
-    return name, path
+    return _as_listed(name, task_names), str(path_from(Path(), path)) if path.startswith("~") else path

@@ -1,13 +1,12 @@
 """lm-eval's samples_*.jsonl files, read as snapshots of one task."""
 
+import math
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from moecheck.checks.garble import detect
-from moecheck.config.files import read_records
-from moecheck.errors import UsageError
+from moecheck.config.rows import read_rows
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Manifest, Measurement, Snapshot, digest
 
 # A samples file does not say how a metric is aggregated. These are logged as numbers, but are no item's score.
@@ -34,19 +33,20 @@ def task_name(path: Path) -> str:
 def read_samples(path: Path, name: str) -> Snapshot:
     records: dict[str, dict[str, Any]] = {}
     items: dict[str, str] = {}
-    for number, sample in enumerate(read_records(path), start=1):
+    for row in read_rows(path):
+        sample = row.fields
         scores = _scores(sample) if is_sample(sample) else {}
         if not scores:
-            raise UsageError(
-                f"{path}, item {number}, is not a scored lm-eval sample. Make the file with --log_samples."
-            )
+            raise row.error("is not a scored lm-eval sample. Make the file with --log_samples.")
+        if not all(map(math.isfinite, scores.values())):
+            raise row.error("has a score that is NaN or infinite, which cannot be compared. Run that task again.")
         id = str(sample["doc_id"])
         prompt, reply = prompt_and_reply(sample)
         if id not in records:
             records[id] = {"id": id, "scores": {}} | ({} if reply is None else _describe(reply, prompt))
             items[id] = digest([prompt, sample.get("target")])
         if scores.keys() & records[id]["scores"].keys():
-            raise UsageError(f"{path} has document {id} twice. Give the samples of one task and one run.")
+            raise row.error(f"has document {id} a second time. Give the samples of one task and one run.")
         records[id]["scores"] |= scores
     metric = next(iter(next(iter(records.values()))["scores"]))
     gate = {"metric": metric, "higher_is_better": True, "allowed_drop": 0.0, "expect": None}
@@ -61,7 +61,8 @@ def _describe(reply: str, prompt: str) -> dict[str, Any]:
 
 
 def _scores(sample: dict[str, Any]) -> dict[str, float]:
-    metrics: Iterable[str] = sample.get("metrics") or ("exact_match", "acc", "acc_norm")
+    listed = sample.get("metrics")
+    metrics = map(str, listed) if listed and isinstance(listed, list) else ("exact_match", "acc", "acc_norm")
     numeric = (m for m in metrics if isinstance(sample.get(m), int | float) and m not in NOT_SCORES)
     return {f"{metric},{sample.get('filter', 'none')}": float(sample[metric]) for metric in numeric}
 

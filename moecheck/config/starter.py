@@ -1,0 +1,30 @@
+"""The commented recipe that `moecheck init` writes."""
+
+import os.path
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from moecheck.config.files import PACKAGE, read_text
+from moecheck.config.paths import split_path
+from moecheck.config.target import Target
+
+SCHEMA_FILE = "moecheck.schema.json"
+
+
+def starter_recipe(target: Target, folder: Path) -> str:
+    fields = {key: _from(folder, key, value) for key, value in target.model_dump(exclude_unset=True).items() if value}
+    if "@" in fields.get("url", ""):  # a recipe gets committed, and a password must not
+        fields["url"] = target.portable()["url"]
+    section = yaml.safe_dump({"target": fields}, sort_keys=False, allow_unicode=True)
+    comments = read_text(PACKAGE / "config/templates/recipe.yaml")
+    return f"# yaml-language-server: $schema={SCHEMA_FILE}\n{section}\n{comments}"
+
+
+def _from(folder: Path, key: str, value: Any) -> Any:
+    """A flag's relative path starts from the working folder, and a recipe's from the recipe."""
+    path, rest = split_path(key, value) if isinstance(value, str) else ("", "")
+    if path and not Path(path).is_absolute() and Path(path).exists():
+        return Path(os.path.relpath(path, folder.resolve())).as_posix() + rest
+    return value
