@@ -21,6 +21,7 @@ lint: $(INSTALLED)
 # DATA is a folder with gsm8k/{train,test}.jsonl and scitldr/test.jsonl; see docs/benchmarks.md.
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/against_lm_eval.py --data $(DATA) $(ARGS)
+	$(BIN)/python benchmarks/against_generate_batch.py
 	$(BIN)/python benchmarks/audit_cost.py
 	$(BIN)/python benchmarks/scaling.py
 
