@@ -13,6 +13,7 @@ from moecheck.checks.judging import judge
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import Target
 from moecheck.engines import open_engine
+from moecheck.planning import plan_checks
 
 
 def sample_memory(samples: list[int]) -> None:
@@ -30,7 +31,7 @@ def main() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command line does
     recipe = Recipe(target=Target(device="cpu"), checks=["audit"])
     engine = open_engine(recipe.target)
-    plans = runner.plan_checks(recipe, engine)
+    plans = plan_checks(recipe, engine)
     assert engine.model
     samples = [psutil.Process().memory_info().rss]
     threading.Thread(target=sample_memory, args=[samples], daemon=True).start()

@@ -23,6 +23,7 @@ from moecheck.engines.local.engine import LocalEngine
 from moecheck.engines.local.source import ModelSource
 from moecheck.engines.protocol import GenerateRequest, Generation, Logprobs, ScoreRequest
 from moecheck.errors import NoVerdict
+from moecheck.planning import plan_checks
 
 SHAPE = {
     "vocab_size": 151936,
@@ -100,7 +101,9 @@ def time_verdict(engine: LocalEngine, target: Target) -> None:
     recipe = Recipe(target=target, allow_garbled=True)
 
     def work() -> Verdict:
-        snapshot = runner.measure(recipe, engine, runner.plan_checks(recipe, engine), None, keep_going=True)
+        plans = plan_checks(recipe, engine)
+        snapshot = runner.start_snapshot(recipe, engine, plans)
+        runner.Runner(engine, snapshot, keep_going=True).measure(plans)
         return judge(snapshot, snapshot)
 
     seconds, verdict = timed(work)

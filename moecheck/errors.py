@@ -10,8 +10,20 @@ class UsageError(Exception):
     """The call or an input is wrong. Exit 2."""
 
 
+class Unsupported(UsageError):
+    """The engine cannot do this check. It is skipped, unless it was asked for by name."""
+
+
 class NoVerdict(Exception):
     """The machine could not produce the evidence. Exit 125."""
+
+
+class NonFiniteReply(NoVerdict):
+    """A server could not write its reply, since it held NaN. In a check that is a failure."""
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, as an exception, so that it cleans up as Ctrl-C does."""
 
 
 class KernelError(Exception):
@@ -25,8 +37,9 @@ class KernelError(Exception):
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
     names = sorted(known)
-    close = get_close_matches(name, names, n=1)
-    hint = f" Did you mean '{close[0]}'?" if close else ""
+    by_case = {known.casefold(): known for known in names}
+    close = get_close_matches(name.casefold(), by_case, n=1)
+    hint = f" Did you mean '{by_case[close[0]]}'?" if close else ""
     listing = f" Choose from: {', '.join(names)}." if len(names) <= 50 else ""
     return UsageError(f"Unknown {kind} '{name}'.{hint}{listing}")
 

@@ -8,6 +8,9 @@ from pathlib import Path
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 if not os.environ.get("MOECHECK_TEST_CUDA"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Or the failures that tests provoke would become annotations.
+os.environ.pop("GITHUB_ACTIONS", None)
+os.environ.pop("GITHUB_STEP_SUMMARY", None)
 
 import pytest
 import yaml

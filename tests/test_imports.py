@@ -11,6 +11,7 @@ LEVELS = [
     {"config"},
     {"engines", "store"},
     {"checks"},
+    {"planning", "resuming", "diffing"},
     {"runner"},
     {"selftest"},
     {"reports"},
@@ -42,7 +43,7 @@ def test_imports_point_one_way():
     ("prefix", "allowed"),
     [
         ("torch", ("engines/local/",)),
-        ("transformers", ("engines/local/",)),
+        ("transformers", ("engines/local/", "engines/chat.py")),
         ("moecheck.engines.local.faults", ("engines/local/faults/", "engines/local/engine.py")),
     ],
 )

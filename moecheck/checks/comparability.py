@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from moecheck.checks.limits import is_too_noisy
+from moecheck.checks.precision import arithmetic, is_finer, precision
 from moecheck.errors import UsageError
 from moecheck.store.snapshot import CheckHeader, Snapshot
 
@@ -15,28 +17,46 @@ WAY_OUT = "Undo the change, record a new baseline, or leave the check out with -
 def require_comparable(baseline: Snapshot, ran: Mapping[str, Any], headers: Mapping[str, CheckHeader]) -> None:
     _require_same_model(baseline.manifest.ran, ran)
     for name, header in headers.items():
-        if header.kind == "audit" or header.interruption:
-            continue
         earlier = baseline.measurements.get(name)
-        if earlier is None or not earlier.header.complete:
+        # A baseline that did not draft can still judge one that does.
+        stands_alone = header.kind == "audit" or header.repeats or (header.kind == "speculation" and not earlier)
+        if stands_alone or header.interruption:
+            continue
+        if earlier is None or not earlier.header.complete or earlier.header.interruption:
             raise UsageError(f"The baseline has no finished '{name}'. Record it again with that check, or use --only.")
         if any(np.isnan(array).any() for array in earlier.arrays.values()):
             raise UsageError(f"The baseline's '{name}' holds NaN, so it can judge nothing. Use a healthy run.")
+        if is_too_noisy(earlier.header.noise, arithmetic(baseline.manifest.ran)):
+            raise UsageError(f"The baseline's '{name}' has so much noise that anything would pass. Record it again.")
         if changes := _changes(earlier.header, header):
             raise UsageError(f"'{name}' cannot be compared with the baseline: {'; '.join(changes)}. {WAY_OUT}")
 
 
-def precision(ran: Mapping[str, Any]) -> str:
-    return f"{ran.get('dtype')}" + ("" if ran.get("quant") in (None, "none") else f" with {ran['quant']}")
+def require_reference(
+    reference: Snapshot, baseline: Snapshot | None, ran: Mapping[str, Any], headers: Mapping[str, CheckHeader]
+) -> None:
+    if baseline is None:
+        raise UsageError("--reference measures a run against its baseline, and there is none. Name one.")
+    theirs = reference.manifest.ran
+    if not (is_finer(theirs, baseline.manifest.ran) and is_finer(theirs, ran)):
+        raise UsageError(
+            f"The reference ({precision(theirs)}) must be of higher precision than the baseline "
+            f"({precision(baseline.manifest.ran)}) and this run ({precision(ran)})."
+        )
+    logprob_checks = {name: header for name, header in headers.items() if header.kind in ("replay", "golden")}
+    try:
+        require_comparable(reference, ran, logprob_checks)
+    except UsageError as error:
+        raise UsageError(str(error).replace("baseline", "reference")) from error
 
 
-def differences_to_note(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
+def differences_to_note(theirs: Mapping[str, Any], ours: Mapping[str, Any], has_reference: bool) -> list[str]:
     notes = [
         f"The baseline's {key} is {theirs[key]}, and this run's {ours[key]}."
         for key in ("model", "revision")
         if theirs.get(key) and ours.get(key) and theirs[key] != ours[key]
     ]
-    if precision(theirs) != precision(ours):
+    if precision(theirs) != precision(ours) and not has_reference:
         notes.append(
             f"Across precisions ({precision(ours)} against {precision(theirs)}) some loss is expected: "
             "tasks are held to the recipe's allowed drop, and replay only to its budget."
@@ -58,6 +78,8 @@ def _require_same_model(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> N
 def _changes(theirs: CheckHeader, ours: CheckHeader) -> list[str]:
     before, after = theirs.protocol, ours.protocol
     keys = [key for key in before.settings | after.settings if before.settings.get(key) != after.settings.get(key)]
+    if None in (before.settings.get("tokenizer"), after.settings.get("tokenizer")):  # the items' hashes still tell
+        keys = [key for key in keys if key != "tokenizer"]
     if keys:
         return [f"{key} was {before.settings.get(key)} and is now {after.settings.get(key)}" for key in keys]
     common = [id for id in after.items if id in before.items]

@@ -29,10 +29,10 @@ class Departures:
 
 
 def departures(reference: LayerTrace, candidate: LayerTrace) -> Departures:
-    change = _relative_change(reference.sketch, candidate.sketch)
+    change = relative_change(reference.sketch, candidate.sketch)
     same_shape = reference.routing.shape == candidate.routing.shape
     rerouted = (reference.routing != candidate.routing).any(axis=2) if same_shape else np.ones_like(change)
-    reweighted = _relative_change(reference.routing_weights, candidate.routing_weights)
+    reweighted = relative_change(reference.routing_weights, candidate.routing_weights)
     return Departures(np.median(change, axis=0), change.mean(axis=0), rerouted.mean(axis=0), reweighted.mean(axis=0))
 
 
@@ -61,7 +61,7 @@ def first_departure(found: Departures, noise: Noise, dtype: str, layers: Sequenc
     return Finding(f"{size}. Its routing is unchanged: look at its experts.", "layer output changed", [layers[first]])
 
 
-def _relative_change(reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
+def relative_change(reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
     """[T, L, few] twice -> [T, L]. So few numbers can be near zero by chance, hence the layer's typical size."""
     reference, candidate = reference.astype(np.float32), candidate.astype(np.float32)
     sizes = np.linalg.norm(reference, axis=2)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from moecheck.engines.protocol import Logprobs
+from moecheck.engines.protocol import NO_TOKEN, Logprobs
 
 # Below this, the mass outside a float32 top-k list is rounding error.
 LEAST_REST = 1e-6
@@ -18,8 +18,8 @@ def kl_by_token(reference: Logprobs, candidate: Logprobs) -> np.ndarray:
     """
     p_own, q_own = (np.exp(side.top.astype(np.float64)) for side in (reference, candidate))
     same = reference.top_ids[:, :, None] == candidate.top_ids[:, None, :]  # [N, K, K]
-    q_there, q_rest = _values_for(p_own, q_own, same)
-    p_there, p_rest = _values_for(q_own, p_own, same.transpose(0, 2, 1))
+    q_there, q_rest = _values_for(p_own, q_own, _last_listed(candidate), same)
+    p_there, p_rest = _values_for(q_own, p_own, _last_listed(reference), same.transpose(0, 2, 1))
     only_candidate = ~same.any(axis=1)
     return _terms(p_own, q_there).sum(1) + (_terms(p_there, q_own) * only_candidate).sum(1) + _terms(p_rest, q_rest)
 
@@ -41,7 +41,7 @@ def is_finite(logprobs: Logprobs) -> np.ndarray:
 def shortfall(logprobs: Logprobs, position: int, token: int) -> float:
     """How far below the top token this one lies, in nats. At least that far, if it is not in the list."""
     top, matches = logprobs.top[position], logprobs.top_ids[position] == token
-    return float(top[0] - (top[matches][0] if matches.any() else top[-1]))
+    return float(top[0] - (top[matches][0] if matches.any() else _last_listed(logprobs[position : position + 1])[0]))
 
 
 def to_arrays(prefix: str, logprobs: Logprobs) -> dict[str, np.ndarray]:
@@ -52,10 +52,17 @@ def from_arrays(prefix: str, arrays: Mapping[str, np.ndarray]) -> Logprobs:
     return Logprobs(*(arrays[f"{prefix}/{name}"] for name in ("top_ids", "top", "chosen")))
 
 
-def _values_for(asking: np.ndarray, known: np.ndarray, same: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _last_listed(logprobs: Logprobs) -> np.ndarray:
+    """[N]: the logprob that bounds every token outside the list."""
+    return np.where(logprobs.top_ids == NO_TOKEN, np.inf, logprobs.top.astype(np.float64)).min(axis=1)
+
+
+def _values_for(
+    asking: np.ndarray, known: np.ndarray, last: np.ndarray, same: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """`known`'s probabilities for the tokens in `asking`'s list, and the mass that is left after that."""
     rest = np.maximum(1 - known.sum(axis=1), LEAST_REST)
-    bounds = np.where(same.any(axis=2), 0.0, np.minimum(asking, known[:, -1:]))
+    bounds = np.where(same.any(axis=2), 0.0, np.minimum(asking, np.exp(last)[:, None]))
     bounds *= np.minimum(1, rest / np.maximum(bounds.sum(axis=1), LEAST_PROBABILITY))[:, None]
     return (same * known[:, None, :]).sum(axis=2) + bounds, np.maximum(rest - bounds.sum(axis=1), LEAST_REST)
 

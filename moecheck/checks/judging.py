@@ -1,69 +1,101 @@
 """judge(baseline, snapshot) -> Verdict. It needs no model."""
 
-from moecheck.checks.comparability import differences_to_note, precision, require_comparable
+from dataclasses import replace
+
+from moecheck.checks.comparability import differences_to_note, require_comparable, require_reference
+from moecheck.checks.precision import arithmetic, precision
 from moecheck.checks.protocol import Terms
 from moecheck.checks.ran import judge_what_ran
 from moecheck.checks.registry import find_check
 from moecheck.checks.verdict import CheckResult, Finding, Verdict
-from moecheck.store.snapshot import Interruption, Snapshot
+from moecheck.store.snapshot import Interruption, Measurement, Snapshot
+
+TESTED_BY_CHANCE = ("task", "speculation")  # the kinds that share the false-alarm budget
 
 
-def judge(baseline: Snapshot | None, run: Snapshot) -> Verdict:
-    manifest = run.manifest
+def judge(baseline: Snapshot | None, run: Snapshot, reference: Snapshot | None = None) -> Verdict:
+    require_fit_to_judge(baseline, run, reference)
+    checks = [judge_check(name, baseline, run, reference) for name in run.measurements]
+    finished = any(not measurement.header.interruption for measurement in run.measurements.values())
+    if (ran := judge_what_ran(run.manifest, finished)).findings:
+        checks.append(ran)
+    return Verdict(run.manifest.requested, run.manifest.ran, checks, _notes(baseline, run, reference is not None))
+
+
+def require_fit_to_judge(baseline: Snapshot | None, run: Snapshot, reference: Snapshot | None) -> None:
     headers = {name: measurement.header for name, measurement in run.measurements.items()}
     if baseline:
-        require_comparable(baseline, manifest.ran, headers)
-    checks = [judge_check(name, baseline, run) for name in run.measurements]
-    finished = any(not header.interruption for header in headers.values())
-    if (ran := judge_what_ran(manifest.requested, manifest.ran, finished)).findings:
-        checks.append(ran)
-    return Verdict(manifest.requested, manifest.ran, checks, _notes(baseline, run))
+        require_comparable(baseline, run.manifest.ran, headers)
+    if reference:
+        require_reference(reference, baseline, run.manifest.ran, headers)
 
 
-def judge_check(name: str, baseline: Snapshot | None, run: Snapshot) -> CheckResult:
+def judge_check(name: str, baseline: Snapshot | None, run: Snapshot, reference: Snapshot | None = None) -> CheckResult:
     measured = run.measurements[name]
-    if measured.header.interruption:
-        return _interrupted(name, measured.header.interruption)
-    result = find_check(measured.header.kind).judge(name, measured, _terms(name, baseline, run))
-    if not measured.header.complete:
-        result.otherwise = "error"
-        result.notes.append(
-            "Stopped at the first failure; --keep-going runs the rest." if result.findings else "Unfinished."
-        )
-    elif result.status == "skipped" and run.manifest.fail_on_skipped:
+    header = measured.header
+    if header.interruption:
+        result = _interrupted(name, header.interruption)
+    elif not (header.complete or measured.records):
+        result = CheckResult(name, "unfinished", otherwise="error")
+    else:
+        result = find_check(header.kind).judge(name, measured, _terms(name, baseline, run, reference))
+        if not header.complete:
+            result.otherwise = "error"
+            result.notes.append(
+                "Stopped at the first failure; --keep-going runs the rest." if result.findings else "Unfinished."
+            )
+    if header.complete and result.status == "skipped" and run.manifest.fail_on_skipped:
         result.findings.append(Finding("The check was skipped, and the recipe has fail_on_skipped.", "skipped"))
     return result
 
 
-def _terms(name: str, baseline: Snapshot | None, run: Snapshot) -> Terms:
+def _terms(name: str, baseline: Snapshot | None, run: Snapshot, reference: Snapshot | None) -> Terms:
     manifest = run.manifest
-    tasks = sum(measurement.header.kind == "task" for measurement in run.measurements.values())
-    return Terms(
+    tests = sum(measurement.header.kind in TESTED_BY_CHANCE for measurement in run.measurements.values())
+    terms = Terms(
         baseline=baseline.measurements.get(name) if baseline else None,
-        dtype=manifest.ran.get("dtype", "float32"),
-        alpha=manifest.false_alarm_budget / max(tasks, 1),
+        dtype=arithmetic(manifest.ran),
+        alpha=manifest.false_alarm_budget / max(tests, 1),
         across_precisions=baseline is not None and precision(baseline.manifest.ran) != precision(manifest.ran),
         allow_garbled=manifest.allow_garbled or (baseline is not None and baseline.manifest.allow_garbled),
         recording=manifest.role == "baseline" and baseline is None,
+        reference=reference.measurements.get(name) if reference else None,
     )
+    if first := run.measurements[name].header.repeats:
+        stored = baseline.measurements.get(first) if baseline and not terms.across_precisions else None
+        return replace(
+            terms, baseline=_with_noise(run.measurements[first], stored), across_precisions=False, reference=None
+        )
+    return terms
+
+
+def _with_noise(measured: Measurement, source: Measurement | None) -> Measurement:
+    noise = (source or measured).header.noise
+    return replace(measured, header=measured.header.model_copy(update={"noise": noise}))
 
 
 def _interrupted(name: str, interruption: Interruption) -> CheckResult:
     if interruption.status != "fail":
         return CheckResult(name, interruption.message, otherwise=interruption.status)
     layers, counts = ([value] if value is not None else None for value in (interruption.layer, interruption.tokens))
-    return CheckResult(
-        name, "the backend failed", findings=[Finding(interruption.message, "kernel raises", layers, None, counts)]
-    )
+    finding = Finding(interruption.message, interruption.cause, layers, None, counts)
+    return CheckResult(name, "the backend failed", findings=[finding])
 
 
-def _notes(baseline: Snapshot | None, run: Snapshot) -> list[str]:
+def _notes(baseline: Snapshot | None, run: Snapshot, has_reference: bool) -> list[str]:
     manifest, notes = run.manifest, []
+    if unverified := manifest.ran.get("unverified"):
+        way_out = " Give its log with --server-log." * bool(
+            manifest.requested.get("url") and not manifest.ran["evidence"]
+        )
+        notes.append(f"The server gave no evidence of these, so they are unverified: {', '.join(unverified)}.{way_out}")
     if baseline:
-        notes += differences_to_note(baseline.manifest.ran, manifest.ran)
+        notes += differences_to_note(baseline.manifest.ran, manifest.ran, has_reference)
         if fault := baseline.manifest.requested.get("inject"):
             notes.append(f"The baseline itself was made with a fault injected: {fault}.")
-        if left_out := [name for name in baseline.measurements if name not in run.measurements]:
+        headers = {name: measurement.header for name, measurement in baseline.measurements.items()}
+        theirs = [name for name, header in headers.items() if not (header.repeats or header.interruption)]
+        if left_out := [name for name in theirs if name not in run.measurements]:
             notes.append(f"Not run, though the baseline has them: {', '.join(left_out)}.")
     elif manifest.role == "run" and set(run.measurements) != {"audit"}:
         notes.append("No baseline was used: a change that keeps the model consistent with itself is not seen.")

@@ -17,8 +17,12 @@ FLOORS = {
         "float32": (1e-5, 2e-4, 5e-3, 0.1, 0.2, 0.02, 1e-4),
         "float16": (2e-4, 2e-3, 0.05, 0.5, 0.5, 0.05, 0.01),
         "bfloat16": (2e-3, 0.01, 0.15, 1.5, 1.0, 0.15, 0.05),
+        "8-bit activations": (8e-3, 0.04, 0.6, 4.0, 2.0, 0.3, 0.1),
+        "4-bit activations": (0.06, 0.25, 3.0, 8.0, 4.0, 0.6, 0.3),
     }.items()
 }
+# Two kernels of one quality are not equally far from a reference on a few hundred tokens, least of all in the tail.
+REFERENCE_SLACK = {"median_kl": 1.25, "mean_kl": 1.5, "p99_kl": 2.0, "max_kl": 3.0}
 LABELS = {"median_kl": "median KL", "mean_kl": "mean KL", "p99_kl": "99th percentile KL", "max_kl": "largest KL"}
 
 
@@ -39,6 +43,12 @@ def limit_for(statistic: str, dtype: str, noise: Mapping[str, float] | None, flo
     if NOISE_MULTIPLE * measured > floor:
         return Limit(NOISE_MULTIPLE * measured, f"{NOISE_MULTIPLE} x the baseline's noise of {measured:.2g}")
     return Limit(floor, f"the {dtype} floor")
+
+
+def limit_from_reference(baseline_distance: float, slack: float, least: Limit) -> Limit:
+    if slack * baseline_distance <= least.value:
+        return least
+    return Limit(slack * baseline_distance, f"{slack:g} x the baseline's {baseline_distance:.2g} from the reference")
 
 
 def is_too_noisy(noise: Mapping[str, float], dtype: str) -> bool:

@@ -15,11 +15,12 @@ class Terms:
     """What a measurement is judged against."""
 
     baseline: Measurement | None
-    dtype: str
+    dtype: str  # or the activations' format: a key of limits.FLOORS
     alpha: float  # a task's share of the run's false-alarm budget
     across_precisions: bool = False
     allow_garbled: bool = False
     recording: bool = False  # a baseline may hold a healthy model's few bad replies
+    reference: Measurement | None = None  # of higher precision; the run may be as far from it as the baseline is
 
 
 class Plan(Protocol):

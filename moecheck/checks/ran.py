@@ -1,14 +1,13 @@
 """On every run: did the backend and the quantization that were asked for really run?"""
 
-from collections.abc import Mapping
-from typing import Any
-
 from moecheck.checks.verdict import CheckResult, Finding, named
+from moecheck.store.snapshot import Manifest
 
 
-def judge_what_ran(requested: Mapping[str, Any], ran: Mapping[str, Any], finished: bool) -> CheckResult:
+def judge_what_ran(manifest: Manifest, finished: bool) -> CheckResult:
     """A run that broke off may not have come to every layer, and that is no evidence of a bypass."""
-    backend, findings = ran.get("backend"), []
+    requested, ran = manifest.requested, manifest.ran
+    backend, findings = ran.get("backend"), [Finding(m["message"], m["cause"]) for m in ran.get("mismatches", [])]
     if finished and (layers := ran.get("layers_bypassed")):
         message = f"In {named('layer', layers)}, calls did not reach backend '{backend}'."
         findings.append(Finding(message, "backend did not run", layers))
@@ -20,4 +19,7 @@ def judge_what_ran(requested: Mapping[str, Any], ran: Mapping[str, Any], finishe
     if layers := ran.get("layers_unquantized"):
         message = f"In {named('layer', layers)}, expert weights are not {ran['quant']}."
         findings.append(Finding(message, "left unquantized", layers))
+    if manifest.fail_on_unverified and (unverified := ran.get("unverified")):
+        message = f"Unverified: {', '.join(unverified)}; and the recipe has fail_on_unverified."
+        findings.append(Finding(message, "unverified"))
     return CheckResult("ran", "something else ran than was asked for" if findings else "as asked", findings=findings)

@@ -10,6 +10,7 @@ MODULES = {
     "audit": "moecheck.checks.audit",
     "replay": "moecheck.checks.replay",
     "golden": "moecheck.checks.golden",
+    "speculation": "moecheck.checks.speculation",
     "task": "moecheck.checks.tasks",
 }
 

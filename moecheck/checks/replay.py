@@ -8,23 +8,30 @@ import numpy as np
 
 from moecheck.checks import departure
 from moecheck.checks.divergence import from_arrays, is_finite, kl_by_token, kl_statistics, to_arrays
-from moecheck.checks.limits import LABELS, Limit, limit_for
+from moecheck.checks.limits import LABELS, REFERENCE_SLACK, Limit, limit_for, limit_from_reference
 from moecheck.checks.probes import TOP_K, Probe, probe_batches, requests
 from moecheck.checks.protocol import Terms
 from moecheck.checks.verdict import CheckResult, Finding, Table
 from moecheck.config.recipe import Recipe
 from moecheck.engines.protocol import Engine, LayerTrace, Logprobs
+from moecheck.engines.serving import scoring_obstacle
+from moecheck.errors import Unsupported
 from moecheck.progress import progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
 
 GATED = ("median_kl", "mean_kl", "p99_kl", "max_kl")
+AFTER_LOAD = "replay-after-load"
 WORST_SHOWN, CONTEXT_TOKENS = 3, 8
 
 
 class ReplayPlan:
-    def __init__(self, recipe: Recipe, engine: Engine) -> None:
+    """After load, the first batch is scored again: some faults appear only once a server has had traffic."""
+
+    def __init__(self, recipe: Recipe, engine: Engine, after_load: bool = False) -> None:
+        if obstacle := scoring_obstacle(engine):
+            raise Unsupported(obstacle)
         self._engine = engine
-        self._batches = probe_batches(recipe, engine)
+        self._batches = probe_batches(recipe, engine)[: 1 if after_load else None]
         items = {probe.id: digest(probe.tokens) for batch in self._batches for probe in batch}
         settings = {"tokenizer": engine.tokenizer.fingerprint, "probes": recipe.replay.probes, "top_k": TOP_K}
         ran = engine.ran()
@@ -33,6 +40,7 @@ class ReplayPlan:
             protocol=CheckProtocol(settings=settings, items=items),
             gate={"max_mean_kl": recipe.replay.max_mean_kl},
             about={"layers": ran.get("moe_layers"), "experts": ran.get("experts")},
+            repeats="replay" if after_load else None,
         )
 
     def measure(self, into: Measurement) -> Iterator[None]:
@@ -44,17 +52,12 @@ class ReplayPlan:
                 yield
 
     def measure_noise(self, measured: Measurement) -> None:
+        if self.header.repeats:
+            return
         again = Measurement(self.header.model_copy())
         with self._engine.varied() as how:
             list(self.measure(again))
-        ids = _ids(measured)
-        noise: dict[str, Any] = {
-            "how": how,
-            **kl_statistics(kl_by_token(_logprobs(measured, ids), _logprobs(again, ids))),
-        }
-        if (trace := _trace(measured, ids)) and (other := _trace(again, ids)):
-            noise["layers"] = departure.departures(trace, other).as_noise()
-        measured.header.noise = noise
+        measured.header.noise = {"how": how, **noise_between(measured, again)}
 
     def _score(self, batch: list[Probe], into: Measurement) -> None:
         decode = self._engine.tokenizer.decode
@@ -71,7 +74,7 @@ def plan(name: str, recipe: Recipe, engine: Engine) -> ReplayPlan:
 
 
 def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
-    ids = _ids(measured)
+    ids = probe_ids(measured)
     logprobs = _logprobs(measured, ids)
     result = CheckResult(name, "", {"tokens": len(logprobs), **_coverage(measured, ids)})
     if broken := int((~is_finite(logprobs)).sum()):
@@ -85,14 +88,25 @@ def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
             result.summary, result.otherwise = f"no baseline to compare with; {result.summary}", "skipped"
     else:
         _compare(result, measured, terms.baseline, terms)
+    if measured.header.repeats:
+        result.notes.append("Here the baseline is this run's own replay, from before the tasks.")
     if (share := result.metrics.get("expert_coverage")) is not None:
         result.notes.append(f"The probes reached {share:.1%} of all (layer, expert) pairs.")
     return result
 
 
+def noise_between(first: Measurement, second: Measurement) -> dict[str, Any]:
+    ids = probe_ids(second)
+    noise: dict[str, Any] = kl_statistics(kl_by_token(_logprobs(first, ids), _logprobs(second, ids)))
+    if (trace := layer_trace(first, ids)) and (other := layer_trace(second, ids)):
+        noise["layers"] = departure.departures(trace, other).as_noise()
+    return noise
+
+
 def _compare(result: CheckResult, measured: Measurement, baseline: Measurement, terms: Terms) -> None:
-    ids = _ids(measured)
-    theirs, ours = _logprobs(baseline, ids), _logprobs(measured, ids)
+    ids = probe_ids(measured)
+    yardstick = terms.reference or baseline
+    theirs, ours = _logprobs(yardstick, ids), _logprobs(measured, ids)
     kl = kl_by_token(theirs, ours)
     statistics, limits = kl_statistics(kl), _limits(measured, baseline, terms)
     agreement = float((theirs.top_ids[:, 0] == ours.top_ids[:, 0]).mean())
@@ -101,7 +115,7 @@ def _compare(result: CheckResult, measured: Measurement, baseline: Measurement, 
     result.metrics["limits"] = {name: vars(limit) for name, limit in limits.items()}
     result.summary = (
         f"KL mean {statistics['mean_kl']:.2g}, p99 {statistics['p99_kl']:.2g}; same top token {agreement:.1%}; "
-        f"perplexity x{ratio:.4g}; {len(kl)} tokens"
+        f"perplexity x{ratio:.4g}; {len(kl)} tokens{'; against the reference' * bool(terms.reference)}"
     )
     if over := [name for name, limit in limits.items() if statistics[name] > limit.value]:
         parts = [f"{LABELS[name]} {statistics[name]:.2g} is over {limits[name]}" for name in over]
@@ -111,29 +125,35 @@ def _compare(result: CheckResult, measured: Measurement, baseline: Measurement, 
         result.notes.append("Not gated across precisions: set replay.max_mean_kl in the recipe to give a budget.")
     elif not result.findings:
         result.notes.append("Limits: " + "; ".join(f"{LABELS[name]} {limit}" for name, limit in limits.items()) + ".")
-    if not terms.across_precisions:
+    if not (terms.across_precisions or terms.reference):
         _locate(result, measured, baseline, terms.dtype)
-    worst = _worst_tokens(kl, measured, baseline)
+    worst = _worst_tokens(kl, measured, yardstick)
     result.metrics["worst_tokens"] = worst
     if statistics["max_kl"] > 1e-3:
         rows = [
             [w["probe"], repr(w["context"]), repr(w["baseline"]), repr(w["candidate"]), f"{w['kl']:.2g}"] for w in worst
         ]
-        result.tables.append(Table("Worst tokens", ["probe", "after", "baseline", "candidate", "KL"], rows))
+        other = "reference" if terms.reference else "baseline"
+        result.tables.append(Table("Worst tokens", ["probe", "after", other, "candidate", "KL"], rows))
 
 
 def _limits(measured: Measurement, baseline: Measurement, terms: Terms) -> dict[str, Limit]:
     noise = baseline.header.noise or None
     limits = {} if terms.across_precisions else {name: limit_for(name, terms.dtype, noise) for name in GATED}
+    if terms.reference:
+        ids = probe_ids(measured)
+        distances = kl_statistics(kl_by_token(_logprobs(terms.reference, ids), _logprobs(baseline, ids)))
+        least = {name: limit_for(name, "float32", None) for name in GATED}
+        limits = {name: limit_from_reference(distances[name], REFERENCE_SLACK[name], least[name]) for name in GATED}
     budget = measured.header.gate.get("max_mean_kl")
     # Within one precision the budget can only tighten: it is an allowance for a format's loss, not for a kernel's.
-    if budget and (terms.across_precisions or budget < limits["mean_kl"].value):
+    if budget and (not limits or budget < limits["mean_kl"].value):
         limits["mean_kl"] = Limit(budget, "the recipe's budget")
     return limits
 
 
 def _locate(result: CheckResult, measured: Measurement, baseline: Measurement, dtype: str) -> None:
-    theirs, ours = _trace(baseline, _ids(measured)), _trace(measured, _ids(measured))
+    theirs, ours = layer_trace(baseline, probe_ids(measured)), layer_trace(measured, probe_ids(measured))
     if theirs is None or ours is None:
         return
     found = departure.departures(theirs, ours)
@@ -160,14 +180,14 @@ def _worst_tokens(kl: np.ndarray, measured: Measurement, baseline: Measurement) 
 
 
 def _coverage(measured: Measurement, ids: Sequence[str]) -> dict[str, float]:
-    if (trace := _trace(measured, ids)) is None:
+    if (trace := layer_trace(measured, ids)) is None:
         return {}
     reached = [len(np.unique(layer)) for layer in trace.routing.transpose(1, 0, 2)]
     return {"expert_coverage": sum(reached) / (len(reached) * measured.header.about["experts"])}
 
 
 def _first_non_finite_layer(measured: Measurement, ids: Sequence[str]) -> list[int]:
-    trace = _trace(measured, ids)
+    trace = layer_trace(measured, ids)
     if trace is None:
         return []
     positions = np.flatnonzero(np.isnan(trace.sketch).any(axis=(0, 2)))[:1]
@@ -178,7 +198,7 @@ def _perplexity(logprobs: Logprobs) -> float:
     return float(np.exp(min(-logprobs.chosen.mean(), 80)))
 
 
-def _ids(measurement: Measurement) -> list[str]:
+def probe_ids(measurement: Measurement) -> list[str]:
     return [record["id"] for record in measurement.records]
 
 
@@ -186,7 +206,7 @@ def _logprobs(measurement: Measurement, ids: Sequence[str]) -> Logprobs:
     return Logprobs.join([from_arrays(id, measurement.arrays) for id in ids])
 
 
-def _trace(measurement: Measurement, ids: Sequence[str]) -> LayerTrace | None:
+def layer_trace(measurement: Measurement, ids: Sequence[str]) -> LayerTrace | None:
     if f"{ids[0]}/sketch" not in measurement.arrays:
         return None
     parts = ([measurement.arrays[f"{id}/{part.name}"] for id in ids] for part in fields(LayerTrace))

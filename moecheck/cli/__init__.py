@@ -1,6 +1,7 @@
 """The command line: one file a command. Each imports what it needs when it runs, so that --help is quick."""
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -8,7 +9,9 @@ from importlib.util import find_spec
 
 import typer
 
-from moecheck.cli.exits import guarded
+from moecheck.cli.exits import guarded, interruptible
+from moecheck.errors import Terminated
+from moecheck.reports.command import invoked_as
 
 COMMANDS = [
     "run",
@@ -34,14 +37,21 @@ app = typer.Typer(
 )
 for name in COMMANDS:
     if find_spec(f"moecheck.cli.{name}"):
-        app.command()(getattr(import_module(f"moecheck.cli.{name}"), name))
+        app.command()(interruptible(getattr(import_module(f"moecheck.cli.{name}"), name)))
 
 
 def invoke(arguments: Sequence[str]) -> int:
-    return guarded(lambda: app(list(arguments) or ["--help"], "moecheck", standalone_mode=False), "--json" in arguments)
+    words = list(arguments) or ["--help"]
+    with invoked_as(arguments):
+        return guarded(lambda: app(words, "moecheck", standalone_mode=False), "--json" in words)
 
 
 def main() -> None:
     # torch reads this when it starts. With huge pages, gigabytes of weights load in half the time on Linux.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    signal.signal(signal.SIGTERM, _terminate)
     sys.exit(invoke(sys.argv[1:]))
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise Terminated

@@ -1,4 +1,3 @@
-from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -20,23 +19,11 @@ def audit(
     as_json: o.Json = False,
 ) -> int:
     """Hold every expert against an fp32 oracle, with no baseline."""
-    from moecheck import runner
-    from moecheck.checks.audit import AuditPlan
-    from moecheck.checks.judging import judge
-    from moecheck.config.recipe import AuditSettings
-    from moecheck.engines import open_engine
-    from moecheck.store import folder, places
+    from moecheck import gate
 
-    settings = o.recipe_of(context).model_copy(update={"checks": ["audit"], "audit": AuditSettings(seed=seed)})
-    numbers = None if layers is None else _parse_layers(layers)
-    destination = out or places.new_run_folder()
-    folder.check_destination(destination, replace_baseline=False)
-    with libraries_to_stderr(), closing(open_engine(settings.target)) as engine:
-        snapshot = runner.measure(settings, engine, {"audit": AuditPlan(settings, engine, numbers)}, None)
-    verdict = judge(None, snapshot)
-    if out or snapshot.measurements["audit"].attachments:
-        folder.write_snapshot(snapshot, destination)
-        verdict.snapshot = str(destination)
+    settings, numbers = o.recipe_of(context), None if layers is None else _parse_layers(layers)
+    with libraries_to_stderr():
+        verdict = gate.audit(settings, numbers, seed, out)
     return conclude(verdict, as_json)
 
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 if TYPE_CHECKING:
     from moecheck.config.recipe import Recipe
 
-RecipeName = Annotated[str | None, Argument(help="A YAML file, or quick (the default), gsm8k or full.")]
+RecipeName = Annotated[str | None, Argument(help="A YAML file, or quick (the default), gsm8k, full or incident-N.")]
 Model = Annotated[str | None, Option(metavar="ID_OR_DIR", help="A hub id or a folder. Default: Granite 3.1 1B-A400M.")]
 Revision = Annotated[str | None, Option(help="The model's branch, tag or commit on the hub.")]
 Backend = Annotated[str | None, Option(help="A name from `moecheck backends`, file.py:function or module:function.")]
@@ -27,6 +27,10 @@ Inject = Annotated[str | None, Option(metavar="FAULT", help="Break the model on 
 NoDelegate = Annotated[bool, Option("--no-delegate", help="Fail if the backend hands its work to a built-in one.")]
 Baseline = Annotated[Path | None, Option(metavar="DIR", help="The baseline's own folder. Default: under ./baselines.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The snapshot's own folder. Default: a new one under ./runs.")]
+Reference = Annotated[
+    Path | None, Option(metavar="RUN", help="Pass if as near this finer snapshot as the baseline is.")
+]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the server's command, and run nothing.")]
 Only = Annotated[str | None, Option(metavar="CHECK,...", help="Run these checks or lm-eval tasks alone.")]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Take the first N items of each task.")]
 Data = Annotated[list[str] | None, Option(metavar="TASK=PATH", help="A task's data from local files. Repeatable.")]
@@ -35,16 +39,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on s
 
 
 def recipe_of(context: typer.Context) -> "Recipe":
-    """Flags override the recipe. They are read by name from the command's parameters."""
-    from moecheck.checks.registry import kind_of
-    from moecheck.config import loading
-    from moecheck.config.target import Target
+    """The flags are read by name from the command's parameters."""
+    from moecheck.planning import recipe_from
 
-    flags = context.params
-    recipe = loading.load_recipe(flags.get("recipe"))
-    recipe = loading.with_target(recipe, {name: flags.get(name) for name in Target.model_fields})
-    tasks_before = [name for name in recipe.checks if kind_of(name) == "task"]
-    recipe = loading.with_checks(recipe, flags.get("only"))
-    tasks = [*tasks_before, *(name for name in recipe.checks if kind_of(name) == "task" and name not in tasks_before)]
-    recipe = loading.with_task_flags(recipe, tasks, flags.get("limit"), flags.get("data") or [])
-    return recipe.model_copy(update={"allow_garbled": True}) if flags.get("allow_garbled") else recipe
+    return recipe_from(context.params.get("recipe"), context.params)

@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from moecheck.cli import options as o
+from moecheck.cli.dry_run import show_dry_run
 from moecheck.cli.exits import conclude, libraries_to_stderr
 from moecheck.cli.target_flags import with_target_flags
 
@@ -18,6 +19,9 @@ def run(
     data: o.Data = None,
     no_baseline: Annotated[bool, typer.Option("--no-baseline", help="Judge the model against itself alone.")] = False,
     keep_going: Annotated[bool, typer.Option("--keep-going", help="Finish every check after a failure.")] = False,
+    reference: o.Reference = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from a broken-off run's finished items.")] = False,
+    dry_run: o.DryRun = False,
     allow_garbled: o.AllowGarbled = False,
     as_json: o.Json = False,
 ) -> int:
@@ -25,6 +29,17 @@ def run(
     from moecheck import gate
 
     settings = o.recipe_of(context)
+    if dry_run:
+        return show_dry_run(settings, as_json)
     with libraries_to_stderr():
-        verdict = gate.run(settings, baseline=baseline, out=out, no_baseline=no_baseline, keep_going=keep_going)
+        verdict = gate.run(
+            settings,
+            baseline=baseline,
+            reference=reference,
+            out=out,
+            no_baseline=no_baseline,
+            keep_going=keep_going,
+            resume=resume,
+            by_name=only is not None,
+        )
     return conclude(verdict, as_json)

@@ -54,6 +54,11 @@ class GoldenSettings(Settings):
         return self
 
 
+class SpeculationSettings(Settings):
+    max_tokens: int = Field(32, ge=4)
+    allowed_drop: float = Field(0.05, ge=0, lt=1)
+
+
 class Sampling(Settings):
     temperature: float = Field(gt=0)
     top_p: float = Field(1.0, gt=0, le=1)
@@ -86,6 +91,7 @@ class Recipe(Settings):
     audit: AuditSettings = AuditSettings()
     replay: ReplaySettings = ReplaySettings()
     golden: GoldenSettings = GoldenSettings()
+    speculation: SpeculationSettings = SpeculationSettings()
     tasks: dict[str, TaskSettings] = {}
     chat_template_args: dict[str, Any] = {}
     reasoning_end: str | None = Field(None, min_length=1)

@@ -1,13 +1,13 @@
 """What runs: a model, with a backend, in a precision, on an engine."""
 
+import re
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from moecheck.config.settings import Settings
-from moecheck.errors import unknown_name
+from moecheck.errors import UsageError, unknown_name
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SERVED_MODEL = ""  # whichever the server at --url has
@@ -23,6 +23,8 @@ class ServerSettings(Settings):
     env: dict[str, str] = {}
     options: dict[str, Any] = {}  # TensorRT-LLM's --config file
     tokenizer: str | None = None
+    log_has: list[str] = []
+    log_lacks: list[str] = []
     api_key_env: str | None = None
     concurrency: int = Field(64, ge=1, le=4096)
     request_timeout: PositiveFloat = 600
@@ -54,6 +56,13 @@ class Target(Settings):
             raise unknown_name("dtype", dtype, {*DTYPES, *DTYPES.values()})
         return DTYPES.get(dtype or "", dtype)
 
+    @field_validator("url")
+    @classmethod
+    def _is_http(cls, url: str | None) -> str | None:
+        if url is not None and not re.match(r"https?://[^\s/]+\S*$", url):
+            raise UsageError("The server's URL should look like http://127.0.0.1:8000.")
+        return url
+
     @property
     def is_local(self) -> bool:
         return bool(self.model) and Path(self.model).exists()
@@ -66,7 +75,8 @@ class Target(Settings):
         for name in ("backend", "speculative"):
             if fields[name] and Path(fields[name]).is_absolute():
                 fields[name] = Path(fields[name]).name
-        if self.url:
-            parts = urlsplit(self.url)
-            fields["url"] = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-        return fields
+        return fields | {"url": self.url and without_credentials(self.url)}
+
+
+def without_credentials(url: str) -> str:
+    return re.sub(r"(?<=://).*@|[?#].*", "", url)

@@ -7,11 +7,17 @@ from moecheck.engines.protocol import Engine
 from moecheck.errors import unknown_name
 
 # Imported on demand: each module has `open_engine(target)`.
-ENGINES = {"transformers": "moecheck.engines.local.engine"}
+ENGINES = {
+    "transformers": "moecheck.engines.local.engine",
+    "vllm": "moecheck.engines.server.vllm",
+    "sglang": "moecheck.engines.server.sglang",
+    "trtllm": "moecheck.engines.server.trtllm",
+    "llamacpp": "moecheck.engines.server.llamacpp",
+}
 
 
 def open_engine(target: Target) -> Engine:
-    """Check the target and return an engine that loads its weights when they are first needed."""
+    """Check the target and return an engine that loads its weights, or starts its server, at first need."""
     if target.engine not in ENGINES:
         raise unknown_name("engine", target.engine, ENGINES)
     return import_module(ENGINES[target.engine]).open_engine(target)

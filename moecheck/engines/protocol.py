@@ -12,13 +12,14 @@ from moecheck.progress import Advance
 
 Tokens = list[int]
 Finish = Literal["stop", "length"]
+NO_TOKEN = -1
 
 
 @dataclass(frozen=True)
 class Logprobs:
     """Next-token distributions at N positions, each cut to its K likeliest tokens."""
 
-    top_ids: np.ndarray  # [N, K]
+    top_ids: np.ndarray  # [N, K]; a list that a server left short is filled up with NO_TOKEN, at a logprob of -inf
     top: np.ndarray  # [N, K], descending
     chosen: np.ndarray  # [N], of the token that really came next
 
@@ -74,7 +75,8 @@ class Generation:
 
 class Tokenizer(Protocol):
     @property
-    def fingerprint(self) -> str: ...
+    def fingerprint(self) -> str | None:
+        """None if the vocabulary is out of sight."""
 
     @property
     def has_chat_template(self) -> bool: ...

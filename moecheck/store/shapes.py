@@ -53,6 +53,14 @@ class _Item(_Shape):
     garbled: list[str] = []
 
 
+class _Draft(_Shape):
+    id: str
+    text: str
+    tokens: PositiveInt
+    steps: PositiveInt
+    margin: float = 0.0
+
+
 class _TaskGate(_Shape):
     metric: str
     higher_is_better: bool | None
@@ -66,7 +74,8 @@ def check_manifest(manifest: Manifest) -> None:
     for name in manifest.files:
         _require(name[:1] not in ("", ".") and not set(name) & set("/\\:\0"), "it lists a file outside its folder")
     for name, header in manifest.checks.items():
-        _require(header.kind in ("task", name), "a check goes by another's name")
+        _require(header.kind in ("task", header.repeats or name), "a check goes by another's name")
+        _require(header.repeats in (None, *manifest.checks.keys() - {name}), "a check repeats one that is not there")
         _require(all(0 <= number < math.inf for number in _numbers(header.noise)), "its noise is no size")
 
 
@@ -98,9 +107,16 @@ def _check_golden(measurement: Measurement) -> None:
     protocol = measurement.header.protocol
     names = [f"{reply.id}@{reply.batch_size}" for reply in map(_Reply.model_validate, measurement.records)]
     _require_each_once(names, [f"{id}@{size}" for id in protocol.items for size in protocol.settings["batch_sizes"]])
+    paths = ("decode", "prefill") if measurement.header.about.get("prefill", True) else ("decode",)
     for name in names:
-        decoded, prefilled = (_positions(measurement, f"{name}/{path}") for path in ("decode", "prefill"))
-        _require(decoded == prefilled, "a reply's two sets of logprobs differ in length")
+        lengths = {_positions(measurement, f"{name}/{path}") for path in paths}
+        _require(len(lengths) == 1, "a reply's two sets of logprobs differ in length")
+
+
+def _check_speculation(measurement: Measurement) -> None:
+    _require(0 <= measurement.header.gate["allowed_drop"] < 1, "its allowed drop is out of range")
+    ids = [_Draft.model_validate(record).id for record in measurement.records]
+    _require_each_once(ids, measurement.header.protocol.items)
 
 
 def _check_task(measurement: Measurement) -> None:
@@ -109,7 +125,13 @@ def _check_task(measurement: Measurement) -> None:
     _require_each_once(ids, measurement.header.protocol.items)
 
 
-CHECKS = {"audit": _check_audit, "replay": _check_replay, "golden": _check_golden, "task": _check_task}
+CHECKS = {
+    "audit": _check_audit,
+    "replay": _check_replay,
+    "golden": _check_golden,
+    "speculation": _check_speculation,
+    "task": _check_task,
+}
 
 
 def _positions(measurement: Measurement, name: str) -> int:

@@ -25,6 +25,7 @@ class CheckProtocol(BaseModel):
 class Interruption(BaseModel):
     status: Literal["fail", "error", "skipped"]
     message: str
+    cause: str | None = None
     layer: int | None = None
     tokens: int | None = None
 
@@ -36,7 +37,8 @@ class CheckHeader(BaseModel):
     gate: dict[str, Any] = {}  # the recipe's terms for judging, which may change without a new baseline
     about: dict[str, Any] = {}
     noise: dict[str, Any] = {}
-    complete: bool = False
+    repeats: str | None = None  # the check of the same run that this one is held against
+    complete: bool = False  # with an interruption: the engine cannot do this check
     interruption: Interruption | None = None
 
 

@@ -1,23 +1,27 @@
 """Judging golden replies: their logprobs against the baseline, prefill and other batch sizes; then their text."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
+
+import regex
 
 from moecheck.checks.divergence import is_finite
 from moecheck.checks.garble import detect
 from moecheck.checks.garbling import LOOPS, is_broad
 from moecheck.checks.golden.replies import GATED, Reply, between, decode_against_prefill, key, parting, read_replies
-from moecheck.checks.limits import LABELS, Limit, limit_for
+from moecheck.checks.limits import LABELS, REFERENCE_SLACK, Limit, limit_for, limit_from_reference
 from moecheck.checks.protocol import Terms
 from moecheck.checks.verdict import CheckResult, Finding, SideBySide, named
+from moecheck.errors import UsageError
 from moecheck.store.snapshot import Measurement
 
 # Over a few dozen tokens, one flipped near-tie in a router moves the median and the mean much more than over replay's.
 FEW_TOKENS_MULTIPLE = {"median_kl": 5, "mean_kl": 5}
+SECONDS_FOR_A_REGEX = 2
 COMPARISONS = {
     "baseline": ("differs from baseline", "Decoding differs from the baseline"),
+    "reference": ("farther from reference", "Decoding is farther from the reference than the baseline's"),
     "prefill": ("decode differs from prefill", "Decoding differs from prefill on the same tokens"),
     "batch": ("depends on batch size", "Decoding differs from the largest batch's"),
 }
@@ -29,25 +33,45 @@ def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
     replies = read_replies(measured)
     sizes = sorted({reply.batch_size for reply in replies})
     whole = [reply for reply in replies if reply.batch_size == sizes[-1]]
-    baseline = {(r.id, r.batch_size): r for r in read_replies(terms.baseline)} if terms.baseline else {}
+    baseline = _by_place(terms.baseline)
     result = CheckResult(name, f"{len(whole)} prompts at {named('batch size', sizes)}", {"batch_sizes": sizes})
-    if broken := sorted({r.batch_size for r in replies if not (is_finite(r.decode) & is_finite(r.prefill)).all()}):
+    if broken := sorted({r.batch_size for r in replies if not _is_finite(r)}):
         result.findings.append(Finding(f"NaN or infinite logprobs at {named('batch size', broken)}.", "non-finite"))
     else:
         _judge_logprobs(result, replies, baseline, terms)
     _judge_garbling(result, _distinct(replies, whole), baseline, terms)
     _judge_expectations(result, whole, baseline, measured.header.gate["expectations"], terms)
     _show(result, replies, baseline)
+    if replies[0].prefill is None:
+        result.notes.append("Decoding is not held against prefill, which this engine cannot score.")
     return result
 
 
-def _judge_logprobs(result: CheckResult, replies: list[Reply], baseline: Baseline, terms: Terms) -> None:
-    like_with_like = bool(baseline) and not terms.across_precisions
-    noise = (terms.baseline.header.noise or None) if terms.baseline and like_with_like else None
+def _by_place(measurement: Measurement | None) -> Baseline:
+    return {(reply.id, reply.batch_size): reply for reply in read_replies(measurement)} if measurement else {}
+
+
+def _is_finite(reply: Reply) -> bool:
+    return all(is_finite(path).all() for path in (reply.decode, reply.prefill) if path is not None)
+
+
+def _limits(baseline: Baseline, reference: Baseline, terms: Terms) -> dict[str, Limit]:
+    noise = (terms.baseline.header.noise or None) if terms.baseline and not terms.across_precisions else None
     limits = {name: limit_for(name, terms.dtype, noise, FEW_TOKENS_MULTIPLE.get(name, 1)) for name in GATED}
+    if not reference:
+        return limits
+    # Over so few tokens, every statistic is as unsure as replay's largest KL.
+    distance = between((reference[place], reply) for place, reply in baseline.items())
+    return {name: limit_from_reference(distance[name], REFERENCE_SLACK["max_kl"], limits[name]) for name in GATED}
+
+
+def _judge_logprobs(result: CheckResult, replies: list[Reply], baseline: Baseline, terms: Terms) -> None:
+    reference = _by_place(terms.reference)
+    limits = _limits(baseline, reference, terms)
+    others = {"reference": reference} if reference else {} if terms.across_precisions else {"baseline": baseline}
     result.metrics["limits"] = {name: vars(limit) for name, limit in limits.items()}
     distances: dict[str, dict[int, dict[str, float]]] = defaultdict(dict)
-    for comparison, size, distance in _distances(replies, baseline if like_with_like else {}):
+    for comparison, size, distance in _distances(replies, others):
         distances[comparison][size] = distance
     for comparison, by_size in distances.items():
         worst = {name: max(distance[name] for distance in by_size.values()) for name in GATED}
@@ -58,22 +82,24 @@ def _judge_logprobs(result: CheckResult, replies: list[Reply], baseline: Baselin
             message = f"{lead} at {named('batch size', failing)}: {_excesses(worst, limits)[0]}."
             only_some = sorted(failing) if len(failing) < len(by_size) else None
             result.findings.append(Finding(message, cause, token_counts=only_some))
-    against = (name for name in ("baseline", "prefill") if name in distances)
+    against = (name for name in ("baseline", "reference", "prefill") if name in distances)
     figures = ", ".join(f"{result.metrics[f'against_{name}']['mean_kl']:.2g} against {name}" for name in against)
-    result.summary += f"; mean KL {figures}"
+    result.summary += f"; mean KL {figures}" if figures else ""
     if not result.findings:
         result.notes.append(f"Limits: mean KL {limits['mean_kl']}; a near-tie is within {limits['tie']}.")
 
 
-def _distances(replies: list[Reply], baseline: Baseline) -> Iterator[tuple[str, int, dict[str, float]]]:
+def _distances(replies: list[Reply], others: dict[str, Baseline]) -> Iterator[tuple[str, int, dict[str, float]]]:
     by_size: dict[int, list[Reply]] = defaultdict(list)
     for reply in replies:
         by_size[reply.batch_size].append(reply)
     whole = {reply.id: reply for reply in by_size[max(by_size)]}
     for size, group in by_size.items():
-        if baseline:
-            yield "baseline", size, between((baseline[reply.id, size], reply) for reply in group)
-        yield "prefill", size, decode_against_prefill(group)
+        for name, other in others.items():
+            if other:
+                yield name, size, between((other[reply.id, size], reply) for reply in group)
+        if group[0].prefill is not None:
+            yield "prefill", size, decode_against_prefill(group)
         if size != max(by_size):
             yield "batch", size, between((whole[reply.id], reply) for reply in group)
 
@@ -137,9 +163,16 @@ def _judge_expectations(
 def _unmet(text: str, expectation: dict[str, Any]) -> str | None:
     if expectation["contains"] and expectation["contains"] not in text:
         return f"does not contain {expectation['contains']!r}"
-    if expectation["regex"] and not re.search(expectation["regex"], text):
+    if expectation["regex"] and not _matches(expectation["regex"], text):
         return f"does not match /{expectation['regex']}/"
     return None
+
+
+def _matches(pattern: str, text: str) -> bool:
+    try:
+        return bool(regex.search(pattern, text, timeout=SECONDS_FOR_A_REGEX))
+    except (TimeoutError, regex.error) as error:
+        raise UsageError(f"The golden regex /{pattern}/ cannot be used ({error}). Write a simpler one.") from error
 
 
 def _show(result: CheckResult, replies: list[Reply], baseline: Baseline) -> None:

@@ -5,10 +5,11 @@ from itertools import cycle, islice
 
 from moecheck.checks.batching import padded_batches
 from moecheck.checks.divergence import to_arrays
-from moecheck.checks.golden.replies import GATED, between, decode_against_prefill, key, read_replies
+from moecheck.checks.golden.replies import GATED, between, decode_against_prefill, has_prefill, key, read_replies
 from moecheck.config.files import PACKAGE, read_records
 from moecheck.config.recipe import GoldenPrompt, Recipe
 from moecheck.engines.protocol import Engine, GenerateRequest, Generation, Logprobs, ScoreRequest, Tokens
+from moecheck.engines.serving import scoring_obstacle
 from moecheck.errors import UsageError
 from moecheck.progress import progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
@@ -40,7 +41,8 @@ class GoldenPlan:
             if prompt.contains or prompt.regex
         }
         protocol = CheckProtocol(settings=settings, items={id: digest(tokens) for id, tokens in self._tokens.items()})
-        self.header = CheckHeader(kind="golden", protocol=protocol, gate={"expectations": expectations})
+        about = {"prefill": not scoring_obstacle(engine)}
+        self.header = CheckHeader(kind="golden", protocol=protocol, gate={"expectations": expectations}, about=about)
 
     def measure(self, into: Measurement) -> Iterator[None]:
         self._scored = []
@@ -62,7 +64,7 @@ class GoldenPlan:
                 self._store(generations, self._sizes[0], again)
         groups = [[reply for reply in replies if reply.batch_size == size] for size in self._sizes]
         groups.append(read_replies(again))
-        distances = [decode_against_prefill(group) for group in groups]
+        distances = [decode_against_prefill(group) for group in groups if has_prefill(measured)]
         distances += [between((whole[reply.id], reply) for reply in group) for group in groups[1:]]
         measured.header.noise = {"how": how} | {name: max(found[name] for found in distances) for name in GATED}
 
@@ -75,13 +77,15 @@ class GoldenPlan:
             yield dict(zip(ids[start : start + size], self._engine.decode_batch(batch, TOP_K), strict=False))
 
     def _store(self, generations: dict[str, Generation], size: int, into: Measurement) -> None:
-        self._score_new(generations)
+        if has_prefill(into):
+            self._score_new(generations)
         for id, generation in generations.items():
             assert generation.logprobs is not None
             texts = {"prompt": self._prompts[id].prompt, "text": generation.text}
             into.records.append({"id": id, "batch_size": size, **texts, "tokens": generation.tokens})
             into.arrays |= to_arrays(f"{key(id, size)}/decode", generation.logprobs)
-            into.arrays |= to_arrays(f"{key(id, size)}/prefill", self._prefill(id, generation.tokens)[0])
+            if has_prefill(into):
+                into.arrays |= to_arrays(f"{key(id, size)}/prefill", self._prefill(id, generation.tokens)[0])
 
     def _score_new(self, generations: dict[str, Generation]) -> None:
         new = [(id, g.tokens) for id, g in generations.items() if not self._prefill(id, g.tokens)]

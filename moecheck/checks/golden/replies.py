@@ -21,17 +21,25 @@ class Reply:
     text: str
     tokens: Tokens
     decode: Logprobs
-    prefill: Logprobs  # the same tokens, teacher-forced
+    prefill: Logprobs | None  # the same tokens, teacher-forced, where the engine can
 
 
 def key(id: str, batch_size: int) -> str:
     return f"{id}@{batch_size}"
 
 
+def has_prefill(measurement: Measurement) -> bool:
+    return measurement.header.about.get("prefill", True)
+
+
 def read_replies(measurement: Measurement) -> list[Reply]:
     def read(record: dict) -> Reply:
         name = key(record["id"], record["batch_size"])
-        paths = (from_arrays(f"{name}/{path}", measurement.arrays) for path in ("decode", "prefill"))
+        arrays = measurement.arrays
+        paths = (
+            from_arrays(f"{name}/decode", arrays),
+            from_arrays(f"{name}/prefill", arrays) if has_prefill(measurement) else None,
+        )
         return Reply(record["id"], record["batch_size"], record["prompt"], record["text"], record["tokens"], *paths)
 
     return [read(record) for record in measurement.records]
@@ -51,7 +59,7 @@ def between(pairs: Iterable[tuple[Reply, Reply]]) -> dict[str, float]:
 
 
 def decode_against_prefill(replies: Iterable[Reply]) -> dict[str, float]:
-    return _distance([(reply.prefill, reply.decode) for reply in replies])
+    return _distance([(reply.prefill, reply.decode) for reply in replies if reply.prefill is not None])
 
 
 def _distance(pairs: Sequence[tuple[Logprobs, Logprobs]]) -> dict[str, float]:

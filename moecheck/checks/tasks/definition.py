@@ -76,7 +76,7 @@ def _local_data(name: str, data: str, config: dict[str, Any]) -> dict[str, Any]:
     needs_shots = config.get("num_fewshot") and not shots.get("samples")
     named_split = shots.get("split") or config.get("fewshot_split") or config.get("training_split")
     shot_split = (named_split or test_split) if needs_shots else None
-    splits = read_splits(name, data, test_split, shot_split)
+    splits = read_splits(name, data, test_split, shot_split, config)
     dataset = datasets.DatasetDict({split: datasets.Dataset.from_list(rows) for split, rows in splits.items()})
     return {
         "custom_dataset": lambda **_: dataset,

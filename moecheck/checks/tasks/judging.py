@@ -1,6 +1,7 @@
 """Judging a task's score, item by item."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,10 @@ FLIPS_LISTED = 20
 
 
 def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
+    measured = replace(measured, records=measured.records[: measured.header.about.get("in_order")])
     records, gate = measured.records, measured.header.gate
+    if not records:
+        return CheckResult(name, "the first item has not finished", otherwise="error")
     metric = gate["metric"]
     scores = _scores(records, metric)
     summary = f"{measured.header.about['label']}: {_short(metric)} {scores.mean():.4f} on {len(records)} items"

@@ -1,11 +1,12 @@
 """Running a task item by item, with lm-eval's prompts, filters and metrics."""
 
 import io
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import redirect_stderr
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,13 @@ from moecheck.checks.tasks.metrics import gated_metric, item_scores
 from moecheck.checks.tasks.model import Answer, EngineLM
 from moecheck.config.recipe import BUILTIN_DATA, Recipe
 from moecheck.engines.protocol import Engine, GenerateRequest
-from moecheck.errors import UsageError, describe
+from moecheck.engines.serving import scoring_obstacle
+from moecheck.errors import Unsupported, UsageError, describe
 from moecheck.progress import Advance, progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
 
 ITEMS_BETWEEN_LOOKS = 8
+SECONDS_BETWEEN_LOOKS = 5  # at most, while items finish: a look is also when the run is saved
 ARTICLE_TOKENS = 924
 
 
@@ -40,6 +43,8 @@ class TaskPlan:
         self._model = EngineLM(engine, recipe, self._settings)
         tasks = load_tasks(name, self._settings)
         self._items = [item for task in tasks for item in self._items_of(task, is_grouped=len(tasks) > 1)]
+        if not all(item.request for item in self._items) and (obstacle := scoring_obstacle(engine)):
+            raise Unsupported(obstacle.partition(";")[0])
         settings, first, request = self._settings, tasks[0], self._items[0].request
         label = data_label(Path(name).name, settings.data)
         protocol = CheckProtocol(
@@ -60,41 +65,51 @@ class TaskPlan:
         self.header = CheckHeader(kind="task", protocol=protocol, gate=gate, about={"label": label})
 
     def measure(self, into: Measurement) -> Iterator[None]:
-        """Items are stored in their own order: those that finish first are the short ones, and no fair sample."""
-        finished: dict[int, dict[str, Any]] = {}
-        next_look = ITEMS_BETWEEN_LOOKS
+        """Items that `into` has already, from a run that broke off, are not run again."""
+        finished = {record["id"]: record for record in into.records}
+        pending = [item for item in self._items if item.id not in finished]
+        next_look, looked = len(finished) + ITEMS_BETWEEN_LOOKS, time.monotonic()
         # A batch's replies finish late and together, so progress is counted in tokens.
-        work = sum(item.request.max_tokens if item.request else 1 for item in self._items)
-        with progress(self._name, work) as advance:
-            for position, record in chain(self._generate(advance), self._score(advance)):
-                finished[position] = record
-                while len(into.records) in finished:
-                    into.records.append(finished.pop(len(into.records)))
-                into.header.complete = len(into.records) == len(self._items)
-                if into.header.complete or len(into.records) >= next_look:
-                    # Looks thin out, so that their cost stays in proportion to the items.
-                    next_look = len(into.records) + max(ITEMS_BETWEEN_LOOKS, len(into.records) // 16)
-                    yield
+        work = sum(item.request.max_tokens if item.request else 1 for item in pending)
+        try:
+            with progress(self._name, work) as advance:
+                for record in chain(self._generate(pending, advance), self._score(pending, advance)):
+                    finished[record["id"]] = record
+                    is_due = len(finished) >= next_look or time.monotonic() - looked > SECONDS_BETWEEN_LOOKS
+                    if is_due and len(finished) < len(self._items):
+                        self._store(finished, into)
+                        yield
+                        # Looks thin out, so that their cost stays in proportion to the items.
+                        next_look = len(finished) + max(ITEMS_BETWEEN_LOOKS, len(finished) // 16)
+                        looked = time.monotonic()
+        finally:
+            self._store(finished, into)
+        yield
+
+    def _store(self, finished: dict[str, dict[str, Any]], into: Measurement) -> None:
+        """Only the items up to the first gap are judged: those that finish first are short, and no fair sample."""
+        into.records = [finished[item.id] for item in self._items if item.id in finished]
+        into.header.complete = len(into.records) == len(self._items)
+        into.header.about["in_order"] = sum(1 for _ in takewhile(lambda item: item.id in finished, self._items))
 
     def measure_noise(self, measured: Measurement) -> None:
         """A paired test takes its noise from the items that flip."""
 
-    def _generate(self, advance: Advance) -> Iterator[tuple[int, dict[str, Any]]]:
-        requests = [(position, item.request) for position, item in enumerate(self._items) if item.request]
-        for index, answer in self._model.answer([request for _, request in requests], advance) if requests else ():
-            position = requests[index][0]
-            item = self._items[position]
-            yield position, self._graded(item, [answer.graded]) | _describe_reply(item, answer)
+    def _generate(self, pending: list[Item], advance: Advance) -> Iterator[dict[str, Any]]:
+        items = [item for item in pending if item.request]
+        requests = [item.request for item in items if item.request]
+        for index, answer in self._model.answer(requests, advance) if requests else ():
+            yield self._graded(items[index], [answer.graded]) | _describe_reply(items[index], answer)
 
-    def _score(self, advance: Advance) -> Iterator[tuple[int, dict[str, Any]]]:
-        scored = [(position, item) for position, item in enumerate(self._items) if not item.request]
-        for start in range(0, len(scored), ITEMS_BETWEEN_LOOKS):
-            chunk = scored[start : start + ITEMS_BETWEEN_LOOKS]
-            results = iter(self._model.likelihoods([instance for _, item in chunk for instance in item.instances]))
+    def _score(self, pending: list[Item], advance: Advance) -> Iterator[dict[str, Any]]:
+        items = [item for item in pending if not item.request]
+        for start in range(0, len(items), ITEMS_BETWEEN_LOOKS):
+            chunk = items[start : start + ITEMS_BETWEEN_LOOKS]
+            results = iter(self._model.likelihoods([instance for item in chunk for instance in item.instances]))
             advance(len(chunk))
-            for position, item in chunk:
+            for item in chunk:
                 responses = [next(results) for _ in item.instances]
-                yield position, self._graded(item, responses) | {"finite": not np.isnan(responses).any()}
+                yield self._graded(item, responses) | {"finite": not np.isnan(responses).any()}
 
     def _graded(self, item: Item, responses: list[Any]) -> dict[str, Any]:
         for instance, response in zip(item.instances, responses, strict=True):

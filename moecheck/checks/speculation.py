@@ -1,0 +1,127 @@
+"""speculation: does drafting leave the greedy output alone, and is as much of the draft accepted as before?"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from moecheck.checks import paired
+from moecheck.checks.divergence import is_finite, shortfall
+from moecheck.checks.limits import limit_for
+from moecheck.checks.protocol import Terms
+from moecheck.checks.verdict import CheckResult, Finding, SideBySide
+from moecheck.config.files import PACKAGE, read_records
+from moecheck.config.recipe import Recipe
+from moecheck.engines.protocol import Engine, GenerateRequest, ScoreRequest, Tokens
+from moecheck.engines.serving import Served, scoring_obstacle
+from moecheck.engines.speculating import Speculating
+from moecheck.errors import Unsupported
+from moecheck.progress import track
+from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
+
+PROMPT_TOKENS, REPEATED_TOKENS, TOP_K = 40, 8, 10
+TEXTS_SHOWN = 2
+
+
+class SpeculationPlan:
+    def __init__(self, recipe: Recipe, engine: Engine) -> None:
+        # A server may draft without saying so. If it does not, nothing is accepted, and that fails.
+        if not isinstance(engine, Speculating) or not (isinstance(engine, Served) or engine.speculates):
+            raise Unsupported("nothing is drafted without --speculative")
+        self._engine, self._drafter, self._max_tokens = engine, engine, recipe.speculation.max_tokens
+        self._prompts = _prompts(engine)
+        protocol = CheckProtocol(
+            settings={"tokenizer": engine.tokenizer.fingerprint, "max_tokens": self._max_tokens},
+            items={id: digest(tokens) for id, tokens in self._prompts.items()},
+        )
+        gate = {"allowed_drop": recipe.speculation.allowed_drop}
+        self.header = CheckHeader(kind="speculation", protocol=protocol, gate=gate)
+
+    def measure(self, into: Measurement) -> Iterator[None]:
+        for id, prompt in track("speculation", list(self._prompts.items())):
+            speculated = self._drafter.speculate(GenerateRequest(prompt, self._max_tokens))
+            generation = speculated.generation
+            counts = {"tokens": len(generation.tokens), "steps": speculated.steps}
+            into.records.append(
+                {"id": id, "text": generation.text, **counts, **self._verify(prompt, generation.tokens)}
+            )
+        into.header.complete = True
+        yield
+
+    def measure_noise(self, measured: Measurement) -> None:
+        """A paired test takes its noise from the prompts."""
+
+    def _verify(self, prompt: Tokens, tokens: Tokens) -> dict[str, Any]:
+        """By how much, at worst, a token that was let through lies under the greedy one."""
+        if scoring_obstacle(self._engine):
+            return {}
+        (scores,) = self._engine.score([ScoreRequest(prompt + tokens, len(prompt))], TOP_K)
+        if not is_finite(scores.logprobs).all():
+            return {"finite": False}
+        return {"margin": max(shortfall(scores.logprobs, index, token) for index, token in enumerate(tokens))}
+
+
+def plan(name: str, recipe: Recipe, engine: Engine) -> SpeculationPlan:
+    return SpeculationPlan(recipe, engine)
+
+
+def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
+    records = measured.records
+    length = _acceptance_length(records)
+    summary = f"acceptance length {length:.2f} on {len(records)} prompts"
+    result = CheckResult(name, summary, {"acceptance_length": length, "prompts": len(records)})
+    _judge_output(result, records, terms)
+    if terms.baseline:
+        _judge_acceptance(result, measured, terms.baseline, terms.alpha)
+    elif not terms.recording:
+        result.notes.append("The acceptance length is not gated: no baseline has one.")
+    if length <= 1 and not result.findings:
+        result.findings.append(
+            Finding("No drafted token was accepted: the drafter is off or broken.", "nothing accepted")
+        )
+    return result
+
+
+def _judge_output(result: CheckResult, records: list[dict[str, Any]], terms: Terms) -> None:
+    if not all(record.get("finite", True) for record in records):
+        result.findings.append(Finding("NaN or infinite logprobs in the replies.", "non-finite"))
+    elif "margin" not in records[0]:
+        result.notes.append("This engine cannot score its replies, so it is for golden to say that they are unchanged.")
+    else:
+        tie, worst = limit_for("tie", terms.dtype, {}), max(record["margin"] for record in records)
+        result.metrics["margin"] = worst
+        if wrong := [record for record in records if record["margin"] > tie.value]:
+            message = f"In {len(wrong)} replies a token is not the greedy one: a margin of {worst:.2g} is over {tie}."
+            result.findings.append(Finding(message, "speculation changes the output"))
+            result.texts = [SideBySide(record["id"], "", record["text"], None) for record in wrong[:TEXTS_SHOWN]]
+
+
+def _judge_acceptance(result: CheckResult, measured: Measurement, baseline: Measurement, alpha: float) -> None:
+    """Tested on the share of tokens that cost no step, which lies in [0, 1], so that no one prompt decides."""
+    earlier = {record["id"]: record for record in baseline.records}
+    before = np.array([_drafted_share(earlier[record["id"]]) for record in measured.records])
+    after = np.array([_drafted_share(record) for record in measured.records])
+    p = paired.p_value(before - after, measured.header.gate["allowed_drop"] * float(before.mean()))
+    theirs, ours = _acceptance_length(baseline.records), result.metrics["acceptance_length"]
+    result.metrics |= {"baseline_acceptance_length": theirs, "p_value": p}
+    result.summary += f", against {theirs:.2f} in the baseline"
+    if p <= alpha or ours <= 1 < theirs:
+        message = f"The acceptance length fell from {theirs:.2f} to {ours:.2f}: p = {p:.2g}, limit {alpha:.2g}."
+        result.findings.append(Finding(message, "acceptance length fell"))
+
+
+def _acceptance_length(records: list[dict[str, Any]]) -> float:
+    return sum(record["tokens"] for record in records) / sum(record["steps"] for record in records)
+
+
+def _drafted_share(record: dict[str, Any]) -> float:
+    return max(1 - record["steps"] / record["tokens"], 0.0)
+
+
+def _prompts(engine: Engine) -> dict[str, Tokens]:
+    """Every other one starts again from its beginning, so that prompt lookup has something to copy."""
+    prompts = {}
+    for number, record in enumerate(read_records(PACKAGE / "data/articles.jsonl")):
+        again = engine.tokenizer.encode(f"\n\n{record['article']}", add_special_tokens=False)[:REPEATED_TOKENS]
+        prompts[f"article-{number}"] = engine.tokenizer.encode(record["article"])[:PROMPT_TOKENS] + again * (number % 2)
+    return prompts

@@ -1,0 +1,111 @@
+"""HTTP to one server: time-outs, bounded retries, and requests that can be abandoned."""
+
+import json
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import anyio
+import httpx
+from anyio.from_thread import start_blocking_portal
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
+
+from moecheck.config.target import without_credentials
+from moecheck.errors import NonFiniteReply, NoVerdict, UsageError, describe
+
+Result = TypeVar("Result")
+
+ATTEMPTS = 4
+BUSY = (429, 503)
+MOST_REPLY_BYTES = 256 * 2**20
+MOST_SHOWN = 400
+
+
+class Busy(Exception):
+    pass
+
+
+class Client:
+    """Requests run in a thread's event loop, where one that is no longer wanted can be cancelled."""
+
+    def __init__(self, url: str, api_key: str | None, timeout: float, use_proxies: bool) -> None:
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise UsageError("The API key holds a line break or a character outside ASCII. Set it again.")
+        self.url, self._timeout = without_credentials(url), timeout
+        self._lifetime = ExitStack()
+        self._portal = self._lifetime.enter_context(start_blocking_portal())
+        http = httpx.AsyncClient(
+            base_url=url.rstrip("/").removesuffix("/v1"),
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            timeout=None,
+            limits=httpx.Limits(max_connections=None),
+            trust_env=use_proxies,
+        )
+        self._http = self._lifetime.enter_context(self._portal.wrap_async_context_manager(http))
+
+    def submit(self, work: Callable[..., Awaitable[Result]], *arguments: Any) -> Future[Result]:
+        return self._portal.start_task_soon(work, *arguments)
+
+    def run(self, work: Callable[..., Awaitable[Result]], *arguments: Any) -> Result:
+        future = self.submit(work, *arguments)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def close(self) -> None:
+        self._lifetime.close()
+
+    async def is_healthy(self) -> bool:
+        try:
+            return (await self._http.get("/health", timeout=30)).status_code == 200
+        except httpx.HTTPError:
+            return False
+
+    async def json(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        content = await self.fetch(path, body)
+        try:
+            return json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise NoVerdict(f"The server's reply to {path} is cut off, or is not JSON.") from error
+
+    async def fetch(self, path: str, body: dict[str, Any] | None = None) -> bytes:
+        """A GET, or a POST of `body`. The time-out covers every attempt together."""
+        try:
+            with anyio.fail_after(self._timeout):
+                return await self._attempt(path, body)
+        except TimeoutError as error:
+            way_out = "If it is only slow, raise target.server.request_timeout."
+            raise NoVerdict(f"The server did not answer {path} within {self._timeout:g} s. {way_out}") from error
+        except (httpx.HTTPError, Busy) as error:
+            raise NoVerdict(f"The server at {self.url} failed on {path} ({describe(error)}).") from error
+
+    @retry(
+        retry=retry_if_exception_type((httpx.TransportError, Busy)),
+        stop=stop_after_attempt(ATTEMPTS),
+        wait=wait_exponential(multiplier=0.25, exp_base=3),
+        reraise=True,
+    )
+    async def _attempt(self, path: str, body: dict[str, Any] | None) -> bytes:
+        content = bytearray()
+        async with self._http.stream("GET" if body is None else "POST", path, json=body) as response:
+            async for chunk in response.aiter_bytes():
+                content += chunk
+                if len(content) > MOST_REPLY_BYTES:
+                    raise NoVerdict(f"The server's reply to {path} is over {MOST_REPLY_BYTES >> 20} MiB.")
+        if response.status_code != 200:
+            raise _refusal(path, response.status_code, content[:MOST_SHOWN].decode(errors="replace"))
+        return bytes(content)
+
+
+def _refusal(path: str, status: int, text: str) -> Exception:
+    if status in BUSY:
+        return Busy(f"{status} {text}")
+    if status in (401, 403):
+        return UsageError(f"The server refused {path} ({status}). Put its API key in MOECHECK_API_KEY.")
+    if status == 404:
+        return UsageError(f"The server has no {path} (404: {text}). Check --engine and --url.")
+    if "not JSON compliant: nan" in text:
+        return NonFiniteReply("The server's logprobs were NaN, and it could not send them.")
+    return NoVerdict(f"The server answered {path} with {status}: {text}")

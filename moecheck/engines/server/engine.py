@@ -1,0 +1,124 @@
+"""Any server as an Engine."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+from moecheck.config.target import Target
+from moecheck.engines.protocol import GenerateRequest, Generation, ScoreRequest, Scores, Tokenizer
+from moecheck.engines.server.connection import Connection
+from moecheck.engines.server.dialect import Dialect
+from moecheck.engines.server.evidence import Evidence
+from moecheck.engines.server.launch import require_usable
+from moecheck.engines.server.replies import Completion, as_generation, require
+from moecheck.engines.speculating import Speculated
+from moecheck.progress import Advance, unreported
+
+LOG_FILE = "server.log"
+
+
+class ServerEngine:
+    def __init__(self, target: Target, kind: type[Dialect]) -> None:
+        require_usable(target, kind)
+        self._target, self._kind = target, kind
+        self._connection = Connection(target, kind)
+        self._one_at_a_time = False
+        self._widest_batch = 0
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._dialect.tokenizer
+
+    @property
+    def context_length(self) -> int:
+        dialect = self._dialect
+        stated = dialect.files.config.get("max_position_embeddings") if dialect.files else None
+        # One token less, since a server must have room to write one after a text that it scores.
+        return dialect.facts.context_length - 1 if dialect.facts.context_length else stated or 2**20
+
+    @property
+    def speculates(self) -> bool:
+        return bool(self.ran()["speculative"])
+
+    def score(self, batch: Sequence[ScoreRequest], top_k: int, trace: bool = False) -> list[Scores]:
+        dialect = self._dialect
+        with self._connection.explaining():
+            return [Scores(s) for part in self._parts(batch) for s in dialect.client.run(dialect.score, part, top_k)]
+
+    def decode_batch(self, batch: Sequence[GenerateRequest], top_k: int) -> list[Generation]:
+        dialect, self._widest_batch = self._dialect, max(self._widest_batch, len(batch))
+        with self._connection.explaining():
+            done = [c for part in self._parts(batch) for c in dialect.client.run(dialect.complete, part, top_k)]
+            require(all(completion.tokens for completion in done), "sent no tokens")
+            return [self._generation(*pair) for pair in zip(done, batch, strict=True)]
+
+    def generate(
+        self, requests: Sequence[GenerateRequest], advance: Advance = unreported
+    ) -> Iterator[tuple[int, Generation]]:
+        dialect, waiting = self._dialect, enumerate(requests)
+        # Twice the slots keeps a small server full; more would only spend their time-out in its queue.
+        room = min(self._target.server.concurrency, 2 * (dialect.facts.slots or len(requests)))
+        running: dict[Future[list[Completion]], int] = {}
+        try:
+            while True:
+                for index, request in islice(waiting, room - len(running)):
+                    running[dialect.client.submit(dialect.complete, [request])] = index
+                if not running:
+                    return
+                done = wait(running, return_when=FIRST_COMPLETED).done
+                for future in sorted(done, key=lambda future: future.exception() is not None):  # failures last
+                    index = running.pop(future)
+                    with self._connection.explaining():
+                        generation = self._generation(future.result()[0], requests[index])
+                    advance(requests[index].max_tokens)
+                    yield index, generation
+        finally:
+            for future in running:
+                future.cancel()
+
+    def speculate(self, request: GenerateRequest) -> Speculated:
+        dialect = self._dialect
+        with self._connection.explaining():
+            completion, steps = dialect.client.run(dialect.speculate, request)
+            require(completion.tokens, "sent no tokens")
+            return Speculated(self._generation(completion, request), max(steps, 1))
+
+    @contextmanager
+    def varied(self) -> Iterator[str]:
+        self._one_at_a_time = True
+        try:
+            yield "one request at a time"
+        finally:
+            self._one_at_a_time = False
+
+    def ran(self) -> dict[str, Any]:
+        dialect = self._dialect
+        with self._connection.explaining():
+            return Evidence(dialect, self._connection.log()).ran(self._widest_batch)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def scoring_obstacle(self) -> str | None:
+        return self._kind.scoring_obstacle
+
+    def logs(self) -> dict[str, bytes]:
+        log = self._connection.log()
+        return {} if log is None else {LOG_FILE: log.encode()}
+
+    def dry_run(self) -> str:
+        launch = self._connection.launch
+        shell = launch.as_shell() if launch else f"# nothing is started: {self._target.portable()['url']} is used"
+        return self._connection.redactor.without_secrets(shell)
+
+    @property
+    def _dialect(self) -> Dialect:
+        return self._connection.dialect
+
+    def _parts(self, batch: Sequence[Any]) -> list[Sequence[Any]]:
+        return [[request] for request in batch] if self._one_at_a_time else [batch]
+
+    def _generation(self, completion: Completion, request: GenerateRequest) -> Generation:
+        return as_generation(completion, request, self.tokenizer, self._dialect.end_tokens)

@@ -1,0 +1,121 @@
+"""SGLang. It reports the backend that it resolved, but a layer may still take Triton without a word."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from moecheck.config.target import Target
+from moecheck.engines.protocol import GenerateRequest, Logprobs, ScoreRequest
+from moecheck.engines.server.dialect import Dialect, Facts, chosen_quant, flags, sampling, several, stops
+from moecheck.engines.server.engine import ServerEngine
+from moecheck.engines.server.log import last_value
+from moecheck.engines.server.replies import Completion, Position, as_logprobs, finish_of, require
+
+FALLBACK = re.compile(r".*using (?:the )?triton (?:MoE )?runner.*")
+# Only the Triton kernel looks for such a file.
+TRITON_RAN = re.compile(r"Using (?:default )?MoE kernel config|use MoE kernel config from")
+NEUTRAL = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+DTYPES = {"half": "float16", "float": "float32", "auto": None}
+
+
+def open_engine(target: Target) -> ServerEngine:
+    return ServerEngine(target, Sglang)
+
+
+class Sglang(Dialect):
+    program = ("sglang", "serve")
+    api_key_env = "SGLANG_API_KEY"
+    log_start = "server_args="
+    takes = frozenset({"revision", "backend", "quant", "dtype", "device", "tp", "ep", "trust_remote_code"})
+
+    @staticmethod
+    def arguments(target: Target) -> list[str]:
+        return flags(
+            {
+                "--model-path": target.model,
+                "--revision": target.revision,
+                "--moe-runner-backend": target.backend,
+                "--quantization": chosen_quant(target),
+                "--dtype": target.dtype,
+                "--device": target.device,
+                "--tp-size": several(target.tp) or several(target.ep),
+                "--ep-size": several(target.ep),
+                "--trust-remote-code": target.trust_remote_code,
+            }
+        )
+
+    async def describe(self) -> Facts:
+        info = await self.client.json("/server_info")
+        return Facts(
+            # Not from server_info, which does not follow an update of the weights.
+            model=(await self.client.json("/model_info"))["model_path"],
+            version=info.get("version"),
+            context_length=info.get("max_req_input_len") or info.get("context_length"),
+            slots=info.get("max_running_requests"),
+            dtype=DTYPES.get(info["dtype"], info["dtype"]),
+            quant=info["quantization"],
+            kv_cache=info["kv_cache_dtype"],
+            device=info.get("device"),
+            tp=info["tp_size"],
+            ep=info["ep_size"],
+            speculative=info["speculative_algorithm"],
+            backend_setting=info["moe_runner_backend"],
+        )
+
+    def read_log(self, log: str, facts: Facts) -> None:
+        facts.quant = facts.quant or last_value(r"Load weight end\..*\bquant=([\w-]+)", log)
+        # A draft model may use Triton whatever the main model does.
+        lines = FALLBACK.findall(log) + ([] if facts.speculative else TRITON_RAN.findall(log))
+        facts.lines += lines
+        facts.backends = ["triton"] if lines else []
+
+    async def score(self, batch: Sequence[ScoreRequest], top_k: int) -> list[Logprobs]:
+        body = {
+            "input_ids": [request.tokens for request in batch],
+            "sampling_params": {"temperature": 0.0, "max_new_tokens": 0},
+            "return_logprob": True,
+            "top_logprobs_num": top_k,
+            # The entry at the start is empty.
+            "logprob_start_len": [request.first - 1 for request in batch],
+        }
+        replies = await self.client.json("/generate", body)
+        return [
+            _logprobs(reply["meta_info"], "input", request.tokens[request.first :], top_k)
+            for reply, request in zip(replies, batch, strict=True)
+        ]
+
+    async def complete(self, batch: Sequence[GenerateRequest], top_k: int = 0) -> list[Completion]:
+        return [_completion(reply, top_k) for reply in await self._generate(batch, top_k)]
+
+    async def speculate(self, request: GenerateRequest) -> tuple[Completion, int]:
+        (reply,) = await self._generate([request], 0)
+        completion, verified = _completion(reply, 0), reply["meta_info"].get("spec_verify_ct")
+        return completion, verified + 1 if verified else len(completion.tokens)
+
+    async def _generate(self, batch: Sequence[GenerateRequest], top_k: int) -> list[dict[str, Any]]:
+        first = batch[0]
+        settings = {"max_new_tokens": first.max_tokens, "stop": stops(first), "ignore_eos": bool(top_k)}
+        body = {
+            "input_ids": [request.prompt for request in batch],
+            "sampling_params": NEUTRAL | sampling(first, "sampling_seed") | settings,
+            **({"return_logprob": True, "top_logprobs_num": top_k} if top_k else {}),
+        }
+        return await self.client.json("/generate", body)
+
+
+def _completion(reply: dict[str, Any], top_k: int) -> Completion:
+    info, tokens = reply["meta_info"], list(reply["output_ids"])
+    logprobs = _logprobs(info, "output", tokens, top_k) if top_k else None
+    return Completion(tokens, finish_of(info["finish_reason"]["type"]), logprobs)
+
+
+def _logprobs(info: dict[str, Any], side: str, tokens: list[int], top_k: int) -> Logprobs:
+    """Each entry is [logprob, id, text]."""
+    require(info.get(f"{side}_top_logprobs"), f"sent no {side} logprobs")
+    start = 1 if side == "input" else 0
+    chosen, tops = info[f"{side}_token_logprobs"][start:], info[f"{side}_top_logprobs"][start:]
+    require([entry[1] for entry in chosen] == tokens, "sent the logprobs of other tokens")
+    positions: list[Position] = [
+        ([(id, value) for value, id, _ in top], entry[0]) for top, entry in zip(tops, chosen, strict=True)
+    ]
+    return as_logprobs(positions, top_k, len(tokens))

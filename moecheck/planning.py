@@ -1,0 +1,63 @@
+"""Which checks a run has, in which order, each ready to measure."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from moecheck.checks.protocol import Plan
+from moecheck.checks.registry import find_check, in_running_order, kind_of
+from moecheck.checks.replay import AFTER_LOAD, ReplayPlan
+from moecheck.config import loading
+from moecheck.config.recipe import Recipe
+from moecheck.config.target import Target
+from moecheck.engines.protocol import Engine
+from moecheck.engines.serving import Served
+from moecheck.engines.speculating import Speculating
+from moecheck.errors import Unsupported, UsageError
+from moecheck.store.snapshot import CheckHeader, Interruption, Measurement
+
+
+class SkippedPlan:
+    def __init__(self, kind: str, reason: str) -> None:
+        interruption = Interruption(status="skipped", message=reason)
+        self.header = CheckHeader.model_validate({"kind": kind, "complete": True, "interruption": interruption})
+
+    def measure(self, into: Measurement) -> Iterator[None]:
+        yield
+
+    def measure_noise(self, measured: Measurement) -> None:
+        """Nothing was measured."""
+
+
+def recipe_from(source: str | Mapping[str, Any] | None, flags: Mapping[str, Any]) -> Recipe:
+    """Flags override the recipe."""
+    recipe = loading.parse_recipe(source) if isinstance(source, Mapping) else loading.load_recipe(source)
+    recipe = loading.with_target(recipe, {name: flags.get(name) for name in Target.model_fields})
+    listed, recipe = recipe.checks, loading.with_checks(recipe, flags.get("only"))
+    tasks = [name for name in dict.fromkeys([*listed, *recipe.checks]) if kind_of(name) == "task"]
+    recipe = loading.with_task_flags(recipe, tasks, flags.get("limit"), flags.get("data") or [])
+    return recipe.model_copy(update={"allow_garbled": True}) if flags.get("allow_garbled") else recipe
+
+
+def plan_checks(recipe: Recipe, engine: Engine, by_name: bool = False) -> dict[str, Plan]:
+    """Every input is read and checked here, before the weights are loaded.
+
+    `by_name`: these checks and no others were asked for, so one that the engine cannot do is an error.
+    """
+    drafts = not by_name and isinstance(engine, Speculating) and engine.speculates
+    names = in_running_order(recipe.checks + ["speculation"] * drafts)
+    # A task may be given by its file's path, of which a snapshot keeps the name alone.
+    plans = {Path(name).name: _plan(name, recipe, engine, by_name) for name in names}
+    kinds = {plan.header.kind for plan in plans.values() if not plan.header.interruption}
+    if isinstance(engine, Served) and {"replay", "task"} <= kinds:
+        plans[AFTER_LOAD] = ReplayPlan(recipe, engine, after_load=True)
+    return plans
+
+
+def _plan(name: str, recipe: Recipe, engine: Engine, by_name: bool) -> Plan:
+    try:
+        return find_check(kind_of(name)).plan(name, recipe, engine)
+    except Unsupported as error:
+        if by_name:
+            raise UsageError(f"Cannot run {name}: {error}. Leave it out of --only.") from error
+        return SkippedPlan(kind_of(name), str(error))

@@ -1,0 +1,105 @@
+"""A server that fails gives no verdict, loses no finished item, and leaves no process."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from serving import TASK, journal, survivors, target, wait_for
+
+from moecheck.store.folder import is_snapshot, read_snapshot
+
+FLAGS = ["--no-baseline", "--out", "r", "--json"]
+
+
+@pytest.fixture
+def task_recipe(recipe, model):
+    def write(env=None, server=None, **fields):
+        server = {"concurrency": 1, **(server or {})}
+        return recipe(target=target("vllm", model(), env, server, **fields), checks=["gsm8k"], tasks=TASK)
+
+    return write
+
+
+def items(folder):
+    return read_snapshot(Path(folder)).measurements["gsm8k"].records
+
+
+@pytest.mark.parametrize(
+    ("fault", "words", "requests"),
+    [
+        ("dies", "illegal memory access", 6),
+        ("hangs", "within 3 s", 6),
+        ("cuts", "cut off", 6),
+        ("refuses", "500", 6),
+        ("busy", "Busy", 9),
+    ],
+)
+def test_in_mid_run(moecheck, task_recipe, fault, words, requests):
+    server = {"request_timeout": 3} if fault == "hangs" else {}
+    result = moecheck("run", task_recipe({"FAULT": fault, "FAULT_FROM": "5"}, server), *FLAGS)
+    assert result.code == 125 and words in result.check("gsm8k")["summary"]
+    assert (len(items("r")), len(journal("request")), survivors()) == (5, requests, [])
+
+
+def test_a_busy_server_is_asked_again(moecheck, task_recipe):
+    assert moecheck("run", task_recipe({"FAULT": "busy at times"}), *FLAGS).code == 0
+    assert len(items("r")) == 12
+
+
+def test_a_failed_start_shows_the_real_cause_and_keeps_the_log(moecheck, task_recipe):
+    result = moecheck("run", task_recipe({"ONE_GROUP": "1"}, backend="flashinfer_cutlass"), *FLAGS)
+    assert result.code == 125 and "says: ValueError: this kernel does not support" in result.err
+    assert "root cause above" in Path("r/server.log").read_text()
+    wait_for(lambda: not survivors())
+
+
+def test_a_server_that_never_gets_ready(moecheck, task_recipe):
+    result = moecheck("run", task_recipe({"FAULT": "never ready"}, {"start_timeout": 3}), *FLAGS)
+    assert result.code == 125 and "not ready within 3 s" in result.err and not survivors()
+
+
+def test_a_server_that_is_not_installed(moecheck, task_recipe):
+    result = moecheck("run", task_recipe(server={"command": ["no-such-vllm"]}), *FLAGS)
+    assert result.code == 125 and "no-such-vllm is not installed" in result.err
+
+
+@pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_signal_stops_the_server_too(moecheck, task_recipe, sent, code):
+    env = {"FAULT": "hangs", "FAULT_FROM": "5", **({"ONE_GROUP": "1"} if sent == signal.SIGKILL else {})}
+    command = [sys.executable, "-m", "moecheck", "run", task_recipe(env), *FLAGS]
+    # A job in the background of a script inherits an ignored SIGINT.
+    process = subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    wait_for(lambda: len(journal("request")) == 6 or process.poll() is not None)
+    process.send_signal(sent)
+    assert process.wait() == code
+    wait_for(lambda: not survivors())
+    if sent != signal.SIGKILL:
+        assert len(items("r")) == 5
+
+
+def test_a_resumed_run_equals_an_uninterrupted_one(moecheck, task_recipe):
+    assert moecheck("run", task_recipe(), "--no-baseline", "--out", "whole").code == 0
+    broken = moecheck("run", task_recipe({"FAULT": "cuts", "FAULT_FROM": "7"}), "--no-baseline", "--json")
+    assert moecheck("diff", "whole", broken.json["snapshot"]).code == 125
+    assert "no unfinished run" in moecheck("run", task_recipe(backend="triton"), "--no-baseline", "--resume").err
+    refused = moecheck("run", task_recipe(), "--no-baseline", "--resume", "--limit", 11)
+    assert refused.code == 2 and "have changed" in refused.err
+    before = len(journal("request"))
+    resumed = moecheck("run", task_recipe(), "--no-baseline", "--resume", "--json")
+    assert (resumed.code, len(journal("request")) - before) == (0, 5)
+    assert resumed.json["snapshot"] == broken.json["snapshot"] and items(resumed.json["snapshot"]) == items("whole")
+
+
+@pytest.mark.slow
+def test_a_run_that_was_killed_is_resumed(moecheck, recipe):
+    tasks = {"gsm8k": {"data": "builtin", "limit": 1500, "shots": 0, "max_tokens": 24}}
+    flags = ["run", recipe(checks=["gsm8k"], tasks=tasks), "--no-baseline", "--out"]
+    process = subprocess.Popen([sys.executable, "-m", "moecheck", *flags, "r"])
+    wait_for(lambda: is_snapshot(Path("r")) or process.poll() is not None)
+    process.kill()
+    process.wait()
+    assert 0 < len(items("r")) < 1500
+    assert moecheck(*flags, "r", "--resume").code == moecheck(*flags, "whole").code == 0
+    assert items("r") == items("whole")
