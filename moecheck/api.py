@@ -1,0 +1,113 @@
+"""The commands as functions, for a kernel's own test suite. docs/python.md describes them."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from moecheck import diffing, gate
+from moecheck.checks.verdict import EXIT_CODES, Verdict
+from moecheck.config.recipe import Recipe
+from moecheck.config.target import Target
+from moecheck.errors import UsageError, unknown_name
+from moecheck.planning import recipe_from
+from moecheck.reports.terminal import verdict_text
+
+Place = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Result:
+    """True only for a pass, so that a bare `assert` is a real test."""
+
+    json: dict[str, Any]  # what --json prints
+    text: str = field(repr=False)
+
+    @property
+    def verdict(self) -> str:
+        return self.json["verdict"]
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
+
+    @property
+    def findings(self) -> list[dict[str, Any]]:
+        return [finding for check in self.json["checks"] for finding in check["findings"]]
+
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return f"<moecheck {self.verdict}{''.join(': ' + finding['message'] for finding in self.findings[:1])}>"
+
+
+def run(
+    recipe: Place | Mapping[str, Any] | None = None,
+    *,
+    baseline: Place | None = None,
+    reference: Place | None = None,
+    out: Place | None = None,
+    only: Sequence[str] | None = None,
+    limit: int | None = None,
+    data: Mapping[str, Place] | None = None,
+    no_baseline: bool = False,
+    keep_going: bool = False,
+    allow_garbled: bool = False,
+    **target: Any,
+) -> Result:
+    if limit is not None and limit < 1:
+        raise UsageError("limit must be 1 or more.")
+    flags = {
+        "only": only if only is None or isinstance(only, str) else ",".join(only),
+        "limit": limit,
+        "data": [f"{task}={os.fspath(path)}" for task, path in (data or {}).items()],
+        "allow_garbled": allow_garbled,
+    }
+    verdict = gate.run(
+        _recipe(recipe, target, flags),
+        baseline=_path(baseline),
+        reference=_path(reference),
+        out=_path(out),
+        no_baseline=no_baseline,
+        keep_going=keep_going,
+        by_name=only is not None,
+    )
+    return _result(verdict)
+
+
+def diff(baseline: Place, run: Place, *, reference: Place | None = None) -> Result:
+    return _result(diffing.diff(Path(baseline), Path(run), _path(reference)))
+
+
+def audit(*, layers: Sequence[int] | None = None, seed: int = 0, out: Place | None = None, **target: Any) -> Result:
+    return _result(gate.audit(_recipe(None, target, {}), layers, seed, _path(out)))
+
+
+def _recipe(source: Place | Mapping[str, Any] | None, target: dict[str, Any], flags: dict[str, Any]) -> Recipe:
+    for name in target.keys() - Target.model_fields.keys():
+        raise unknown_name("argument", name, Target.model_fields)
+    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in target.items()}
+    if callable(given.get("backend")):
+        given["backend"] = _name_of(given["backend"])
+    return recipe_from(os.fspath(source) if isinstance(source, os.PathLike) else source, given | flags)
+
+
+def _name_of(kernel: Any) -> str:
+    module, name = getattr(kernel, "__module__", ""), getattr(kernel, "__name__", "")
+    if getattr(sys.modules.get(module), name, None) is not kernel:
+        raise UsageError("A backend must be a function at the top of a module, so that a report can name it.")
+    return f"{module}:{name}"
+
+
+def _path(place: Place | None) -> Path | None:
+    return None if place is None else Path(place)
+
+
+def _result(verdict: Verdict) -> Result:
+    return Result(verdict.as_json(), verdict_text(verdict))
