@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from typing import Any, Literal
 
+from moecheck.errors import KernelError, NoVerdict, UsageError, report_bug
+
 Status = Literal["pass", "fail", "error", "skipped"]
 EXIT_CODES = {"pass": 0, "fail": 1, "error": 125}
 
@@ -87,6 +89,15 @@ class Verdict:
         return _finite(
             {"verdict": self.outcome, "target": target, "checks": checks, **extras, "snapshot": self.snapshot}
         )
+
+
+def giving_up(error: Exception) -> tuple[int, str]:
+    """The exit code and the message of a run that came to no verdict."""
+    if isinstance(error, UsageError):
+        return 2, str(error)
+    if isinstance(error, KernelError):
+        return 1, f"In layer {error.layer}, the backend {error}."
+    return 125, str(error) if isinstance(error, NoVerdict) else report_bug(error)
 
 
 def ranges(numbers: Iterable[int]) -> str:

@@ -2,20 +2,19 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 
-from moecheck.errors import KernelError, NoVerdict, UsageError, report_bug
+from moecheck.checks.verdict import Verdict, giving_up
+from moecheck.errors import Terminated, UsageError
 
-if TYPE_CHECKING:
-    from moecheck.checks.verdict import Verdict
-
-INTERRUPTED = 130
+INTERRUPTED, TERMINATED = 130, 143
 
 
 def guarded(command: Callable[[], int], as_json: bool) -> int:
@@ -23,16 +22,12 @@ def guarded(command: Callable[[], int], as_json: bool) -> int:
         return command()
     except typer.TyperException as error:
         return _give_up(2, f"{error.format_message()} See --help.", as_json)
-    except UsageError as error:
-        return _give_up(2, str(error), as_json)
-    except KernelError as error:
-        return _give_up(1, f"In layer {error.layer}, the backend {error}.", as_json)
-    except NoVerdict as error:
-        return _give_up(125, str(error), as_json)
-    except (KeyboardInterrupt, typer.Abort):
+    except (KeyboardInterrupt, typer.Abort) as error:
+        if isinstance(error.__cause__ or error, Terminated):
+            return _give_up(TERMINATED, "Terminated.", as_json)
         return _give_up(INTERRUPTED, "Interrupted.", as_json)
     except Exception as error:
-        return _give_up(125, report_bug(error), as_json)
+        return _give_up(*giving_up(error), as_json)
 
 
 def interruptible(command: Callable[..., int]) -> Callable[..., int]:
@@ -64,7 +59,7 @@ def libraries_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def conclude(verdict: "Verdict", as_json: bool) -> int:
+def conclude(verdict: Verdict, as_json: bool) -> int:
     from moecheck.reports.terminal import print_verdict
 
     statuses = {check.status for check in verdict.checks}
@@ -77,12 +72,16 @@ def conclude(verdict: "Verdict", as_json: bool) -> int:
         print_json(verdict.as_json())
     else:
         print_verdict(verdict)
+    if _is_under_github():
+        from moecheck.reports.github import announce
+
+        announce(verdict, sys.stderr if as_json else sys.stdout)
     return verdict.exit_code
 
 
 def print_json(document: dict[str, Any]) -> None:
     # The same JSON, but a CI runner does not take a reply's ##[ for a command.
-    print(json.dumps(document, indent=1, default=str).replace("##", "#\\u0023"))
+    print(re.sub(r"#(?=#\w*\[)", r"\\u0023", json.dumps(document, indent=1, default=str)))
 
 
 def _flush_c_streams() -> None:
@@ -96,7 +95,16 @@ def _give_up(code: int, message: str, as_json: bool) -> int:
     from moecheck.reports.text import for_log, inert_lines
 
     print(for_log(f"moecheck: {inert_lines(message)}"), file=sys.stderr)
+    outcome = "fail" if code == 1 else "error"
     if as_json:
         target: dict[str, Any] = {"requested": {}, "ran": {}}
-        print_json({"verdict": "fail" if code == 1 else "error", "target": target, "checks": [], "error": message})
+        print_json({"verdict": outcome, "target": target, "checks": [], "error": message})
+    if _is_under_github():
+        from moecheck.reports.github import announce_giving_up
+
+        announce_giving_up(outcome, message, sys.stderr if as_json else sys.stdout)
     return code
+
+
+def _is_under_github() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true" or "GITHUB_STEP_SUMMARY" in os.environ

@@ -21,16 +21,19 @@ def invoked_as(arguments: Sequence[str]) -> Iterator[None]:
 
 def shown_command() -> str:
     """Empty when moecheck was called from Python."""
-    arguments = _arguments.get()
-    shown = [_portable(argument, before) for before, argument in zip(["", *arguments], arguments, strict=False)]
-    return shlex.join(["moecheck", *shown]) if shown else ""
+    arguments = portable_arguments(_arguments.get())
+    return shlex.join(["moecheck", *arguments]) if arguments else ""
+
+
+def portable_arguments(arguments: Sequence[str]) -> list[str]:
+    return [_portable(argument, before) for before, argument in zip(["", *arguments], arguments, strict=False)]
 
 
 def _portable(argument: str, before: str) -> str:
-    from moecheck.config.target import Target
+    from moecheck.config.target import without_credentials
 
     if before == "--url":
-        return Target(url=argument).portable()["url"] or ""
+        return without_credentials(argument) if "://" in argument else "..."
     if named := re.fullmatch(r"([\w-]+)=(.*)", argument, re.DOTALL):  # --flag=VALUE, or TASK=PATH
         return f"{named[1]}={_portable(named[2], named[1])}"
     path = Path(argument)

@@ -1,10 +1,40 @@
 """The reports that are kept in a run's folder."""
 
-import json
+import os
+from pathlib import Path
 
 from moecheck.checks.verdict import Verdict
+from moecheck.reports.heat_map import heat_map
+from moecheck.reports.junit import junit
+from moecheck.reports.markdown import verdict_markdown
+from moecheck.reports.page import run_page
+from moecheck.reports.run_report import RunReport, decode, for_sharing
+from moecheck.store.folder import read_attachment, read_manifest
 from moecheck.store.snapshot import Snapshot
+
+VERDICT = "verdict.json"
 
 
 def report_files(verdict: Verdict, run: Snapshot, baseline: Snapshot | None) -> dict[str, bytes]:
-    return {"verdict.json": json.dumps(verdict.as_json(), indent=1, default=str).encode()}
+    report, environment = for_sharing(verdict), run.manifest.environment
+    report.created, report.heat_map = run.manifest.created, heat_map(verdict, run, baseline)
+    report.commit, report.libraries = environment.get("git_commit"), environment.get("libraries", {})
+    report.baseline_from_here = _way_to_baseline(verdict)
+    return {
+        VERDICT: report.encode(),
+        "verdict.md": verdict_markdown(report).encode(),
+        "junit.xml": junit(report.verdict),
+        "report.html": run_page(report).encode(),
+    }
+
+
+def stored_report(run: Path) -> RunReport | None:
+    return decode(read_attachment(run, VERDICT), run / VERDICT) if VERDICT in read_manifest(run).files else None
+
+
+def _way_to_baseline(verdict: Verdict) -> str | None:
+    if not (verdict.baseline and verdict.snapshot and Path(verdict.baseline).is_absolute()):
+        return None
+    run, baseline = Path(verdict.snapshot).resolve(), Path(verdict.baseline).resolve()
+    # A way that leads through the root would spell the full path out.
+    return os.path.relpath(baseline, run) if run.parts[:2] == baseline.parts[:2] else None

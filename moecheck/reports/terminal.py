@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from io import StringIO
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -33,16 +34,13 @@ def printing() -> Iterator[Console]:
 
 def print_verdict(verdict: Verdict) -> None:
     with printing() as out:
-        for name, fact in facts(verdict):
-            style = "yellow" if name == "unverified" else ""
-            out.print(Text.assemble((f"{name:<11}", style or "dim"), plain(fact, style)), soft_wrap=True)
-        for check in verdict.checks:
-            out.print()
-            _print_check(out, check)
-        out.print()
-        for note in verdict.notes:
-            out.print(plain(note, "yellow"), soft_wrap=True)
-        out.print(plain(headline(verdict), STYLES[verdict.outcome]), soft_wrap=True)
+        _lay_out(out, verdict)
+
+
+def verdict_text(verdict: Verdict) -> str:
+    text = StringIO()
+    _lay_out(Console(file=text, width=LOG_WIDTH, highlight=False, color_system=None, force_jupyter=False), verdict)
+    return for_log(text.getvalue())
 
 
 def render_table(table: Table) -> RichTable:
@@ -52,6 +50,19 @@ def render_table(table: Table) -> RichTable:
     for row in table.rows:
         rendered.add_row(*(plain(cell) for cell in row))
     return rendered
+
+
+def _lay_out(out: Console, verdict: Verdict) -> None:
+    for name, fact in facts(verdict):
+        style = "yellow" if name == "unverified" else ""
+        out.print(Text.assemble((f"{name:<11}", style or "dim"), plain(fact, style)), soft_wrap=True)
+    for check in verdict.checks:
+        out.print()
+        _print_check(out, check)
+    out.print()
+    for note in verdict.notes:
+        out.print(plain(note, "yellow"), soft_wrap=True)
+    out.print(plain(headline(verdict), STYLES[verdict.outcome]), soft_wrap=True)
 
 
 def _print_check(out: Console, check: CheckResult) -> None:

@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os.path import commonprefix
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moecheck.checks.verdict import SideBySide, Verdict
 
-HEADLINES = {"pass": "PASS", "fail": "FAIL", "error": "NO VERDICT"}
-FINDINGS_SHOWN, CHARACTERS_SHOWN = 8, 400
+if TYPE_CHECKING:
+    from moecheck.reports.run_report import RunReport
+
+STATUS_WORDS = {"pass": "pass", "fail": "fail", "error": "no verdict", "skipped": "skipped", "pending": "not run"}
+FINDINGS_SHOWN, TEXTS_SHOWN, CHARACTERS_SHOWN, COMMIT_SHOWN = 8, 12, 400, 10
 PARTING_MARK = "»"
 
 
@@ -24,7 +27,7 @@ def headline(verdict: Verdict) -> str:
     listed = ", ".join(failing[:FINDINGS_SHOWN]) + ", ..." * (len(failing) > FINDINGS_SHOWN)
     unverified = verdict.ran.get("unverified")
     label = f" (unverified: {', '.join(unverified)})" if unverified else ""
-    return HEADLINES[verdict.outcome] + (f": {listed}" if failing else "") + label
+    return STATUS_WORDS[verdict.outcome].upper() + (f": {listed}" if failing else "") + label
 
 
 def facts(verdict: Verdict) -> list[tuple[str, str]]:
@@ -40,6 +43,12 @@ def facts(verdict: Verdict) -> list[tuple[str, str]]:
         ("reference", verdict.reference),
         ("snapshot", verdict.snapshot),
     ]
+    return [(name, fact) for name, fact in found if fact]
+
+
+def origin(report: "RunReport") -> list[tuple[str, str]]:
+    libraries = ", ".join(f"{name} {version}" for name, version in report.libraries.items() if version)
+    found = [("commit", (report.commit or "")[:COMMIT_SHOWN]), ("libraries", libraries)]
     return [(name, fact) for name, fact in found if fact]
 
 

@@ -1,0 +1,57 @@
+"""Where in the model a run differs from its baseline: a square for each layer and expert."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from moecheck.checks.departure import relative_change
+from moecheck.checks.replay import layer_trace, probe_ids
+from moecheck.checks.verdict import Verdict
+from moecheck.engines.protocol import LayerTrace
+from moecheck.store.snapshot import Snapshot
+
+# Level n is from EDGES[n - 1] up to EDGES[n].
+EDGES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)
+UNKNOWN = "."
+
+
+@dataclass
+class HeatMap:
+    layers: list[int]
+    levels: list[str]  # for each layer, one digit for each expert
+    wrong: list[list[int]]  # for each layer, the experts that the audit blames
+
+
+def heat_map(verdict: Verdict, run: Snapshot, baseline: Snapshot | None) -> HeatMap | None:
+    layers, experts = verdict.ran.get("moe_layers"), verdict.ran.get("experts")
+    if not (layers and experts):
+        return None
+    findings = [finding for check in verdict.checks if check.name == "audit" for finding in check.findings]
+    wrong = [
+        sorted(
+            {e for finding in findings if layer in (finding.layers or []) for e in finding.experts or range(experts)}
+        )
+        for layer in layers
+    ]
+    if traces := _traces(run, baseline):
+        return HeatMap(layers, _levels(*traces, experts), wrong)
+    return HeatMap(layers, [UNKNOWN * experts] * len(layers), wrong) if any(wrong) else None
+
+
+def _traces(run: Snapshot, baseline: Snapshot | None) -> tuple[LayerTrace, LayerTrace] | None:
+    ours, theirs = (side.measurements.get("replay") if side else None for side in (run, baseline))
+    if not (ours and theirs and ours.records):
+        return None
+    before, after = (layer_trace(side, probe_ids(ours)) for side in (theirs, ours))
+    return (before, after) if before and after else None
+
+
+def _levels(before: LayerTrace, after: LayerTrace, experts: int) -> list[str]:
+    """The median over an expert's tokens: its neighbours in the top k share only some of them, and stay pale."""
+    change = relative_change(before.sketch, after.sketch)  # [T, L]
+
+    def level(layer: int, expert: int) -> str:
+        changes = change[(after.routing[:, layer] == expert).any(axis=1), layer]
+        return str(np.digitize(np.median(changes), EDGES)) if len(changes) else UNKNOWN
+
+    return ["".join(level(layer, expert) for expert in range(experts)) for layer in range(change.shape[1])]

@@ -1,0 +1,125 @@
+"""The verdict as GitHub's and GitLab's Markdown, short enough for a pull request."""
+
+import html
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from moecheck.checks.verdict import CheckResult, SideBySide, Table
+from moecheck.reports.run_report import RunReport
+from moecheck.reports.text import inert
+from moecheck.reports.wording import (
+    FINDINGS_SHOWN,
+    PARTING_MARK,
+    STATUS_WORDS,
+    TEXTS_SHOWN,
+    Excerpt,
+    excerpts,
+    facts,
+    headline,
+    origin,
+    prompt_end,
+)
+
+MARKS = {"pass": "✅", "fail": "❌", "error": "⚠️", "skipped": "➖", "pending": "⏳"}
+MARKUP = re.compile(
+    r"[\\`*\[\]|~$]"
+    r"|(?<![^\W_])_|_(?![^\W_])"  # inside a word it does nothing
+    r"|:(?=//)|(?<=www)\."  # bare links
+    r"|^[-+#=:]"
+)
+NUMBERED = re.compile(r"^\d+(?=[.)](?: |$))")
+MENTION = re.compile(r"@(?=\w)|[#!](?=\d)")  # GitHub and GitLab link these whatever escapes them
+
+
+def escape(text: str) -> str:
+    escaped = MARKUP.sub(r"\\\g<0>", html.escape(inert(text).strip(), quote=False))
+    return MENTION.sub(r"\g<0><!---->", NUMBERED.sub(r"\g<0>\\", escaped))
+
+
+def code(text: str) -> str:
+    """Not backticks: inside those nothing can be escaped."""
+    return f"<code>{escape(text)}</code>" if text.strip() else ""
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Of cells that are Markdown already."""
+    return "\n".join(f"| {' | '.join(row)} |" for row in [columns, ["---"] * len(columns), *rows])
+
+
+def bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {line}" for line in lines)
+
+
+def document(blocks: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def verdict_markdown(report: RunReport) -> str:
+    verdict = report.verdict
+    rows = [
+        [f"{MARKS[check.status]} {STATUS_WORDS[check.status]}", f"**{escape(check.name)}**", escape(check.summary)]
+        for check in verdict.checks
+    ]
+    remarks = [f"{escape(check.name)}: {escape(note)}" for check in verdict.checks for note in check.notes]
+    return document(
+        [
+            f"### {MARKS[verdict.outcome]} moecheck {escape(headline(verdict))}",
+            _fenced(report.command),
+            bullets(f"**{name}:** {escape(fact)}" for name, fact in [*facts(verdict), *origin(report)]),
+            table(["Result", "Check", "Measured"], rows),
+            *(f"> {escape(note)}" for note in verdict.notes),
+            *(block for check in verdict.checks for block in _evidence(check)),
+            _folded("Limits and notes", bullets(remarks)),
+        ]
+    )
+
+
+def giving_up_markdown(outcome: str, message: str, command: str) -> str:
+    title = f"### {MARKS[outcome]} moecheck {STATUS_WORDS[outcome].upper()}"
+    return document([title, _fenced(command), escape(message)])
+
+
+def _evidence(check: CheckResult) -> Iterator[str]:
+    findings = [escape(finding.message) for finding in check.findings[:FINDINGS_SHOWN]]
+    if len(check.findings) > FINDINGS_SHOWN:
+        findings.append(f"... and {len(check.findings) - FINDINGS_SHOWN} more")
+    if findings or check.tables:
+        yield f"#### {escape(check.name)}"
+    yield bullets(findings)
+    yield from map(_figures, check.tables)
+    if check.texts:
+        texts = _side_by_side(check.texts[:TEXTS_SHOWN])
+        yield texts if findings else _folded(f"Replies in {html.escape(inert(check.name))}", texts)
+
+
+def _figures(figures: Table) -> str:
+    body = table(list(map(escape, figures.columns)), [list(map(escape, row)) for row in figures.rows])
+    return f"{escape(figures.title)}:\n\n{body}" if figures.title else body
+
+
+def _side_by_side(texts: Sequence[SideBySide]) -> str:
+    sides = [excerpts(pair) for pair in texts]
+    labels = [side.label for side in max(sides, key=len)]
+    rows = []
+    for pair, shown in zip(texts, sides, strict=True):
+        cells = [_marked(side, label) for side, label in zip(shown, labels, strict=False)]
+        head = "<br>".join(filter(None, [escape(pair.title), code(prompt_end(pair))]))
+        rows.append([head, *cells, *[""] * (len(labels) - len(cells))])
+    return table(["Prompt", *(escape(label.capitalize()) for label in labels)], rows)
+
+
+def _marked(excerpt: Excerpt, column: str) -> str:
+    label = "" if excerpt.label == column else f"{escape(excerpt.label)}: "
+    if not (excerpt.shared + (excerpt.parted or "")).strip():
+        return f"{label}*(empty)*"
+    parted = "" if excerpt.parted is None else f" {PARTING_MARK} <b>{code(excerpt.parted)}</b>"
+    return (label + code(excerpt.shared) + parted).strip()
+
+
+def _fenced(command: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", command)), default=0))
+    return f"{fence}sh\n{inert(command)}\n{fence}" if command else ""
+
+
+def _folded(summary: str, body: str) -> str:
+    return f"<details><summary>{summary}</summary>\n\n{body}\n\n</details>" if body else ""
