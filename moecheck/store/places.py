@@ -13,6 +13,7 @@ from moecheck.store.folder import is_snapshot
 from moecheck.store.snapshot import digest
 
 BASELINES = Path("baselines")
+IN_THE_PACKAGE = " (in the package)"
 LONGEST_NAME = 120
 
 
@@ -22,14 +23,11 @@ def safe_name(name: str) -> str:
     return safe if safe and safe == name else f"{safe}-{digest(name)[:6]}"
 
 
-def baselines_of(recipe: str, model: str) -> Path:
-    return BASELINES / safe_name(model.replace("/", "--")) / safe_name(recipe)
-
-
 def baseline_folder(recipe: str, ran: Mapping[str, Any]) -> Path:
     """Backend, engine and device are left out: they are what may vary against a baseline."""
     extras = (f"{label}-{ran[key]}" for label, key in (("act", "activations"), ("kv", "kv_cache")) if ran.get(key))
-    return baselines_of(recipe, ran["model"]) / safe_name("-".join([f"{ran['dtype']}-{ran['quant']}", *extras]))
+    precision = "-".join([f"{ran['dtype']}-{ran['quant']}", *extras])
+    return BASELINES.joinpath(*map(safe_name, (ran["model"].replace("/", "--"), recipe, precision)))
 
 
 def for_backend(baseline: Path, ran: Mapping[str, Any]) -> Path:
@@ -59,7 +57,7 @@ def new_run_folder() -> Path:
 
 
 def shown(folder: Path) -> str:
-    return f"{folder.relative_to(PACKAGE)} (in the package)" if folder.is_relative_to(PACKAGE) else str(folder)
+    return f"{folder.relative_to(PACKAGE)}{IN_THE_PACKAGE}" if folder.is_relative_to(PACKAGE) else str(folder)
 
 
 def _backend_suffix(ran: Mapping[str, Any]) -> str:

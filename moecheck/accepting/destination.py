@@ -1,0 +1,33 @@
+"""Which baseline a run would replace."""
+
+from pathlib import Path
+
+from moecheck.checks.precision import precision
+from moecheck.config.files import PACKAGE
+from moecheck.errors import UsageError
+from moecheck.reports.run_report import RunReport
+from moecheck.store import places
+from moecheck.store.folder import is_snapshot, read_manifest
+from moecheck.store.snapshot import Manifest
+
+
+def baseline_of(run: Path, manifest: Manifest, report: RunReport | None) -> Path:
+    """The one that judged the run, if that is of its precision; else the usual place."""
+    usual = places.baseline_folder(manifest.recipe, manifest.ran)
+    named = report.verdict.baseline if report else None
+    if not (report and named) or named.endswith(places.IN_THE_PACKAGE) or Path(named) == usual:
+        return usual
+    ways = [(run / report.baseline_from_here).resolve()] if report.baseline_from_here else []
+    for folder in filter(is_snapshot, [*ways, Path(named)]):
+        theirs = read_manifest(folder)
+        if precision(theirs.ran) != precision(manifest.ran):
+            return usual
+        # A run may be a stranger's: its word alone leads to nothing but a baseline of its own model.
+        if theirs.role == "baseline" and theirs.ran.get("model") == manifest.ran.get("model"):
+            return folder
+    raise UsageError(f"The run was judged against {named}, which is not its baseline here. Name one with --baseline.")
+
+
+def predecessor(destination: Path, shared: Path) -> Path | None:
+    """A backend's own baseline starts from the shared one, and that from the one in the package."""
+    return next(filter(is_snapshot, (destination, shared, PACKAGE / shared)), None)
