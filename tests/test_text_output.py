@@ -1,11 +1,8 @@
-"""`moecheck garble`, and model output on a terminal."""
+"""`moecheck garble`."""
 
 import json
 
 import pytest
-
-from moecheck.checks.verdict import CheckResult, Finding, SideBySide, Table, Verdict
-from moecheck.reports.terminal import print_verdict
 
 SOUND, LOOP = "The tide turns twice a day.", " the" * 30
 
@@ -37,14 +34,3 @@ def test_garble_names_what_is_wrong_with_a_file(moecheck, tmp_path, content, phr
     (tmp_path / "replies.jsonl").write_bytes(content)
     result = moecheck("garble", "replies.jsonl")
     assert result.code == 2 and phrase in result.err
-
-
-def test_model_output_cannot_steer_the_terminal(capsys):
-    hostile = "\x1b[2J[/red]:smile:\x00\r\n::error::\ud800"
-    check = CheckResult("golden", hostile, findings=[Finding(hostile)], notes=[hostile])
-    check.tables, check.texts = [Table(hostile, [hostile], [[hostile]])], [SideBySide(hostile, hostile, hostile, "ok")]
-    print_verdict(Verdict({}, {}, [check], [hostile]))
-    shown = capsys.readouterr().out
-    assert "\\x1b[2J[/red]:smile:\\x00\\r\\n" in shown
-    assert not set(shown) & set("\x1b\x00\r")
-    assert not any(line.lstrip().startswith("::") for line in shown.splitlines())

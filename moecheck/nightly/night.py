@@ -1,0 +1,68 @@
+"""One night from start to end."""
+
+import sys
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from moecheck.nightly.cells import Cell
+from moecheck.nightly.isolation import Work
+from moecheck.nightly.ledger import Ledger
+from moecheck.nightly.work import Outcome, check_cell, record_cell
+from moecheck.reports.files import VERDICT
+from moecheck.reports.history.kinds import CANNOT_RUN
+from moecheck.reports.text import inert
+from moecheck.store import folder, places
+from moecheck.store.history import cell_stem
+from moecheck.store.snapshot import Manifest, Snapshot
+
+Run = Callable[[Work, Sequence[Cell]], Generator[tuple[Cell, Outcome]]]
+
+PRECISION = {"model", "revision", "engine", "dtype", "quant"}
+
+
+def run_cells(cells: Sequence[Cell], run: Run, ledger: Ledger, out: Path) -> None:
+    waiting = [cell for cell in cells if ledger.is_pending(cell.name)]
+    done = len(cells) - len(waiting)
+    if done:
+        _say(f"Resuming {ledger.folder}: {done} of {len(cells)} cells are done.")
+    for cell in waiting:
+        folder.check_destination(out / cell_stem(cell.name), replace_baseline=False)
+    with closing(run(check_cell, waiting)) as outcomes:
+        for number, (cell, outcome) in enumerate(outcomes, start=done + 1):
+            place = out / cell_stem(cell.name)
+            if outcome.snapshot or folder.is_snapshot(place):  # an earlier night's must not pass for this one's
+                folder.write_snapshot(outcome.snapshot or Snapshot(Manifest()), place)
+            if cell.expected_unavailable and outcome.fields.get("kind") == CANNOT_RUN:
+                outcome.fields["status"] = "skipped"
+            files = outcome.snapshot.attachments if outcome.snapshot else {}
+            result = ledger.add(cell.name, outcome.fields, files.get(VERDICT))
+            _say(f"[{number}/{len(cells)}] {cell.name}: {result.kind or result.status} ({result.seconds:.0f} s)")
+
+
+def record_missing(cells: Sequence[Cell], run: Run) -> list[str]:
+    """Each is recorded on the first cell that needs it. Returns what was done, in words."""
+    firsts: dict[str, Cell] = {}
+    for cell in cells:
+        if not (cell.recipe.target.inject or cell.expected_unavailable or cell.recipe.checks == ["audit"]):
+            firsts.setdefault(cell.recipe.target.model_dump_json(include=PRECISION), cell)
+    with closing(run(record_cell, list(firsts.values()))) as finished:
+        outcomes = {cell.name: outcome for cell, outcome in finished}
+    # In the matrix's order, whichever finished first: two engines may need the same baseline.
+    notes = [_keep(cell, outcomes[cell.name]) for cell in firsts.values()]
+    return list(filter(None, notes))
+
+
+def _keep(cell: Cell, outcome: Outcome) -> str | None:
+    if not outcome.snapshot:
+        return outcome.fields.get("reason") and f"No baseline was recorded on {cell.name}: {outcome.fields['reason']}"
+    baseline = places.baseline_folder(cell.recipe.name, outcome.snapshot.manifest.ran)
+    with folder.locked(baseline):
+        if folder.is_snapshot(baseline):
+            return None
+        folder.write_baseline(outcome.snapshot, baseline, replace=False)
+    return f"Recorded {baseline} on {cell.name}."
+
+
+def _say(line: str) -> None:
+    print(inert(line), file=sys.stderr, flush=True)

@@ -1,0 +1,81 @@
+"""Cells spread over a Ray cluster."""
+
+import os
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from moecheck.errors import NoVerdict, describe
+from moecheck.nightly.cells import Cell
+from moecheck.nightly.isolation import Work, run_isolated
+from moecheck.nightly.parcels import Parcel, pack, ready_to_send, under, unpack
+from moecheck.nightly.summary import without_verdict
+from moecheck.nightly.work import Outcome
+from moecheck.reports.history.kinds import CANNOT_RUN, CRASHED
+from moecheck.store.environment import COMMIT_VARIABLE, describe_environment
+
+try:
+    import ray
+except ImportError as error:
+    raise NoVerdict("--ray needs Ray. Install moecheck with its `ray` extra, here and on the cluster.") from error
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        ray.init(address, logging_level="warning")
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise NoVerdict(f"Cannot reach the Ray cluster ({describe(error).splitlines()[0]}). Check --ray.") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()  # which also ends the cells that are still running
+
+
+def run_on_ray(work: Work, cells: Sequence[Cell]) -> Generator[tuple[Cell, Outcome]]:
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    parcel = cache(lambda path: ray.put(pack(path)))
+    commit = describe_environment()["git_commit"]
+    running, too_large = {}, []
+    for cell in cells:
+        gpus, cpus = needs(cell, any(node.get("GPU") for node in nodes))
+        if any(node.get("GPU", 0) >= gpus and node.get("CPU", 0) >= cpus for node in nodes):
+            task = ray.remote(num_gpus=gpus, num_cpus=cpus, max_retries=0, max_calls=1)(_on_worker)
+            sent, paths = ready_to_send(cell)
+            running[task.remote(work, sent, Path.cwd(), commit, *map(parcel, paths))] = cell
+        else:  # Ray would wait for ever
+            too_large.append((cell, f"It needs {gpus} GPUs and {cpus} CPUs on one node, and no node has them."))
+    yield from ((cell, Outcome(without_verdict(125, CANNOT_RUN, reason))) for cell, reason in too_large)
+    while running:
+        (done,), _ = ray.wait(list(running))
+        yield running.pop(done), _outcome(done)
+
+
+def needs(cell: Cell, cluster_has_gpus: bool) -> tuple[int, int]:
+    """GPUs and CPUs."""
+    target, allowance = cell.recipe.target, cell.allowance
+    ranks = 1 if target.url else max(target.tp, target.ep)
+    on_gpu = not target.url and (cluster_has_gpus if target.device in (None, "auto") else target.device != "cpu")
+    return ranks * on_gpu if allowance.gpus is None else allowance.gpus, allowance.cpus or ranks
+
+
+def _on_worker(work: Work, cell: Cell, folder: Path, commit: str | None, *parcels: Parcel) -> Outcome:
+    if commit:
+        os.environ[COMMIT_VARIABLE] = commit
+    with TemporaryDirectory(prefix="moecheck-") as name:
+        root = Path(name)
+        under(root, folder).mkdir(parents=True, exist_ok=True)
+        # Not forked: a worker is full of threads.
+        return run_isolated(work, unpack(cell, list(parcels), root), fork=False, folder=under(root, folder))
+
+
+def _outcome(done: Any) -> Outcome:
+    try:
+        return ray.get(done)
+    except ray.exceptions.RayError as error:
+        cause = describe(getattr(error, "cause", None) or error).splitlines()[0]
+        return Outcome(without_verdict(125, CRASHED, f"Its Ray worker gave no result ({cause})."))

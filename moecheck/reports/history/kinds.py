@@ -1,0 +1,16 @@
+"""The ways in which a cell can be broken."""
+
+QUALITY, NUMERICS = "quality fell", "numerics changed"
+KERNEL_RAISED, OTHER_RAN = "kernel raised", "something else ran"
+CRASHED, TIMED_OUT, CANNOT_RUN = "crashed", "timed out", "cannot run"
+
+# The gravest first: a cell with several findings is filed under that.
+KINDS = {
+    QUALITY: "A score fell, or replies are garbled, NaN or wrong.",
+    KERNEL_RAISED: "The backend raised an exception.",
+    CRASHED: "The cell's process died.",
+    OTHER_RAN: "The backend or the quantization was not the one asked for.",
+    NUMERICS: "The model computes something else, though no score or reply was seen to suffer.",
+    TIMED_OUT: "The cell was stopped before it had a verdict.",
+    CANNOT_RUN: "The cell gave no verdict.",
+}

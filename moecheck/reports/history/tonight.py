@@ -1,0 +1,46 @@
+"""A night as one verdict, with a check for each cell."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from moecheck.checks.verdict import CheckResult, Finding, Verdict
+from moecheck.config.matrix import AXES
+from moecheck.reports.history.overview import Overview
+from moecheck.reports.history.standing import PASSING, Standing
+from moecheck.reports.run_report import RunReport, decode
+from moecheck.store.history import Result, cell_stem, read_history, read_verdict, verdict_file
+
+METRICS = {*AXES, "night", "kind", "exit_code", "seconds", "skipped", "unverified", "figures"}
+
+
+def night_verdict(history: Path, results: Sequence[Result], out: Path) -> Verdict:
+    first = results[0]
+    so_far = [result for result in read_history(history, first.job) if result.started <= first.started]
+    standings = {cell.latest.cell: cell for cell in Overview(so_far).cells}
+    checks = [_as_check(standings[result.cell], stored_verdict(history, result), out) for result in results]
+    note = f"Night {first.night} of job '{first.job}' is in the history, and `moecheck report` draws it."
+    return Verdict({}, {}, checks, [note], snapshot=str(out))
+
+
+def stored_verdict(history: Path, result: Result) -> RunReport | None:
+    content = read_verdict(history, result)
+    return None if content is None else decode(content, verdict_file(history, result))
+
+
+def _as_check(standing: Standing, report: RunReport | None, out: Path) -> CheckResult:
+    result = standing.latest
+    assert result.status != "pending"
+    metrics = result.model_dump(include=METRICS)
+    snapshot = out / cell_stem(result.cell)
+    metrics |= {"state": standing.state, "snapshot": str(snapshot) if snapshot.exists() else None}
+    check = CheckResult(result.cell, standing.word, metrics, otherwise=result.status)
+    if standing.state != PASSING:
+        check.summary += f" ({standing.state})" if result.status != "skipped" else ", as expected"
+    if result.status == "fail":
+        found = [finding for each in report.verdict.checks for finding in each.findings] if report else []
+        check.findings = found or [Finding(result.reason, result.kind)]
+    elif result.reason:
+        check.summary += f": {result.reason}"
+    story = "; ".join(f"{name}: {fact}" for name, fact in standing.story())
+    check.notes = [*([f"{story[0].upper()}{story[1:]}."] if story else []), *(f"Drift: {d}" for d in standing.drift)]
+    return check

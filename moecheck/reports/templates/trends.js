@@ -1,0 +1,88 @@
+// Draws a cell's trends when it is first opened. vl-convert bundles this with Vega-Lite, and provides vegaEmbed.
+
+const SMALLEST_DISTANCE = 1e-12; // a log scale has no zero, and the same backend repeats exactly
+const MOST_POINTS = 45; // on more nights than this, only the broken ones get a point
+
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+
+function rowsOf({ nights, failed }, figures) {
+  const broken = new Set(failed);
+  return figures.map((figure, number) => {
+    const [value, ...band] = figure ?? [null];
+    const isDistance = band.length === 1;
+    const drawn = isDistance ? Math.max(value, SMALLEST_DISTANCE) : value;
+    return { night: nights[number], broken: broken.has(number), isDistance, value, drawn, band, high: band.at(-1) };
+  });
+}
+
+function chartOf(rows) {
+  const isDistance = rows.some((row) => row.isDistance);
+  const numbers = rows.flatMap((row) => (row.value === null ? [] : [row.drawn, ...row.band]));
+  const [least, most] = [Math.min(...numbers), Math.max(...numbers)];
+  const margin = (most - least) / 8 || Math.abs(most) / 20 || 0.05;
+  const domain = isDistance ? [least / 10, most * 3] : [least - margin, most + margin];
+  const format = isDistance ? ".0e" : ".3~r";
+  const scale = { type: isDistance ? "log" : "linear", domain, nice: false };
+  const y = (field) => ({ field, type: "quantitative", title: null, scale, axis: { format, tickCount: 4 } });
+  const labels = { labelAngle: 0, labelOverlap: "greedy", labelSeparation: 16, labelBound: true };
+  const tooltip = [
+    { field: "night" },
+    { field: "value", type: "quantitative", format: ".4~g" },
+    { field: "range", title: isDistance ? "limit" : "band" },
+  ];
+  const values = rows.map((row) => ({ ...row, low: isDistance ? domain[0] : row.band[0], range: row.band.join(" to ") }));
+  return {
+    width: "container",
+    height: 120,
+    background: null,
+    data: { values },
+    encoding: { x: { field: "night", type: "ordinal", sort: null, title: null, axis: labels } },
+    layer: [
+      { mark: { type: "bar", width: { band: 1 }, color: colour("band") }, encoding: { y: y("high"), y2: { field: "low" } } },
+      { mark: { type: "line", color: colour("line"), strokeWidth: 1.5 }, encoding: { y: y("drawn") } },
+      {
+        mark: { type: "circle", size: rows.length > MOST_POINTS ? 24 : 50 },
+        encoding: {
+          y: y("drawn"),
+          tooltip,
+          color: { condition: { test: "datum.broken", value: colour("fail") }, value: colour("line") },
+          opacity: { condition: { test: "datum.broken", value: 1 }, value: rows.length > MOST_POINTS ? 0 : 1 },
+        },
+      },
+    ],
+    config: {
+      aria: false,
+      font: getComputedStyle(document.body).fontFamily,
+      view: { stroke: null },
+      scale: { bandPaddingInner: 0, bandPaddingOuter: 0 },
+      axis: { domain: false, ticks: false, labelPadding: 6, labelColor: colour("muted"), gridColor: colour("rule") },
+    },
+  };
+}
+
+function draw(cell) {
+  const source = cell.querySelector(".trends > script");
+  if (!cell.open || !source) return;
+  const [trends, place] = [JSON.parse(source.textContent), source.parentElement];
+  source.remove();
+  // All are laid out before any is drawn, since a chart takes the width that it finds.
+  const charts = trends.figures.map(([name, figures]) => {
+    const figure = place.appendChild(document.createElement("figure"));
+    figure.appendChild(document.createElement("figcaption")).textContent = name;
+    return [figure.appendChild(document.createElement("div")), chartOf(rowsOf(trends, figures))];
+  });
+  // `ast` interprets Vega's expressions, as the page allows no eval.
+  for (const [element, chart] of charts) vegaEmbed(element, chart, { actions: false, renderer: "svg", ast: true });
+}
+
+function openLinked() {
+  const cell = document.getElementById(location.hash.slice(1));
+  if (cell instanceof HTMLDetailsElement) cell.open = true;
+}
+
+for (const cell of document.querySelectorAll("details")) {
+  cell.addEventListener("toggle", () => draw(cell));
+  draw(cell);
+}
+addEventListener("hashchange", openLinked);
+openLinked();
