@@ -8,7 +8,7 @@ import numpy as np
 from moecheck.checks.limits import is_too_noisy
 from moecheck.checks.precision import arithmetic, is_finer, precision
 from moecheck.errors import UsageError
-from moecheck.store.snapshot import CheckHeader, Snapshot
+from moecheck.store.snapshot import CheckHeader, Manifest, Snapshot
 
 MODEL_SHAPE = ("architecture", "moe_layers", "experts", "hidden_size")
 WAY_OUT = "Undo the change, record a new baseline, or leave the check out with --only."
@@ -30,6 +30,13 @@ def require_comparable(baseline: Snapshot, ran: Mapping[str, Any], headers: Mapp
             raise UsageError(f"The baseline's '{name}' has so much noise that anything would pass. Record it again.")
         if changes := _changes(earlier.header, header):
             raise UsageError(f"'{name}' cannot be compared with the baseline: {'; '.join(changes)}. {WAY_OUT}")
+
+
+def require_known_precision(baseline: Snapshot, run: Manifest) -> None:
+    """Across precisions little is gated, so a mere guess at a server's dtype must not lead there."""
+    theirs, is_guess = baseline.manifest.ran.get("dtype"), "dtype" in run.ran.get("unverified", [])
+    if is_guess and not run.requested.get("dtype") and theirs != run.ran["dtype"]:
+        raise UsageError(f"The baseline is in {theirs}, and the server does not say its dtype. State it with --dtype.")
 
 
 def require_reference(

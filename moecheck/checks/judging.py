@@ -2,7 +2,12 @@
 
 from dataclasses import replace
 
-from moecheck.checks.comparability import differences_to_note, require_comparable, require_reference
+from moecheck.checks.comparability import (
+    differences_to_note,
+    require_comparable,
+    require_known_precision,
+    require_reference,
+)
 from moecheck.checks.precision import arithmetic, precision
 from moecheck.checks.protocol import Terms
 from moecheck.checks.ran import judge_what_ran
@@ -26,6 +31,7 @@ def require_fit_to_judge(baseline: Snapshot | None, run: Snapshot, reference: Sn
     headers = {name: measurement.header for name, measurement in run.measurements.items()}
     if baseline:
         require_comparable(baseline, run.manifest.ran, headers)
+        require_known_precision(baseline, run.manifest)
     if reference:
         require_reference(reference, baseline, run.manifest.ran, headers)
 

@@ -35,6 +35,7 @@ class Client:
         self.url, self._timeout = without_credentials(url), timeout
         self._lifetime = ExitStack()
         self._portal = self._lifetime.enter_context(start_blocking_portal())
+        self._lifetime.callback(self._portal.call, self._portal.stop, True)  # or it would wait for its requests
         http = httpx.AsyncClient(
             base_url=url.rstrip("/").removesuffix("/v1"),
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},

@@ -11,7 +11,7 @@ from moecheck.engines.server.engine import ServerEngine
 from moecheck.engines.server.log import last_value
 from moecheck.engines.server.replies import Completion, Position, as_logprobs, finish_of, require
 
-FALLBACK = re.compile(r".*using (?:the )?triton (?:MoE )?runner.*")
+FALLBACK = re.compile(r"^.*using (?:the )?triton (?:MoE )?runner.*", re.MULTILINE)
 # Only the Triton kernel looks for such a file.
 TRITON_RAN = re.compile(r"Using (?:default )?MoE kernel config|use MoE kernel config from")
 NEUTRAL = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

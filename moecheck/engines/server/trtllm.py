@@ -12,7 +12,7 @@ from moecheck.engines.server.log import last_value
 from moecheck.engines.server.replies import Completion, Entry, as_logprobs, finish_of, require
 from moecheck.errors import UsageError
 
-FALLBACK = re.compile(r".*(?:Using (\w+)FusedMoE instead|[Ff]alling back to (\w+)FusedMoE).*")
+FALLBACK = re.compile(r"^.*(?:Using (\w+)FusedMoE instead|[Ff]alling back to (\w+)FusedMoE).*", re.MULTILINE)
 
 
 def open_engine(target: Target) -> ServerEngine:
