@@ -13,7 +13,7 @@ def garble(file: File, as_json: o.Json = False) -> int:
     """Say which texts look like a broken model's."""
     from moecheck.checks.garble import detect
     from moecheck.checks.texts import read_texts
-    from moecheck.reports.text import inert
+    from moecheck.reports.text import for_log, inert
 
     judged = [(text, detect(text.text, text.prompt)) for text in read_texts(file)]
     garbled = [(text, reasons) for text, reasons in judged if reasons]
@@ -21,6 +21,6 @@ def garble(file: File, as_json: o.Json = False) -> int:
         print_json({"samples": [{"id": t.id, "garbled": bool(reasons), "reasons": reasons} for t, reasons in judged]})
     else:
         for text, reasons in garbled:
-            print(inert(f"garbled {text.id} ({', '.join(reasons)}): {text.text[:80]!r}"))
+            print(for_log(inert(f"garbled {text.id} ({', '.join(reasons)}): {text.text[:80]!r}")))
         print(f"{len(garbled)} of {len(judged)} garbled")
     return 1 if garbled else 0

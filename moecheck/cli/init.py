@@ -23,7 +23,8 @@ def init(
 
     if file.suffix.lower() not in (".yaml", ".yml") or file.is_dir():
         raise UsageError(f"The recipe's file should end in .yaml, unlike {file}. The model goes after --model.")
-    recipe = starter_recipe(o.recipe_of(context).target, file.parent)
+    target = o.recipe_of(context).target
+    recipe = starter_recipe(target, file.parent)
     with locked(file.parent):
         if file.exists() and not force:
             raise UsageError(f"{file} exists. Name another file, or replace it with --force.")
@@ -31,6 +32,7 @@ def init(
         write_atomically(file, recipe.encode())
     name = inert(shlex.quote(str(file)))
     print(f"Wrote {name}, and {SCHEMA_FILE} beside it for your editor. Next:")
-    print(f"  moecheck record {name}    # once, on a backend that you trust")
-    print(f"  moecheck run {name}       # after each change; --backend names the kernel to check")
+    arguments = name + " --trust-remote-code" * target.trust_remote_code
+    print(f"  moecheck record {arguments}    # once, on a backend that you trust")
+    print(f"  moecheck run {arguments}       # after each change; --backend names the kernel to check")
     return 0

@@ -28,9 +28,10 @@ def load_recipe(source: str | None) -> Recipe:
         raise UsageError(f"{path} should hold a recipe: keys such as 'target', 'checks' and 'tasks'.")
     name = re.sub(r"^\W|[^\w .+-]", "_", path.stem)
     sections = {key: value for key, value in document.value.items() if not _is_empty_section(key, value)}
-    return _build(
-        {"name": name, **sections}, path.parent, lambda place: f"{path}, line {document.line_of(place)}", path
-    )
+    recipe = _build({"name": name, **sections}, path.parent, lambda at: f"{path}, line {document.line_of(at)}", path)
+    if recipe.target.trust_remote_code:
+        raise UsageError(f"{path} cannot allow a model's own code. Remove that key, and pass --trust-remote-code.")
+    return recipe
 
 
 def parse_recipe(fields: Mapping[str, Any]) -> Recipe:

@@ -7,7 +7,7 @@ from typing import Any
 
 from moecheck.config.recipe import BUILTIN_DATA
 
-TARGET_PATHS = ("model", "backend", "speculative", "server_log", "tokenizer")
+TARGET_PATHS = ("model", "backend", "speculative", "server_log", "tokenizer", "files")
 DRAFTER_NAMES = ("lookup", "mtp")
 TASK_FILE_ENDINGS = (".yaml", ".yml")
 

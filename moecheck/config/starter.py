@@ -8,15 +8,16 @@ import yaml
 
 from moecheck.config.files import PACKAGE, read_text
 from moecheck.config.paths import split_path
-from moecheck.config.target import Target
+from moecheck.config.target import Target, without_credentials
 
 SCHEMA_FILE = "moecheck.schema.json"
 
 
 def starter_recipe(target: Target, folder: Path) -> str:
-    fields = {key: _from(folder, key, value) for key, value in target.model_dump(exclude_unset=True).items() if value}
-    if "@" in fields.get("url", ""):  # a recipe gets committed, and a password must not
-        fields["url"] = target.portable()["url"]
+    given = target.model_dump(exclude_unset=True, exclude={"trust_remote_code"})
+    fields = {key: _from(folder, key, value) for key, value in given.items() if value}
+    if target.url:  # a recipe gets committed, and a password must not
+        fields["url"] = without_credentials(target.url)
     section = yaml.safe_dump({"target": fields}, sort_keys=False, allow_unicode=True)
     comments = read_text(PACKAGE / "config/templates/recipe.yaml")
     return f"# yaml-language-server: $schema={SCHEMA_FILE}\n{section}\n{comments}"
