@@ -138,17 +138,23 @@ class Llamacpp(Dialect):
         return Completion(tokens, finish, as_logprobs(positions, top_k, len(tokens)))
 
     async def _forced(self, prompt: Tokens, token: int, top_k: int, use_cache: bool) -> Position:
+        """Part of a UTF-8 character gets no logprobs, or a 500. There a letter is forced, and the token looked up."""
+        if token not in self._texts:
+            self._texts[token] = (await self.client.json("/detokenize", {"tokens": [token]}))["content"]
+        is_whole = "\ufffd" not in self._texts[token]
         body = {"prompt": prompt, "n_predict": 1, "temperature": 0.0, "cache_prompt": use_cache, "id_slot": 0}
-        reply = await self._post(body | {"n_probs": top_k, "logit_bias": [[token, FORCE]]})
-        if entries := reply.get("completion_probabilities"):
-            position = _position(entries[0])
-            require(entries[0]["id"] == token or position[1] is None, "did not take the token that was forced")
-            return position
-        # A token that ends inside a UTF-8 character gets no logprobs. Force a letter, and look the token up.
-        reply = await self._post(body | {"n_probs": WIDE_LIST, "logit_bias": [["a", FORCE]], "cache_prompt": True})
-        require(reply.get("completion_probabilities"), "sent no logprobs")
-        top = list(_position(reply["completion_probabilities"][0])[0])
-        return top, dict(top).get(token, top[-1][1])
+        body |= {"n_probs": top_k if is_whole else WIDE_LIST, "logit_bias": [[token if is_whole else "a", FORCE]]}
+        entries = (await self._post(body)).get("completion_probabilities")
+        require(entries, "sent no logprobs")
+        top, chosen = _position(entries[0])
+        if not is_whole:
+            return top, dict(top).get(token, list(top)[-1][1])
+        require(entries[0]["id"] == token or chosen is None, "did not take the token that was forced")
+        return top, chosen
+
+    @cached_property
+    def _texts(self) -> dict[int, str]:
+        return {}
 
     async def _post(self, body: dict[str, Any]) -> Any:
         return await self.client.json("/completion", body | {"return_tokens": True, "response_fields": FIELDS})
