@@ -39,6 +39,29 @@ def test_delegation_is_reported_and_fails_only_when_forbidden(golden, kernel):
     assert golden("--backend", kernel("sound"), "--no-delegate").code == 0
 
 
+@pytest.mark.parametrize(
+    ("name", "builtin"),
+    [
+        ("wraps_in_a_thread", "grouped_mm"),
+        ("wraps_the_module", "eager"),
+        ("falls_back_without_its_library", "batched_mm"),
+    ],
+)
+def test_incident_3_delegation_is_seen_however_it_is_done(moecheck, model, kernel, name, builtin):
+    result = moecheck(
+        "audit", "--model", model(), "--layers", "0", "--backend", kernel(name), "--no-delegate", "--json"
+    )
+    assert (result.code, result.causes("ran")) == (1, ["backend delegates"])
+    assert result.json["target"]["ran"]["delegates_to"] == [builtin]
+
+
+def test_incident_3_a_missing_shared_library_is_125_and_named(golden, kernel, tmp_path):
+    (tmp_path / "mine.py").write_text("import torch\ntorch.ops.load_library('libvendor_moe.so')\n")
+    for backend in (kernel("needs_missing_shared_library"), "mine.py:forward"):
+        result = golden("--backend", backend)
+        assert result.code == 125 and "libvendor_moe.so" in result.out
+
+
 def test_grouped_mms_silent_fallback_fails(golden, monkeypatch):
     monkeypatch.setattr("transformers.integrations.moe._can_use_grouped_mm", lambda *_: False)
     assert golden("--backend", "grouped_mm").causes("ran") == ["backend fell back"]
@@ -63,7 +86,10 @@ def test_backends_says_what_runs_and_it_does(moecheck, golden):
     listed = {entry["name"]: entry for entry in moecheck("backends", "--json").json["backends"]}
     assert listed["eager"]["runs"] and listed["reference"]["runs"]
     for name, entry in listed.items():
-        assert golden("--backend", name, "--dtype", "bf16").code == (0 if entry["runs"] else 125), entry
+        quant = next(iter(entry["quant"]), "none")
+        assert golden("--backend", name, "--quant", quant, "--dtype", "bf16").code == (0 if entry["runs"] else 125), (
+            entry
+        )
 
 
 @pytest.mark.parametrize(

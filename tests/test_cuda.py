@@ -3,11 +3,14 @@
 import subprocess
 import sys
 
+import checkpoints
 import pytest
 import torch
 from test_decoding import requests
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU and MOECHECK_TEST_CUDA=1")
+
+BACKENDS = {"eager": "none", "grouped_mm": "none", "batched_mm": "none", "int8_mm": "int8", "fp8_grouped_mm": "fp8"}
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss"])
@@ -40,22 +43,38 @@ def test_an_illegal_access_on_the_device_is_a_failure(model, kernel, tmp_path):
     assert subprocess.run([sys.executable, "-m", "moecheck", *command], cwd=tmp_path).returncode == 1
 
 
-@pytest.mark.parametrize("backend", ["eager", "grouped_mm", "batched_mm"])
-def test_the_audit_in_bf16(moecheck, model, backend):
-    audit = [
-        "audit",
-        "--model",
-        model("gpt_oss"),
-        "--dtype",
-        "bf16",
-        "--device",
-        "cuda",
-        "--backend",
-        backend,
-        "--json",
-    ]
-    assert moecheck(*audit).code == 0
-    assert moecheck(*audit, "--inject", "scale:layer=1,expert=3").causes("audit") == ["scaled x1.03"]
+@pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_moe"])
+@pytest.mark.parametrize(("backend", "quant"), BACKENDS.items())
+def test_the_audit_in_bf16(moecheck, model, architecture, backend, quant):
+    target = ["--model", model(architecture), "--dtype", "bf16", "--backend", backend, "--quant", quant]
+    sound = moecheck("audit", *target, "--device", "cuda", "--json")
+    assert sound.code == 0, sound.out
+    assert sound.json["target"]["ran"]["quantization"] == (None if quant == "none" else "real")
+    # Experts 32 wide leave fp8 too few values to tell a factor of 1.03 from its rounding.
+    factor = 1.2 if quant == "fp8" else 1.03
+    faulty = moecheck("audit", *target, "--inject", f"scale:layer=1,expert=3,factor={factor}", "--json")
+    (finding,) = faulty.check("audit")["findings"]
+    assert (finding["layers"], finding["experts"]) == ([1], [3])
+    assert finding["factor"] == pytest.approx(factor, abs=0.01)
+
+
+@pytest.mark.parametrize("backend", ["int8_mm", "fp8_grouped_mm"])
+def test_the_selftest_on_the_low_precision_kernels(moecheck, model, backend):
+    target = ["--model", model("qwen3_moe"), "--dtype", "bf16", "--backend", backend, "--quant", BACKENDS[backend]]
+    faults = "harmless,unquantized-activations,shifted-packed-scales,dead-expert,gate-up-swapped,double-allreduce"
+    result = moecheck("selftest", *target, "--faults", faults)
+    assert result.code == 0, result.out
+
+
+def test_the_fp8_kernel_takes_a_checkpoints_weights(moecheck, model, tmp_path):
+    checkpoints.quantize(model("qwen3_moe", **checkpoints.SHAPE), tmp_path / "fp8", "FP8_DYNAMIC")
+    result = moecheck("audit", "--model", "fp8", "--dtype", "bf16", "--backend", "fp8_grouped_mm", "--json")
+    assert (result.code, result.json["target"]["ran"]["activations"]) == (0, "fp8"), result.out
+
+
+def test_device_auto_takes_the_gpus(moecheck, model):
+    result = moecheck("audit", "--model", model(), "--device", "auto", "--json")
+    assert result.code == 0 and torch.cuda.get_device_name() in result.json["target"]["ran"]["device"]
 
 
 def test_a_gpu_passes_a_cpus_baseline(moecheck, model, baseline):

@@ -8,6 +8,9 @@ import json
 from functools import cache
 
 import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from shrunk import shrunk_settings
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -81,15 +84,37 @@ def tokenizer():
 
 def save(architecture, folder, **overrides):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(architecture, **COMMON | ARCHITECTURES[architecture] | overrides)
-    model = AutoModelForCausalLM.from_config(config)
+    settings = (
+        COMMON | ARCHITECTURES[architecture] if architecture in ARCHITECTURES else shrunk_settings(architecture, COMMON)
+    )
+    config = AutoConfig.for_model(architecture, **settings | overrides)
+    is_listed = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    unlisted = type(config).__name__.replace("Config", "ForCausalLM")
+    model = AutoModelForCausalLM.from_config(config) if is_listed else getattr(transformers, unlisted)(config)
+    buffers = dict(model.named_buffers())
     for name, tensor in model.state_dict().items():
         if "bias" in name or "sinks" in name:
             tensor.normal_(std=0.05 if "correction" in name else 0.3)
+        elif name in buffers:
+            continue
         elif "embed" in name:
             tensor.normal_()
         elif tensor.ndim > 1:
             tensor.normal_(std=0.3 if "lm_head" in name else 0.12)
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_with_mtp_head(folder):
+    """A DeepSeek-V3 whose next token follows mostly from the last one, so that a head without training can guess it."""
+    save("deepseek_v3", folder)
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+    tensors["model.embed_tokens.weight"] *= 4
+    last = {key: tensor for key, tensor in tensors.items() if ".layers.2." in key}
+    head = {key.removeprefix("model.layers.2."): tensor.clone() for key, tensor in last.items()}
+    head |= {f"{name}.weight": torch.ones(64) for name in ("enorm", "hnorm", "shared_head.norm")}
+    head["eh_proj.weight"] = 4 * torch.eye(64, 128)
+    tensors |= {f"model.layers.3.{key}": tensor for key, tensor in head.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder

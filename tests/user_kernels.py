@@ -1,9 +1,13 @@
 """Kernels as users write them, sound and broken. None shares code with moecheck's injected faults."""
 
 import ctypes
+import os
+import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
+import torch.distributed as dist
 from transformers.integrations.moe import batched_mm_experts_forward
 from transformers.integrations.moe import grouped_mm_experts_forward as _grouped
 
@@ -20,7 +24,7 @@ def _expert(experts, number, rows, activate=None):
 
 def _combine(hidden, index, weights, compute):
     output = torch.zeros_like(hidden)
-    for number in index.unique().tolist():
+    for number in index[weights != 0].unique().tolist():
         rows, slots = (index == number).nonzero(as_tuple=True)
         output.index_add_(0, rows, (compute(number, hidden[rows]) * weights[rows, slots, None]).to(hidden.dtype))
     return output
@@ -130,6 +134,46 @@ def out_of_memory(experts, hidden, index, weights):
 
 def wraps_grouped_mm(experts, hidden, index, weights):
     return _grouped(experts, hidden, index, weights)
+
+
+def wraps_in_a_thread(experts, hidden, index, weights):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_grouped, experts, hidden, index, weights).result()
+
+
+def wraps_the_module(experts, hidden, index, weights):
+    return experts(hidden, index, weights)
+
+
+def falls_back_without_its_library(experts, hidden, index, weights):
+    try:
+        return needs_missing_library(experts, hidden, index, weights)
+    except ImportError:
+        return sys.modules["transformers.integrations.moe"].ALL_EXPERTS_FUNCTIONS["batched_mm"](
+            experts, hidden, index, weights
+        )
+
+
+def needs_missing_shared_library(experts, hidden, index, weights):
+    return ctypes.CDLL("libvendor_moe.so").run(experts, hidden, index, weights)
+
+
+def reduces_again(experts, hidden, index, weights):
+    output = sound(experts, hidden, index, weights)
+    dist.all_reduce(output)
+    return output
+
+
+def raises_on_rank_1(experts, hidden, index, weights):
+    if dist.get_rank() == 1 and len(hidden) == 13:
+        raise RuntimeError("misaligned address")
+    return sound(experts, hidden, index, weights)
+
+
+def kills_a_rank(experts, hidden, index, weights):
+    if dist.get_rank() == int(os.environ["DOOMED_RANK"]) and len(hidden) == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return sound(experts, hidden, index, weights)
 
 
 def synchronizes(experts, hidden, index, weights):

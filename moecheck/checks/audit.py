@@ -11,7 +11,7 @@ from moecheck.checks.verdict import CheckResult, Finding, named, ranges
 from moecheck.config.recipe import Recipe
 from moecheck.engines.auditing import Auditable, AuditReport, Deviation
 from moecheck.engines.protocol import Engine
-from moecheck.errors import UsageError
+from moecheck.errors import Unsupported
 from moecheck.progress import progress
 from moecheck.store.snapshot import CheckHeader, Measurement
 
@@ -21,7 +21,7 @@ SAME_FACTOR = 0.02
 class AuditPlan:
     def __init__(self, recipe: Recipe, engine: Engine, layers: Sequence[int] | None = None) -> None:
         if not isinstance(engine, Auditable):
-            raise UsageError("This engine cannot reach inside the model, so it cannot audit. Leave that check out.")
+            raise Unsupported("this engine cannot reach inside the model")
         self._engine, self._settings, self._layers = engine, recipe.audit, layers
         self._batches = [] if layers else [requests(batch) for batch in probe_batches(recipe, engine)]
         if "replay" not in recipe.checks:  # which would take its logits from the same forward pass

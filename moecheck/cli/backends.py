@@ -5,12 +5,13 @@ from moecheck.cli.exits import libraries_to_stderr, print_json
 def backends(as_json: o.Json = False) -> int:
     """List what can run on this machine, and why the rest cannot."""
     with libraries_to_stderr():
-        from moecheck.engines.local.availability import backend_obstacles
+        from moecheck.engines.local.availability import survey_backends
 
-        obstacles = backend_obstacles()
+        survey = survey_backends()
     if as_json:
-        print_json({"backends": [{"name": name, "runs": not why, "reason": why} for name, why in obstacles.items()]})
-    else:
-        for name, why in obstacles.items():
-            print(f"{name:<12} {f'cannot run: {why}' if why else 'runs'}")
+        print_json({"backends": survey})
+        return 0
+    for entry in survey:
+        runs = f"runs, with --quant {' or '.join(entry['quant'])}" if entry["quant"] else "runs"
+        print(f"{entry['name']:<15} {runs if entry['runs'] else 'cannot run: ' + entry['reason']}")
     return 0

@@ -16,8 +16,9 @@ def stored_format(quantization_config: Mapping[str, Any] | None) -> StoredFormat
     config = quantization_config or {}
     method = str(config.get("quant_method", "")).lower()
     kv_cache = _name(config["kv_cache_scheme"]) if isinstance(config.get("kv_cache_scheme"), Mapping) else None
-    if groups := list((config.get("config_groups") or {}).values()):
-        group = next((group for group in groups if "expert" in str(group.get("targets"))), groups[0])
+    stated = (config.get("config_groups") or {}).values()
+    if groups := [group for group in stated if isinstance(group, Mapping) and group.get("weights")]:
+        group = min(groups, key=_distance_from_experts)
         activations = group.get("input_activations")
         return StoredFormat(_name(group["weights"], True), _name(activations) if activations else None, kv_cache)
     if method == "fp8":
@@ -27,10 +28,17 @@ def stored_format(quantization_config: Mapping[str, Any] | None) -> StoredFormat
     return StoredFormat(str(config.get("quant_algo") or method or "none").lower(), None, kv_cache)
 
 
+def _distance_from_experts(group: Mapping[str, Any]) -> int:
+    targets = str(group.get("targets")).replace("shared_expert", "")
+    return 0 if "expert" in targets else 1 if "Linear" in targets else 2
+
+
 def _name(arguments: Mapping[str, Any], is_weights: bool = False) -> str:
     bits = arguments.get("num_bits", 8)
     if arguments.get("type", "int") == "int":
         return f"int{bits}"
-    if bits == 4:
-        return "mxfp4" if arguments.get("group_size") == 32 else "nvfp4"
+    if arguments.get("group_size") == 32:
+        return f"mxfp{bits}"
+    if bits != 8:
+        return f"nvfp{bits}"
     return "fp8-block" if is_weights and arguments.get("strategy") == "block" else "fp8"

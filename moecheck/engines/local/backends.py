@@ -1,58 +1,90 @@
 """From a backend's name to its kernel."""
 
 import copy
-import importlib
-import importlib.util
-import sys
-from pathlib import Path
-from types import ModuleType
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from moecheck.engines.local.activations import ACTIVATION_FORMATS, ActivationFormat
 from moecheck.engines.local.kernels import eager, reference
 from moecheck.engines.local.layers import Kernel, MoeLayer
+from moecheck.engines.local.low_precision import WIDTH_MULTIPLE, fp8_grouped_mm, int8_mm
 from moecheck.engines.local.memory import GIB, free_bytes
-from moecheck.errors import NoVerdict, UsageError, describe, unknown_name
+from moecheck.engines.local.quant import FORMATS
+from moecheck.engines.local.user_kernel import import_kernel, lacks_library, not_installed
+from moecheck.errors import NoVerdict, UsageError, unknown_name
 
 DEFAULT_BACKEND = "grouped_mm"
 PURE_TORCH = ("auto", "batched_mm", "eager", "grouped_mm", "reference")
+LOW_PRECISION: dict[str, Kernel] = {"int8_mm": int8_mm, "fp8_grouped_mm": fp8_grouped_mm}
+# Under this name, ranks register the way back to moecheck from inside transformers' exchange of tokens.
+ON_THIS_RANK = "moecheck"
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    kernel: Kernel
+    quant: tuple[str, ...]  # the formats whose packed weights it takes. Empty: it takes dense ones
+    activations: ActivationFormat | None
+
+    @property
+    def is_transformers(self) -> bool:
+        return self.name == "eager" or self.name in ALL_EXPERTS_FUNCTIONS
 
 
 def builtin_kernels() -> dict[str, Kernel]:
-    return {"eager": eager, "reference": reference, **ALL_EXPERTS_FUNCTIONS}
+    registered = {name: kernel for name, kernel in ALL_EXPERTS_FUNCTIONS.items() if name != ON_THIS_RANK}
+    return {"eager": eager, "reference": reference, **LOW_PRECISION, **registered}
 
 
-def find_kernel(name: str) -> Kernel:
-    if ":" in name:
-        return _import_kernel(name)
-    if name not in builtin_kernels():
+def find_backend(name: str) -> Backend:
+    if ":" not in name and name not in builtin_kernels():
         raise UsageError(f"{unknown_name('backend', name, builtin_kernels())} Or give file.py:function.")
-    return _batched_mm_in_chunks if name == "batched_mm" else builtin_kernels()[name]
+    kernel = import_kernel(name) if ":" in name else builtin_kernels()[name]
+    quant, activations = getattr(kernel, "quant", None) or (), getattr(kernel, "activations", None)
+    formats = tuple(map(str, quant if isinstance(quant, list | tuple | set) else [quant]))
+    for stranger in set(formats) - set(FORMATS):
+        raise unknown_name(f"`quant` of {name}:", stranger, FORMATS)
+    if activations is not None and str(activations) not in ACTIVATION_FORMATS:
+        raise unknown_name(f"`activations` of {name}:", str(activations), ACTIVATION_FORMATS)
+    kernel = _batched_mm_in_chunks if name == "batched_mm" else kernel
+    return Backend(name, kernel, formats, ACTIVATION_FORMATS.get(str(activations)))
 
 
-def not_installed(name: str, error: ImportError) -> NoVerdict:
-    remedy = f"Install '{error.name.partition('.')[0]}'" if error.name else "Install what it asks for"
-    return NoVerdict(f"Backend '{name}' cannot run here ({error}). {remedy}, or choose another --backend.")
+def require_runnable(backend: Backend, layer: MoeLayer, device: torch.device) -> None:
+    """`layer` is a skeleton's, so that this is known before any weights are read."""
+    if backend.name in LOW_PRECISION:
+        _require_operator(backend.name, layer, device)
+    elif backend.name not in PURE_TORCH and ":" not in backend.name:
+        _require_library(backend, layer, device)
 
 
-def require_installed(name: str, layer: MoeLayer, device: torch.device) -> None:
-    """Registered backends import their library at the first call. Make that call now, on a skeleton's layer."""
-    if name in PURE_TORCH or ":" in name:
-        return
+def _require_operator(name: str, layer: MoeLayer, device: torch.device) -> None:
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    if name == "fp8_grouped_mm" and not is_hopper:
+        raise NoVerdict(f"Backend '{name}' needs a Hopper GPU, and {device} is none. Choose another --backend.")
+    if odd := [size for size in layer.projections()["down"].shape[1:] if size % WIDTH_MULTIPLE]:
+        raise UsageError(
+            f"Backend '{name}' needs widths that {WIDTH_MULTIPLE} divides, and these experts have {odd[0]}."
+        )
+
+
+def _require_library(backend: Backend, layer: MoeLayer, device: torch.device) -> None:
+    """Registered backends import their library at the first call. Make that call now."""
     # In bf16, since some refuse any other dtype before they look for their library.
     experts = copy.deepcopy(layer.experts).to(torch.bfloat16).to_empty(device=device)
     hidden = torch.zeros(1, layer.hidden_size, dtype=torch.bfloat16, device=device)
     index = torch.arange(layer.top_k, device=device)[None]
     try:
         with torch.no_grad():
-            find_kernel(name)(experts, hidden, index, torch.ones_like(index, dtype=torch.bfloat16))
-    except ImportError as error:
-        raise not_installed(name, error) from error
-    except Exception:  # any other failure is for the checks to find and report, on real weights
-        return
+            backend.kernel(experts, hidden, index, torch.ones_like(index, dtype=torch.bfloat16))
+    except Exception as error:
+        if lacks_library(error):  # any other failure is for the checks to find and report, on real weights
+            raise not_installed(backend.name, error) from error
 
 
 def _batched_mm_in_chunks(experts: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
@@ -62,36 +94,3 @@ def _batched_mm_in_chunks(experts: Any, hidden: Tensor, index: Tensor, weights: 
     size = max(1, budget // per_token)
     chunks = zip(hidden.split(size), index.split(size), weights.split(size), strict=True)
     return torch.cat([ALL_EXPERTS_FUNCTIONS["batched_mm"](experts, *chunk) for chunk in chunks])
-
-
-def _import_kernel(name: str) -> Kernel:
-    place, _, function = name.rpartition(":")
-    try:
-        module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
-    except ImportError as error:
-        raise not_installed(name, error) from error
-    except UsageError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise UsageError(f"Importing {place} failed ({describe(error)}). Mend it and run again.") from error
-    kernel = getattr(module, function, None)
-    if not callable(kernel):
-        functions = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise unknown_name(f"function in {place}:", function, functions)
-    return kernel
-
-
-def _import_module(name: str) -> ModuleType:
-    sys.path.append(str(Path.cwd()))  # as under `python -m`, which a console script is not
-    return importlib.import_module(name)
-
-
-def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"moecheck_kernel_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise UsageError(f"The kernel file {path} does not exist. Check the path in --backend.")
-    sys.path.append(str(path.resolve().parent))  # for its neighbours
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # From source, never from cached bytecode: an edit within the same second and of the same size would not show.
-    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
-    return module

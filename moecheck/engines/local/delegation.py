@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
@@ -30,8 +31,11 @@ def watch_builtins(experts: Any, seen: set[str]) -> Iterator[None]:
     if previous is not None and not callable(previous):  # a profiler written in C, which could not be put back
         yield
         return
+    for_threads = threading.getprofile()
     sys.setprofile(on_event)
+    threading.setprofile(on_event)  # for the threads that the kernel starts
     try:
         yield
     finally:
         sys.setprofile(previous)
+        threading.setprofile(for_threads)

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from moecheck.engines.local.backends import not_installed
 from moecheck.engines.local.delegation import watch_builtins
 from moecheck.engines.local.layers import Kernel, MoeLayer
 from moecheck.engines.local.memory import is_out_of_memory
+from moecheck.engines.local.user_kernel import lacks_library, not_installed
 from moecheck.errors import KernelError, NoVerdict, describe
 
 LayerCall = Callable[[MoeLayer, Tensor, Tensor, Tensor], Tensor]
@@ -49,9 +49,9 @@ class Dispatcher:
         self._inside = True
         try:
             output = self.route(layer, hidden, index, weights)
-        except ImportError as error:
-            raise not_installed(self.name, error) from error
         except (Exception, SystemExit) as error:
+            if lacks_library(error):
+                raise not_installed(self.name, error) from error
             if is_out_of_memory(error):
                 raise NoVerdict(f"Backend '{self.name}' ran out of memory on {len(hidden)} tokens.") from error
             raise KernelError(f"raised {describe(error)}", layer.number, len(hidden)) from error

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 # transformers' signature: (experts, hidden_states [T, H], top_k_index [T, K], top_k_weights [T, K]) -> [T, H]
@@ -12,7 +13,7 @@ Kernel = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
 
 # `use_experts_implementation` sets these on every module that it decorates.
 INTERFACE_FLAGS = ("has_gate", "has_bias", "is_transposed")
-TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "top_k")
+TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "top_k", "num_experts_per_token")
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,10 +22,15 @@ class MoeLayer:
     path: str
     experts: Any
     block: nn.Module  # holds the experts, and as a rule the router and any shared expert
+    first_expert: int = 0  # above 0 where a rank holds only some of the layer's experts
 
     @property
     def expert_count(self) -> int:
         return self.experts.down_proj.shape[0]
+
+    @property
+    def span(self) -> slice:
+        return slice(self.first_expert, self.first_expert + self.expert_count)
 
     @property
     def hidden_size(self) -> int:
@@ -35,25 +41,35 @@ class MoeLayer:
         counts = (getattr(self.experts.config, name, None) for name in TOP_K_NAMES)
         return next((count for count in counts if isinstance(count, int)), min(2, self.expert_count))
 
+    @property
+    def is_concatenated(self) -> bool:
+        return getattr(self.experts, "is_concatenated", True)
+
+    @property
+    def matrix_names(self) -> list[str]:
+        return ["gate_up_proj" if self.experts.has_gate else "up_proj", "down_proj"]
+
+    def oriented(self, matrices: Tensor) -> Tensor:
+        """From the module's layout to [E, out, in]."""
+        return matrices.mT if self.experts.is_transposed else matrices
+
     def projections(self, tensors: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         """Views [E, out, in] named gate (if any), up and down, of the loaded weights or of `tensors` like them."""
         tensors = tensors or dict(self.experts.named_parameters())
-        oriented = {
-            name: tensor.data.mT if self.experts.is_transposed else tensor.data
-            for name, tensor in tensors.items()
-            if name in ("gate_up_proj", "up_proj", "down_proj")
-        }
+        oriented = {name: self.oriented(tensors[name].data) for name in self.matrix_names}
         if not self.experts.has_gate:
             return {"up": oriented["up_proj"], "down": oriented["down_proj"]}
-        gate, up = self.split_gate_up(oriented["gate_up_proj"])
+        gate, up = split_gate_up(oriented["gate_up_proj"], self.is_concatenated)
         return {"gate": gate, "up": up, "down": oriented["down_proj"]}
 
-    def split_gate_up(self, fused: Tensor) -> tuple[Tensor, Tensor]:
-        """Split along dimension 1."""
-        if getattr(self.experts, "is_concatenated", True):
-            gate, up = fused.chunk(2, dim=1)
-            return gate, up
-        return fused[:, ::2], fused[:, 1::2]
+
+def split_gate_up(fused: Tensor, concatenated: bool) -> tuple[Tensor, ...]:
+    """Split along dimension 1."""
+    return fused.chunk(2, dim=1) if concatenated else (fused[:, ::2], fused[:, 1::2])
+
+
+def join_gate_up(gate: Tensor, up: Tensor, concatenated: bool) -> Tensor:
+    return torch.cat([gate, up], dim=1) if concatenated else torch.stack([gate, up], dim=2).flatten(1, 2)
 
 
 def find_moe_layers(model: nn.Module) -> list[MoeLayer]:

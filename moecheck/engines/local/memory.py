@@ -18,11 +18,12 @@ def free_bytes(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
-def require_memory(needed: int, device: torch.device) -> None:
+def require_memory(needed: int, *devices: torch.device) -> None:
     """On a CPU, running out means being killed without a word, so ask first."""
-    if needed > (free := free_bytes(device)):
+    if needed > (free := sum(map(free_bytes, devices))):
+        place = ", ".join(map(str, devices))
         raise NoVerdict(
-            f"The weights need {needed / GIB:.1f} GiB and {device} has {free / GIB:.1f} GiB free. "
+            f"The weights need {needed / GIB:.1f} GiB, and {free / GIB:.1f} GiB is free on {place}. "
             "Use a smaller --dtype, or `moecheck audit --layers`, which loads one layer at a time."
         )
 

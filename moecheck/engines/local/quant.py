@@ -1,4 +1,4 @@
-"""Simulated quantization: expert weights are quantized and dequantized again with compressed-tensors."""
+"""Quantization at load: expert weights are quantized and dequantized again with compressed-tensors."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moecheck.engines.local.layers import MoeLayer
+from moecheck.engines.local.layers import MoeLayer, join_gate_up
+from moecheck.engines.local.packing import FIELDS, Packed, PackedWeights, encode
 from moecheck.errors import unknown_name
 
 
@@ -44,6 +45,18 @@ class Format:
         return per_block.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: shape[0], : shape[1]]
 
     def round_trip(self, weight: Tensor) -> Tensor:
+        return self._rounded(weight)[0]
+
+    def pack(self, weight: Tensor) -> tuple[Tensor, Packed]:
+        """The matrix after a round trip, and the same in its packed form."""
+        rounded, scale, global_scale = self._rounded(weight)
+        global_scale = scale.new_ones(1) if global_scale is None else global_scale
+        values = rounded / self.spread(scale / global_scale, weight.shape)
+        bits = encode(values, self.arguments.type == "float", self.arguments.num_bits)
+        by_row = scale.repeat_interleave(self.block(weight.shape[1])[0], 0)[: len(weight)]
+        return rounded, Packed(bits, by_row.float(), global_scale.expand(len(weight), 1))
+
+    def _rounded(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         from compressed_tensors.quantization import fake_quantize
         from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
@@ -57,7 +70,7 @@ class Format:
         # The FP4 rounding asks for torch.compile, which on a CPU needs a C++ compiler.
         with torch.compiler.set_stance("force_eager"):
             rounded = fake_quantize(padded, scale, None, self.arguments, global_scale)
-        return rounded[: weight.shape[0], : weight.shape[1]]
+        return rounded[: weight.shape[0], : weight.shape[1]], scale, global_scale
 
 
 FORMATS = {
@@ -84,6 +97,24 @@ def quantize(layer: MoeLayer, form: Format) -> None:
     for projection in layer.projections().values():
         for matrix in projection:
             matrix.copy_(form.round_trip(matrix))
+
+
+def quantize_and_pack(layer: MoeLayer, form: Format) -> PackedWeights:
+    """As `quantize`, and the packed form is kept."""
+    parts = {part: _pack_each(projection, form) for part, projection in layer.projections().items()}
+    first = parts["up"]
+    if layer.experts.has_gate:
+        first = [join_gate_up(*pair, layer.is_concatenated) for pair in zip(parts["gate"], parts["up"], strict=True)]
+    return PackedWeights(zip(layer.matrix_names, (Packed(*first), Packed(*parts["down"])), strict=True))
+
+
+def _pack_each(projection: Tensor, form: Format) -> list[Tensor]:
+    matrices = []
+    for matrix in projection:
+        rounded, packed = form.pack(matrix)
+        matrix.copy_(rounded)
+        matrices.append(packed)
+    return [torch.stack([getattr(packed, field) for packed in matrices]) for field in FIELDS]
 
 
 def looks_quantized(layer: MoeLayer, form: Format) -> bool:

@@ -35,7 +35,7 @@ def logits_at(model: Any, positions: Tensor, **inputs: Any) -> Tensor:
     """Logits [N, V] at these positions of the flattened batch alone, with the architecture's own scaling."""
 
     def select(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
-        return arguments[0].flatten(0, 1)[positions][None]
+        return arguments[0].flatten(0, 1)[positions.to(arguments[0].device)][None]
 
     with model.get_output_embeddings().register_forward_pre_hook(select):
         return model(**inputs, use_cache=False).logits[0]
@@ -47,6 +47,6 @@ def reduce_logits(logits: Tensor, chosen: Tensor, top_k: int) -> Logprobs:
     for piece, tokens in zip(logits.split(POSITIONS_AT_ONCE), chosen.split(POSITIONS_AT_ONCE), strict=True):
         logprobs = piece.float().log_softmax(dim=-1)
         top, top_ids = logprobs.topk(min(top_k, logprobs.shape[1]))
-        tensors = (top_ids.int(), top, logprobs.gather(1, tokens[:, None])[:, 0])
+        tensors = (top_ids.int(), top, logprobs.gather(1, tokens[:, None].to(top.device))[:, 0])
         parts.append(Logprobs(*(tensor.cpu().numpy() for tensor in tensors)))
     return Logprobs.join(parts)

@@ -37,14 +37,17 @@ class Tracer:
         return LayerTrace(*(np.stack([layer[part] for layer in record], axis=1) for record in records))
 
     def _record_routing(self, layer: MoeLayer, _: Any, arguments: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
-        _, index, weights = (tensor[self._positions] for tensor in (*arguments, *named.values()))
+        _, index, weights = (self._wanted(tensor) for tensor in (*arguments, *named.values()))
         self._routing.append(index.sort().values.cpu().numpy().astype(np.min_scalar_type(layer.expert_count - 1)))
         self._weights.append(_as_half(torch.stack([weights.float().sum(1), weights.float().amax(1)], dim=1)))
 
     def _record_output(self, _module: Any, _arguments: Any, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple) else output
-        rows = hidden.reshape(-1, hidden.shape[-1])[self._positions].float()
+        rows = self._wanted(hidden.reshape(-1, hidden.shape[-1])).float()
         self._sketches.append(_as_half(rows @ _projection(rows.shape[1]).to(rows.device)))
+
+    def _wanted(self, rows: Tensor) -> Tensor:
+        return rows[self._positions.to(rows.device)]
 
 
 @cache

@@ -11,10 +11,12 @@ from moecheck.config.recipe import AuditSettings
 from moecheck.engines.auditing import AuditReport, Deviation
 from moecheck.engines.local.audit import reproduction
 from moecheck.engines.local.audit.calls import PAST_CLAMP, PAST_FLOAT16, TOKEN_COUNTS, Call, CallMaker
-from moecheck.engines.local.audit.explain import diagnose
+from moecheck.engines.local.audit.explain import diagnose, unquantized_activations
+from moecheck.engines.local.audit.noise import fewest_rows_for_a_factor
 from moecheck.engines.local.audit.oracle import Oracle
 from moecheck.engines.local.audit.trial import Bench, Trial
-from moecheck.engines.local.dispatch import Dispatcher
+from moecheck.engines.local.backends import Backend
+from moecheck.engines.local.dispatch import LayerCall
 from moecheck.engines.local.layers import MoeLayer
 
 POOL_ROWS = 128
@@ -35,9 +37,9 @@ class Timing:
 
 
 class Auditor:
-    def __init__(self, dispatcher: Dispatcher, settings: AuditSettings) -> None:
-        self._backend = dispatcher.name
-        self._bench = Bench(dispatcher, settings.tolerance)
+    def __init__(self, backend: Backend, call: LayerCall, settings: AuditSettings, reproducible: bool) -> None:
+        self._backend, self._reproducible = backend, reproducible
+        self._bench = Bench(call, settings.tolerance, backend.activations is not None)
         self._maker = CallMaker(settings.seed)
         self._oracles: dict[int, Oracle] = {}
         self._pools: dict[int, Call] = {}
@@ -45,7 +47,7 @@ class Auditor:
         self._timings: dict[tuple, Timing] = {}
         self._reproduction: dict[str, bytes] = {}
         self._coverage: dict[str, int] = defaultdict(int)
-        self._notes: set[str] = set()
+        self.notes: set[str] = set()
         self.deviations: list[Deviation] = []
         self.intervened = False
         self._poisoned: list[Deviation] = []  # reported only if no layer's own fault explains it
@@ -75,6 +77,7 @@ class Auditor:
             if isolated.failed:
                 self._failures[layer.number] = isolated  # the clearest evidence there is
             else:
+                self.deviations += unquantized_activations(isolated)
                 self._try_cases(oracle, common if spread else common + costly)
                 self._repeat_after_another(oracle)
         for position, case in enumerate(costly if spread and layers else []):
@@ -104,7 +107,7 @@ class Auditor:
         return AuditReport(
             {**self._coverage, **figures},
             list(self.deviations or self._poisoned),
-            sorted(self._notes),
+            sorted(self.notes),
             self._reproduction,
         )
 
@@ -123,9 +126,10 @@ class Auditor:
 
     def _oracle(self, layer: MoeLayer) -> Oracle:
         if layer.number not in self._oracles:
-            self._oracles[layer.number] = Oracle.of(layer)
+            declared = {"packed": bool(self._backend.quant), "activations": self._backend.activations}
+            self._oracles[layer.number] = Oracle.of(layer).but(**declared)
             if self._oracles[layer.number].borrows_code:
-                self._notes.add("The oracle borrows this architecture's own gate or norm, so a bug in those is unseen.")
+                self.notes.add("The oracle borrows this architecture's own gate or norm, so a bug in those is unseen.")
         return self._oracles[layer.number]
 
     def _pool(self, oracle: Oracle) -> Call:
@@ -193,8 +197,12 @@ class Auditor:
                 self._keep_reproduction(attempt)
                 failing.append(count)
         self._keep_reproduction(repeats[-1])
-        return Timing([] if failing == counts else failing or [len(original)], repeatable=True)
+        # Under quantized activations, a small factor cannot show in a call of a few rows.
+        fewest = fewest_rows_for_a_factor(oracle) if oracle.activations else 1
+        always = all(count in failing for count in counts if count >= fewest)
+        return Timing([] if always and failing else failing or [len(original)], repeatable=True)
 
     def _keep_reproduction(self, trial: Trial) -> None:
         """The first one kept is the smallest, since counts are tried in rising order."""
-        self._reproduction = self._reproduction or reproduction.files(trial, self._backend)
+        if self._reproducible and not self._reproduction:
+            self._reproduction = reproduction.files(trial, self._backend.name)

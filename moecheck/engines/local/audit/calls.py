@@ -84,6 +84,8 @@ class CallMaker:
         return Call.of(oracle, hidden, index[:1].repeat(count, 1), weights, f"when one expert has {count} rows")
 
     def large(self, oracle: Oracle, pool: Call, peak: float) -> Call:
+        if oracle.limit is not None and (oracle.packed or oracle.activations):
+            peak = PAST_CLAMP  # far past it, the rounding of a sum is wider than the clamp, and decides the output
         hidden, index, weights = self.draw(pool, 4).inputs
         index = index[:1].repeat(len(index), 1)
         peaks = oracle.first_projection(int(index[0, 0]), hidden.float()).abs().amax(dim=1, keepdim=True)

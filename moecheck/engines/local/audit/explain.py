@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from moecheck.engines.auditing import Deviation
+from moecheck.engines.local.audit.noise import gains, relative_errors
 from moecheck.engines.local.audit.oracle import ACTIVATIONS, Oracle
-from moecheck.engines.local.audit.trial import Trial, gains, relative_errors
+from moecheck.engines.local.audit.trial import Trial
 
 MOST_ROWS = 32
 MOST_EXPERTS_APART = 4
 SHARE_TO_FIT = 0.8
+LEAST_SHARE_OF_LOSS = 0.45
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,18 @@ def diagnose(trial: Trial) -> list[Deviation]:
     return deviations
 
 
+def unquantized_activations(trial: Trial) -> list[Deviation]:
+    """For a trial that passed: an output can also be too good for what the kernel declares."""
+    if not (form := trial.oracle.activations):
+        return []
+    exact, size = trial.oracle.but(activations=None)(*trial.call.inputs)
+    ratios = relative_errors(trial.output, exact, size) / relative_errors(trial.call.expected, exact, size)
+    if not ratios.nanmedian() < LEAST_SHARE_OF_LOSS:
+        return []
+    detail = f"the kernel declares {form.name} activations, and its output shows no such rounding"
+    return [Deviation(trial.oracle.layer.number, "kernel", "activations left unquantized", detail)]
+
+
 def _suspect_experts(trial: Trial) -> list[int]:
     """Experts are named only if the bad rows follow them, and not some place in the call."""
     if not trial.call.is_isolated:
@@ -64,6 +78,10 @@ class BadRows:
             return Explanation("non-finite", "the output holds NaN or infinity", self.output)
         fitting = (candidate for candidate in self._candidates() if self._fits(candidate.prediction))
         unexplained = Explanation("unexplained", "no known kind of mistake fits the error", self.output)
+        if self.oracle.activations:  # the noise lets several fit
+            return min(
+                fitting, key=lambda found: self._residuals(found.prediction).median().item(), default=unexplained
+            )
         return next(fitting, None) or self._low_precision() or unexplained
 
     def _low_precision(self) -> Explanation | None:
@@ -77,9 +95,13 @@ class BadRows:
                 return Explanation("low precision", f"the error has the size of rounding to {name}", rounded)
         return None
 
+    def _residuals(self, prediction: Tensor) -> Tensor:
+        return relative_errors(self.output, prediction, torch.maximum(self.call.size, prediction.norm(dim=1)))
+
     def _fits(self, prediction: Tensor) -> bool:
-        residuals = relative_errors(self.output, prediction, torch.maximum(self.call.size, prediction.norm(dim=1)))
-        fitting = (residuals <= self.trial.limit) & (residuals < self.trial.errors[self.rows] / 2)
+        residuals, form = self._residuals(prediction), self.oracle.activations
+        limit, share_left = (max(self.trial.limit, form.noise), 0.8) if form else (self.trial.limit, 0.5)
+        fitting = (residuals <= limit) & (residuals < self.trial.errors[self.rows] * share_left)
         return bool(fitting.float().mean() >= SHARE_TO_FIT)
 
     def _candidates(self) -> Iterator[Explanation]:
@@ -115,7 +137,7 @@ class BadRows:
         yield Explanation("scaled", hint, self.call.expected * factor, factor)
 
     def _stale(self) -> Iterator[Explanation]:
-        for earlier in self.trial.earlier:
+        for earlier in (rows.to(self.output.device) for rows in self.trial.earlier):
             if len(earlier) and earlier.shape[1] == self.output.shape[1]:
                 for kept, detail in ((0, "rows of an earlier call come back"), (1, "an earlier call's rows are added")):
                     own = kept * self.call.expected

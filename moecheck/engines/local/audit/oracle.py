@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from moecheck.engines.local.activations import ActivationFormat
 from moecheck.engines.local.layers import MoeLayer
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -31,21 +32,25 @@ ACTIVATION_OF_MODULE = {
     "ReLU": "ReLU",
     "ReLUSquaredActivation": "squared ReLU",
 }
+MOST_HEADROOM = 0.25
 
 
 @dataclass(frozen=True)
 class Oracle:
-    """The fields after `limit` are off in a true oracle. Explanations turn them on to model a mistake."""
+    """The fields after `activations` are off in a true oracle. Explanations turn them on to model a mistake."""
 
     layer: MoeLayer
     activation: Callable[[Tensor], Tensor] | None  # None: unknown here, so the architecture's own gate is borrowed
     up_offset: float = 0.0
     limit: float | None = None
+    packed: bool = False  # the kernel has the weights exactly, and the dense ones here are rounded to their dtype
+    activations: ActivationFormat | None = None  # how the rows that go into each matrix are quantized
     swap_gate_and_up: bool = False
     other_layout: bool = False
     drop_bias: bool = False
     weight_on_input: bool = False
     round_to: torch.dtype = torch.float32
+    dither: torch.Generator | None = None  # rounds at random, as another honest kernel might
 
     @classmethod
     def of(cls, layer: MoeLayer) -> Self:
@@ -99,7 +104,7 @@ class Oracle:
         return self._linear("gate_up_proj" if self.layer.experts.has_gate else "up_proj", expert, rows)
 
     def _linear(self, name: str, expert: int, rows: Tensor) -> Tensor:
-        experts = self.layer.experts
+        experts, rows = self.layer.experts, self._quantize(rows)
         matrix = getattr(experts, name)[expert].float()
         output = ((matrix.T if experts.is_transposed else matrix) @ rows.T).T
         if experts.has_bias and not self.drop_bias:
@@ -120,6 +125,17 @@ class Oracle:
         if self.limit is not None:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         return self.activation(gate) * (up + self.up_offset)
+
+    def _quantize(self, rows: Tensor) -> Tensor:
+        if self.dither is None:
+            return self.activations.round_trip(rows) if self.activations else rows
+        if self.activations:
+            return self.activations.round_trip(rows, 1 + MOST_HEADROOM * self._draw(rows, len(rows), 1, 1))
+        # To a product, noise on one factor is as noise on the other, and the rows are far smaller than the weights.
+        return rows * (1 + torch.finfo(self.round_to).eps * (self._draw(rows, *rows.shape) - 0.5))
+
+    def _draw(self, like: Tensor, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.dither).to(like.device)
 
     def _round(self, values: Tensor) -> Tensor:
         return values.to(self.round_to).float()

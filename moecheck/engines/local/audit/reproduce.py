@@ -10,6 +10,7 @@ import pkgutil
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -33,6 +34,13 @@ def build_experts(about: dict[str, str], saved: dict[str, torch.Tensor]) -> Any:
     for name, tensor in experts.state_dict().items():
         rows = saved["used_experts"] if name.endswith(("_proj", "_proj_bias")) else ...
         tensor.zero_()[rows] = saved[f"weights.{name}"]
+    experts.packed = {}
+    for key, rows in saved.items():
+        if key.startswith("packed."):
+            _, name, field = key.split(".")
+            whole = rows.new_zeros(len(experts.down_proj), *rows.shape[1:])
+            whole.view(torch.uint8)[saved["used_experts"]] = rows.view(torch.uint8)  # fp8 cannot be indexed
+            setattr(experts.packed.setdefault(name, SimpleNamespace()), field, whole)
     return experts
 
 
@@ -48,11 +56,13 @@ def main(backend: str | None = None, device: str = "cuda" if torch.cuda.is_avail
     copies = [tensor.clone() for tensor in inputs]
     output = kernel(experts, *copies)
 
-    error = ((output.float() - saved["expected"]).norm(dim=1) / saved["size"]).max().item()
+    errors = (output.float() - saved["expected"]).norm(dim=1) / saved["size"]
+    worst = (errors / saved["limits"]).argmax()
+    error, limit = errors[worst].item(), saved["limits"][worst].item()
     untouched = all(map(torch.equal, inputs, copies))
-    print(f"layer {about['layer']}, {len(output)} tokens: worst row is off by {error:.3g}, limit {about['limit']}")
+    print(f"layer {about['layer']}, {len(output)} tokens: worst row is off by {error:.3g}, limit {limit:.3g}")
     print("inputs unchanged" if untouched else "the kernel changed its inputs")
-    return 0 if untouched and error <= float(about["limit"]) else 1
+    return 0 if untouched and error <= limit else 1
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Holding a layer's loaded expert weights against the checkpoint's, within what their format can lose."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -15,18 +15,26 @@ ROW_STEPS, MATRIX_STEPS = 0.51, 0.36
 GAIN_SHARE = 0.4
 # Rows far smaller than their matrix can underflow a shared scale, and do not matter.
 SMALL_ROW = 0.1
+SAME_FACTOR = 0.02
+
+GlobalScales = Callable[[], Mapping[str, Tensor]]
 
 
-def compare_weights(layer: MoeLayer, stored: Mapping[str, Tensor], form: Format | None) -> Iterator[Deviation]:
+def compare_weights(
+    layer: MoeLayer, stored: Mapping[str, Tensor], form: Format | None, global_scales: GlobalScales | None = None
+) -> Iterator[Deviation]:
+    """`global_scales` is given for a quantized checkpoint: it is in the format already, so none of its loss is due."""
     loaded = layer.experts.state_dict()
     stored = {name: tensor.to(loaded[name].device) for name, tensor in stored.items()}
     for name, projection in layer.projections(stored).items():
         mine = layer.projections()[name]
         for expert, (matrix, original) in enumerate(zip(mine, projection, strict=True)):
-            if found := _compare_matrix(matrix, original.to(matrix.dtype), form):
+            if found := _compare_matrix(matrix, original.to(matrix.dtype), form, lossy=not global_scales):
                 cause, detail, error, limit, factor = found
                 if cause == "weights differ" and (twin := _twin(matrix, projection, limit)) not in (None, expert):
                     cause, detail = "experts swapped", f"expert {expert} holds the weights of {twin}"
+                if factor and global_scales and abs(factor / global_scales()[name][expert].mean() - 1) < SAME_FACTOR:
+                    cause, detail, factor = "global scale dropped", "not divided by weight_global_scale", None
                 yield Deviation(layer.number, "weights", cause, f"{name}: {detail}", error, limit, factor, [expert])
     for name, tensor in stored.items():
         if not name.endswith("_proj") and not torch.equal(loaded[name], tensor.to(loaded[name].dtype)):
@@ -36,18 +44,19 @@ def compare_weights(layer: MoeLayer, stored: Mapping[str, Tensor], form: Format 
 Found = tuple[str, str, float | None, float, float | None]  # cause, detail, error, limit, factor
 
 
-def _compare_matrix(matrix: Tensor, original: Tensor, form: Format | None) -> Found | None:
+def _compare_matrix(matrix: Tensor, original: Tensor, form: Format | None, lossy: bool) -> Found | None:
     # The sum is finite only if every weight is, and is much the quickest way to ask.
     if not matrix.sum(dtype=torch.float32).isfinite():
         return "non-finite", "the weights hold NaN or infinity, as after an infinite scale", None, 0.0, None
     if torch.equal(matrix, original):
-        if form is None or torch.equal(form.round_trip(original).to(original.dtype), original):
+        if form is None or not lossy or torch.equal(form.round_trip(original).to(original.dtype), original):
             return None
         return "left unquantized", f"the weights are the checkpoint's own, not {form.name}", None, 0.0, None
-    rounding = torch.finfo(matrix.dtype).eps if form else 0.0
+    # A loader may multiply in the dtype of the scales, which as a rule is bf16.
+    rounding = torch.finfo(matrix.dtype if lossy else torch.bfloat16).eps if form else 0.0
     matrix, original = matrix.float(), original.float()
     losses, sizes = (matrix - original).norm(dim=1), original.norm(dim=1)
-    row_limits, matrix_limit = _limits(original, sizes, form)
+    row_limits, matrix_limit = _limits(original, sizes, form if lossy else None)
     error, limit = float(losses.norm() / sizes.norm()), matrix_limit + rounding
     gain = float((matrix * original).sum() / sizes.square().sum())
     if error <= limit and (losses <= row_limits + rounding * sizes).all() and abs(gain - 1) <= GAIN_SHARE * limit:

@@ -14,7 +14,6 @@ from transformers import AttentionInterface
 from moecheck.engines.local.decoding.cache import SlotCache, Step, attend
 from moecheck.engines.local.decoding.graphs import GraphedSteps
 from moecheck.engines.local.decoding.reply import Reply, likeliest_tokens
-from moecheck.engines.local.memory import free_bytes
 from moecheck.engines.local.scoring import logits_at
 from moecheck.engines.protocol import GenerateRequest, Generation, Tokens
 from moecheck.progress import Advance
@@ -40,14 +39,20 @@ class Row:
 
 class PackedDecoder:
     def __init__(
-        self, model: Any, requests: Sequence[GenerateRequest], start: Callable[[GenerateRequest], Reply], graphs: bool
+        self,
+        model: Any,
+        requests: Sequence[GenerateRequest],
+        start: Callable[[GenerateRequest], Reply],
+        room: int,
+        graphs: bool,
     ) -> None:
+        """`room` is the free memory in bytes, which all ranks must agree on."""
         AttentionInterface.register(ATTENTION, attend)
         self._model, self._start = model, start
         self._budget = PREFILL_TOKENS[model.device.type]
         self._waiting = deque(enumerate(requests))
         self._rows: list[Row] = []  # row i is in slot i
-        self._cache = self._build_cache(requests)
+        self._cache = self._build_cache(requests, room)
         self._graphs = GraphedSteps(partial(_logits, model), self._cache, model.device) if graphs else None
 
     def run(self, advance: Advance) -> Iterator[tuple[int, Generation]]:
@@ -62,7 +67,7 @@ class PackedDecoder:
                 advance(row.reply.request.max_tokens - len(row.reply.tokens) + 1)  # its first came from the prefill
                 yield row.index, row.reply.generation()
 
-    def _build_cache(self, requests: Sequence[GenerateRequest]) -> SlotCache:
+    def _build_cache(self, requests: Sequence[GenerateRequest], room: int) -> SlotCache:
         shared = list(commonprefix([request.prompt[:-1] for request in requests]))
         alignment = ALIGNMENT[self._model.device.type]
         shared = shared[: len(shared) - len(shared) % alignment]
@@ -71,7 +76,7 @@ class PackedDecoder:
         self._prefill_alone(filled, 0, shared or requests[0].prompt[:1])
         capacity = max(len(request.prompt) + request.max_tokens for request in requests) - len(shared)
         capacity += -capacity % alignment
-        fit = int(free_bytes(self._model.device) * SHARE_OF_FREE_MEMORY) // (capacity * filled.bytes_per_token)
+        fit = int(room * SHARE_OF_FREE_MEMORY) // (capacity * filled.bytes_per_token)
         slots = max(1, min(fit, len(requests), MOST_SLOTS[self._model.device.type]))
         return SlotCache(slots, capacity, filled if shared else None)
 

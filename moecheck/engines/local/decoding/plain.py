@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from moecheck.engines.local.decoding.reply import Reply, likeliest_tokens
 from moecheck.engines.local.scoring import reduce_logits
@@ -30,8 +30,6 @@ def decode_plainly(model: Any, replies: Sequence[Reply], top_k: int) -> list[Gen
     def all_finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
         return torch.full((len(ids),), all(reply.finish for reply in replies), device=ids.device)
 
-    # The checkpoint's own settings would add penalties and sampling.
-    model.generation_config = GenerationConfig()
     model.generate(
         ids,
         attention_mask=mask,

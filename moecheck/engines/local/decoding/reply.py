@@ -20,8 +20,10 @@ class Reply:
         self._generator = torch.Generator().manual_seed(request.sampling.seed) if request.sampling else None
 
     def advance(self, logits: Tensor, likeliest: int, finite: bool) -> int:
+        return self.append(self._sample(logits) if finite and self.request.sampling else likeliest, finite)
+
+    def append(self, token: int, finite: bool) -> int:
         self._finite &= finite
-        token = self._sample(logits) if finite and self.request.sampling else likeliest
         self.tokens.append(token)
         if not finite or token in self._end_tokens or self._reached_stop():
             self.finish = "stop"

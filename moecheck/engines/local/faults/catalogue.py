@@ -6,25 +6,31 @@ from typing import Any, Literal
 
 import torch
 
-from moecheck.engines.local.faults import in_block, in_kernel, in_weights
+from moecheck.engines.local.deployment import Deployment
+from moecheck.engines.local.faults import in_block, in_drafter, in_kernel, in_weights
 from moecheck.engines.local.layers import MoeLayer
-from moecheck.engines.local.quant import Format
 
-Site = Literal["dispatch", "kernel", "weights", "router", "shared expert"]
+Site = Literal["dispatch", "kernel", "weights", "router", "shared expert", "drafter"]
 
 
 @dataclass(frozen=True)
 class Need:
-    is_met: Callable[[MoeLayer, Format | None], Any]
+    is_met: Callable[[MoeLayer, Deployment], Any]
     otherwise: str
 
 
-def _clamps(layer: MoeLayer, _: Format | None = None) -> bool:
+def _clamps(layer: MoeLayer, _: Deployment | None = None) -> bool:
     return bool(getattr(layer.experts, "limit", None) or getattr(layer.experts, "swiglu_limit", None))
 
 
-QUANTIZED = Need(lambda _, form: form, "needs --quant")
-NVFP4 = Need(lambda _, form: form and form.name == "nvfp4", "needs --quant nvfp4")
+QUANTIZED = Need(lambda _, run: run.form, "needs --quant")
+AT_LOAD = Need(lambda _, run: not run.source.compression, "the checkpoint has no unquantized weights")
+NVFP4 = Need(lambda _, run: run.form and run.form.name == "nvfp4", "needs --quant nvfp4")
+DENSE = Need(lambda _, run: not run.backend.quant, "the backend reads packed weights, which it leaves alone")
+PACKED = Need(lambda _, run: run.backend.quant, "the backend reads no packed weights")
+ROW_SCALES = Need(lambda _, run: run.form and run.form.name != "fp8-block", "neighbouring rows share their scales")
+ACTIVATIONS = Need(lambda _, run: run.backend.activations, "the backend quantizes no activations")
+DRAFTER = Need(lambda _, run: run.target.speculative, "needs --speculative")
 GATED = Need(lambda layer, _: layer.experts.has_gate, "the experts have no gate")
 CLAMPED = Need(_clamps, "the activation has no clamp")
 ROUTER = Need(lambda layer, _: in_block.find_router(layer), "the router is not a module of its own")
@@ -46,15 +52,21 @@ class Fault:
     # Options that `selftest` adds, to try the fault where it is hard to see. {layer} and {expert} are a rare pair.
     selftest: str = ""
 
-    def obstacle(self, layer: MoeLayer, form: Format | None) -> str | None:
-        return next((need.otherwise for need in self.needs if not need.is_met(layer, form)), None)
+    def obstacle(self, layer: MoeLayer, deployment: Deployment) -> str | None:
+        needs = (*self.needs, DENSE) if self.site == "weights" else self.needs
+        return next((need.otherwise for need in needs if not need.is_met(layer, deployment)), None)
 
 
 ONE_LAYER, ONE_EXPERT = "layer={layer}", "layer={layer},expert={expert}"
 
 FAULTS = {
     "fallback": Fault("something else ran", "dispatch", None, selftest=ONE_LAYER),
-    "unquantized": Fault("something else ran", "weights", in_weights.leave_unquantized, "", (QUANTIZED,), ONE_LAYER),
+    "unquantized": Fault(
+        "something else ran", "weights", in_weights.leave_unquantized, "", (QUANTIZED, AT_LOAD), ONE_LAYER
+    ),
+    "unquantized-activations": Fault(
+        "something else ran", "kernel", in_kernel.leave_activations_unquantized, "", (ACTIVATIONS,), ONE_LAYER
+    ),
     "wrong-scoring": Fault("wrong routing function", "router", in_block.wrong_scoring, "", (ROUTER,), ONE_LAYER),
     "renormalise": Fault("wrong routing function", "router", in_block.flip_renormalisation, "", (ROUTER,), ONE_LAYER),
     "drop-last-slot": Fault("wrong routing function", "kernel", in_kernel.drop_last_slot, selftest=ONE_LAYER),
@@ -62,13 +74,16 @@ FAULTS = {
     "zero-small-batch": Fault("some token counts", "kernel", in_kernel.zero, "tokens=1-32"),
     "chunk-dropped": Fault("some token counts", "kernel", in_kernel.drop_past_chunk),
     "crowded-expert": Fault("some token counts", "kernel", in_kernel.cap_expert_rows),
-    "double-allreduce": Fault("cross-rank reduction", "kernel", in_kernel.scale, "factor=2"),
+    "double-allreduce": Fault("cross-rank reduction", "kernel", in_kernel.reduce_again, "factor=2"),
     "missing-allreduce": Fault("cross-rank reduction", "kernel", in_kernel.keep_one_shard, selftest=ONE_LAYER),
     "double-shared": Fault("cross-rank reduction", "shared expert", in_block.scale_output, "factor=2", (SHARED,)),
     "shared-scale": Fault("quantization scale", "weights", in_weights.share_scale, "", (QUANTIZED, GATED), ONE_EXPERT),
     "shifted-scales": Fault("quantization scale", "weights", in_weights.shift_scales, "", (QUANTIZED,), ONE_EXPERT),
     "dropped-global-scale": Fault(
         "quantization scale", "weights", in_weights.drop_global_scale, "", (NVFP4,), ONE_EXPERT
+    ),
+    "shifted-packed-scales": Fault(
+        "quantization scale", "kernel", in_kernel.shift_packed_scales, "", (PACKED, ROW_SCALES), ONE_EXPERT
     ),
     "routed-scale": Fault("routed scaling", "kernel", in_kernel.scale, "factor=2.5", selftest=ONE_LAYER),
     "scale": Fault("routed scaling", "kernel", in_kernel.scale, "factor=1.03", selftest=ONE_EXPERT),
@@ -88,4 +103,5 @@ FAULTS = {
     "wrong-layout": Fault("gate, up or layout", "kernel", in_kernel.wrong_layout, "", (GATED,), ONE_LAYER),
     "weight-on-input": Fault("router weight misplaced", "kernel", in_kernel.weight_on_input, selftest=ONE_LAYER),
     "fp16-overflow": Fault("fp16 overflow", "kernel", in_kernel.cast_to_half, "", (GATED, CAN_OVERFLOW), ONE_LAYER),
+    "wrong-drafts": Fault("drafter", "drafter", in_drafter.wrong_drafts, "", (DRAFTER,)),
 }

@@ -1,15 +1,17 @@
 """Faults inside the experts call. Each takes a sound kernel and returns a broken one."""
 
 import copy
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from moecheck.engines.local.kernels import reference
-from moecheck.engines.local.layers import Kernel
+from moecheck.engines.local.layers import Kernel, join_gate_up, split_gate_up
 
 Breaker = Callable[[Kernel, float], Kernel]  # the float is the `factor` option
 CHUNK = 256
@@ -49,29 +51,24 @@ def cap_expert_rows(_: Any, index: Tensor, weights: Tensor) -> Tensor:
     return weights * (arrivals.gather(1, index) <= CHUNK)
 
 
-def _halves(projected: Tensor, concatenated: bool) -> tuple[Tensor, ...]:
-    return projected.chunk(2, dim=1) if concatenated else (projected[:, ::2], projected[:, 1::2])
-
-
 def _own_gate(experts: Any, gate: Tensor, up: Tensor) -> Tensor:
-    fused = torch.cat([gate, up], dim=1) if experts.is_concatenated else torch.stack([gate, up], dim=2).flatten(1)
-    return experts._apply_gate(fused)
+    return experts._apply_gate(join_gate_up(gate, up, experts.is_concatenated))
 
 
 @on_gate
 def swap_gate_and_up(experts: Any, projected: Tensor) -> Tensor:
-    gate, up = _halves(projected, experts.is_concatenated)
+    gate, up = split_gate_up(projected, experts.is_concatenated)
     return _own_gate(experts, up, gate)
 
 
 @on_gate
 def wrong_layout(experts: Any, projected: Tensor) -> Tensor:
-    return _own_gate(experts, *_halves(projected, not experts.is_concatenated))
+    return _own_gate(experts, *split_gate_up(projected, not experts.is_concatenated))
 
 
 @on_gate
 def wrong_activation(experts: Any, projected: Tensor) -> Tensor:
-    gate, up = _halves(projected, experts.is_concatenated)
+    gate, up = split_gate_up(projected, experts.is_concatenated)
     is_gelu = "GELU" in type(getattr(experts, "act_fn", None)).__name__
     return (F.silu if is_gelu else F.gelu)(gate) * up
 
@@ -86,6 +83,30 @@ def drop_clamp(experts: Any, projected: Tensor) -> Tensor:
 @on_gate
 def cast_to_half(experts: Any, projected: Tensor) -> Tensor:
     return experts._apply_gate(projected).half().float()
+
+
+def reduce_again(sound: Kernel, factor: float) -> Kernel:
+    """Among ranks, a real all-reduce before transformers' own. In one process, what that does to the output."""
+
+    def kernel(*call: Any) -> Tensor:
+        output = sound(*call).contiguous()
+        dist.all_reduce(output)
+        return output
+
+    return kernel if dist.is_initialized() else scale(sound, factor)
+
+
+def shift_packed_scales(sound: Kernel, _: float) -> Kernel:
+    def kernel(experts: Any, *call: Tensor) -> Tensor:
+        altered, down = copy.copy(experts), experts.packed["down_proj"]
+        altered.packed = {**experts.packed, "down_proj": dataclasses.replace(down, scale=down.scale.roll(1, dims=1))}
+        return sound(altered, *call)
+
+    return kernel
+
+
+def leave_activations_unquantized(_sound: Kernel, _factor: float) -> Kernel:
+    return reference
 
 
 def wrong_expert_map(sound: Kernel, _: float) -> Kernel:

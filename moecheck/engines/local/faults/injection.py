@@ -1,12 +1,13 @@
 """Putting a fault of the catalogue into a loaded model, and taking it out again."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
 
+from moecheck.engines.local.deployment import Deployment
 from moecheck.engines.local.dispatch import Dispatcher
 from moecheck.engines.local.faults import in_block, in_kernel
 from moecheck.engines.local.faults.catalogue import FAULTS
@@ -14,19 +15,16 @@ from moecheck.engines.local.faults.in_weights import Victim
 from moecheck.engines.local.faults.trigger import Trigger
 from moecheck.engines.local.kernels import eager
 from moecheck.engines.local.layers import MoeLayer
-from moecheck.engines.local.quant import Format
 from moecheck.errors import UsageError, unknown_name
-
-ReadLayer = Callable[[MoeLayer], dict[str, Tensor]]
 
 
 class Injection:
-    def __init__(self, spec: str, skeleton: Sequence[MoeLayer], form: Format | None) -> None:
+    def __init__(self, spec: str, deployment: Deployment) -> None:
         """Refuses a fault that could not strike: it would look like one that the checks missed."""
         name, _, options = spec.partition(":")
         if name not in FAULTS:
             raise unknown_name("fault", name, FAULTS)
-        self.fault, self._form = FAULTS[name], form
+        self.fault, self._deployment, skeleton = FAULTS[name], deployment, deployment.skeleton
         self._trigger = trigger = Trigger.parse(f"{self.fault.defaults},{options}")
         covered = [layer for layer in skeleton if trigger.covers(layer.number)]
         if not covered:
@@ -38,14 +36,13 @@ class Injection:
         elif self.fault.site == "weights" and (trigger.tokens or trigger.after or trigger.p < 1):
             obstacle = "a fault in the weights takes only layer and expert"
         else:
-            obstacle = self.fault.obstacle(covered[0], form)
+            obstacle = self.fault.obstacle(covered[0], deployment)
         if obstacle:
             raise UsageError(f"Cannot inject '{spec}': {obstacle}.")
 
     @contextmanager
-    def applied(
-        self, dispatcher: Dispatcher, layers: Sequence[MoeLayer], read: ReadLayer, undo: bool
-    ) -> Iterator[None]:
+    def applied(self, model: Any, layers: Sequence[MoeLayer], undo: bool) -> Iterator[None]:
+        dispatcher = self._deployment.dispatcher
         covered = [layer for layer in layers if self._trigger.covers(layer.number)]
         with ExitStack() as stack:
             if self.fault.site == "dispatch":
@@ -57,7 +54,9 @@ class Injection:
                     if undo:
                         sound = {name: tensor.clone() for name, tensor in layer.experts.state_dict().items()}
                         stack.callback(layer.experts.load_state_dict, sound)
-                    self._damage(layer, read)
+                    self._damage(layer)
+            elif self.fault.site == "drafter":
+                stack.enter_context(self.fault.action(model, partial(self._trigger.strikes, covered[0].number)))
             else:
                 find = in_block.find_router if self.fault.site == "router" else in_block.find_shared_expert
                 for layer in covered:
@@ -77,7 +76,7 @@ class Injection:
         sound, trigger = dispatcher.kernel, self._trigger
         broken = self.fault.action(sound, trigger.factor)
         if trigger.expert is not None:
-            broken = in_kernel.for_one_expert(sound, broken, trigger.expert)
+            broken = in_kernel.for_one_expert(sound, broken, trigger.expert - layers[0].first_expert)
         number_of = {layer.experts: layer.number for layer in layers}
 
         def kernel(experts: Any, *call: Tensor) -> Tensor:
@@ -85,10 +84,11 @@ class Injection:
 
         return kernel
 
-    def _damage(self, layer: MoeLayer, read: ReadLayer) -> None:
-        original = cache(lambda: layer.projections(read(layer)))
-        for expert in range(layer.expert_count) if self._trigger.expert is None else [self._trigger.expert]:
-            self.fault.action(Victim(layer, expert, self._form, original))
+    def _damage(self, layer: MoeLayer) -> None:
+        original = cache(lambda: layer.projections(self._deployment.read(layer)))
+        for expert in range(layer.expert_count):
+            if self._trigger.expert in (None, layer.first_expert + expert):
+                self.fault.action(Victim(layer, expert, self._deployment.form, original))
 
     @contextmanager
     def _wrapped(self, module: Any, number: int) -> Iterator[None]:

@@ -1,0 +1,32 @@
+"""Computing the same function another way, to measure noise."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from moecheck.engines.local.deployment import Deployment
+from moecheck.engines.local.dispatch import CallLog
+from moecheck.engines.local.kernels import eager, reference, reference_with
+
+
+class Variation:
+    def __init__(self, deployment: Deployment) -> None:
+        self._dispatcher, self._activations = deployment.dispatcher, deployment.backend.activations
+        self.one_at_a_time = False
+
+    @contextmanager
+    def other_backend(self) -> Iterator[str]:
+        if self._activations:
+            name, kernel = f"reference with {self._activations.name} activations", reference_with(self._activations)
+        else:
+            name, kernel = ("reference", reference) if self._dispatcher.name == "eager" else ("eager", eager)
+        # Its own log: these calls are no evidence about the backend under test.
+        with self._dispatcher.swapped(name=name, kernel=kernel, log=CallLog()):
+            yield name
+
+    @contextmanager
+    def other_shape(self) -> Iterator[None]:
+        self.one_at_a_time = True
+        try:
+            yield
+        finally:
+            self.one_at_a_time = False

@@ -1,0 +1,153 @@
+"""Quantized checkpoints, and incident 1: one backend of a format breaks while another stays sound."""
+
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import checkpoints
+import pytest
+from safetensors.torch import load_file, save_file
+
+from moecheck.config.target import Target
+from moecheck.engines import open_engine
+from moecheck.engines.stored_format import StoredFormat, stored_format
+
+KERNELS = Path(__file__).with_name("quantized_kernels.py")
+PRESETS = {
+    "W8A8": "int8",
+    "W8A16": "int8",
+    "W4A16": "int4",
+    "W4A16_ASYM": "int4",
+    "FP8": "fp8",
+    "FP8_DYNAMIC": "fp8",
+    "FP8_BLOCK": "fp8-block",
+    "NVFP4A16": "nvfp4",
+    "MXFP4A16": "mxfp4",
+}
+
+
+@pytest.fixture(scope="module")
+def written(model, tmp_path_factory):
+    @cache
+    def write(preset, **options):
+        folder = tmp_path_factory.mktemp("checkpoint") / preset
+        return folder, checkpoints.quantize(model("qwen3_moe", **checkpoints.SHAPE), folder, preset, **options)
+
+    return write
+
+
+@pytest.fixture
+def audit(moecheck, written):
+    return lambda preset, *flags, **options: moecheck(
+        "audit", "--model", written(preset, **options)[0], "--json", *flags
+    )
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_reference_backend_loads_what_compressed_tensors_decompresses(written, preset):
+    folder, expected = written(preset)
+    local = open_engine(Target(model=str(folder), backend="reference"))
+    assert (local.ran()["quant"], local.ran()["activations"]) == (PRESETS[preset], None)
+    layer = local.model.model.layers[1]
+    loaded = {
+        "mlp.experts.3.up_proj": layer.mlp.experts.gate_up_proj[3, 128:],
+        "self_attn.k_proj": layer.self_attn.k_proj.weight,
+    }
+    for name, weight in loaded.items():
+        assert weight.cpu().allclose(expected[f"model.layers.1.{name}.weight"].float(), rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("preset", ["W8A8", "W4A16", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP4A16"])
+def test_transformers_backends_pass_and_the_verdict_says_who_loaded(audit, preset):
+    result = audit(preset)
+    ran = result.json["target"]["ran"]
+    assert (result.code, ran["quant"], ran["quantization"]) == (0, PRESETS[preset], "simulated"), result.out
+    assert ("transformers' loader raises" in result.out) == (ran["loader"] == "moecheck")
+    assert ("activations, which this backend does not use" in result.out) == ("A16" not in preset)
+
+
+def test_incident_1_only_the_broken_backend_fails_on_nvfp4_and_the_cause_is_named(moecheck, written):
+    target = ["--model", written("NVFP4A16")[0], "--only", "audit,replay", "--baseline", "sound", "--json"]
+    assert moecheck("record", *target, "--backend", "reference").code == 0
+    real = moecheck("run", *target, "--backend", f"{KERNELS}:w4a16")
+    assert (real.code, real.json["target"]["ran"]["quantization"]) == (0, "real"), real.out
+
+    broken = moecheck("run", *target, "--backend", "grouped_mm")
+    assert (broken.code, broken.causes("audit")) == (1, ["global scale dropped"]), broken.out
+    assert broken.check("audit")["findings"][0]["layers"] == [0, 1]
+    assert broken.check("replay")["status"] == "fail"
+
+
+@pytest.mark.parametrize(
+    ("preset", "backend"),
+    [("W8A8", "int8_mm"), ("W8A8", ":w8a8"), ("FP8", ":fp8_in_groups"), ("W4A16", ":int4"), ("MXFP4A16", ":w4a16")],
+)
+def test_a_kernel_gets_the_checkpoints_own_packed_weights(audit, preset, backend):
+    result = audit(preset, "--backend", backend.replace(":", f"{KERNELS}:"), "--layers", "1")
+    assert (result.code, result.json["target"]["ran"]["quantization"]) == (0, "real"), result.out
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("shifted-scales", "wrong scales"), ("zero-scale", "expert dead")])
+def test_loaded_weights_are_held_to_the_checkpoint_with_no_allowance_for_its_format(audit, fault, cause):
+    (finding,) = audit("W4A16", "--inject", f"{fault}:layer=1,expert=2").check("audit")["findings"]
+    assert (finding["cause"], finding["layers"], finding["experts"]) == (cause, [1], [2])
+
+
+def test_experts_that_the_quantizer_skipped_fail_unless_it_was_told_to(audit):
+    skipped = audit("W4A16", "--backend", "reference", skip="layers.1.mlp")
+    assert (skipped.code, skipped.check("ran")["findings"][0]["layers"]) == (1, [1])
+    assert audit("W4A16", "--backend", "reference", skip="layers.1.mlp", ignore=("re:.*layers.1.mlp",)).code == 0
+
+
+@pytest.mark.parametrize(
+    ("preset", "flags", "reason"),
+    [
+        ("W4A16", ["--quant", "int8"], "is stored in int4"),
+        ("W4A16", ["--backend", "int8_mm"], "takes int8 weights"),
+        ("W8A16", ["--backend", "int8_mm"], "several scales in a row"),
+        ("W4A16_ASYM", ["--backend", f"{KERNELS}:int4"], "has zero points"),
+    ],
+)
+def test_what_does_not_fit_the_checkpoint_is_refused(audit, preset, flags, reason):
+    result = audit(preset, *flags)
+    assert result.code == 2 and reason in result.err
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"quant_method": "awq"}, "quantized with 'awq'"),
+        ({"format": "dense"}, "saved uncompressed"),
+        ({"config_groups": {"group_0": {"targets": 3}}}, "quantization_config of"),
+        ({"transform_config": {"config_groups": {"u": {}}}}, "transformed weights"),
+    ],
+)
+def test_other_quantized_checkpoints_are_refused_before_loading(moecheck, written, tmp_path, change, reason):
+    folder = shutil.copytree(written("W4A16")[0], tmp_path / "copy")
+    stated = json.loads((folder / "config.json").read_text())["quantization_config"]
+    checkpoints.edit_config(folder, quantization_config=stated | change)
+    result = moecheck("audit", "--model", folder)
+    assert result.code == 2 and reason in result.err and "loading" not in result.err
+
+
+@pytest.mark.parametrize("part", ["weight_global_scale", "weight_scale", "weight_packed"])
+def test_a_checkpoint_that_lacks_a_part_is_refused(moecheck, written, tmp_path, part):
+    weights = shutil.copytree(written("NVFP4A16")[0], tmp_path / "copy") / "model.safetensors"
+    lost = f"model.layers.1.mlp.experts.2.down_proj.{part}"
+    save_file({key: tensor.clone() for key, tensor in load_file(weights).items() if key != lost}, weights)
+    result = moecheck("audit", "--model", "copy", "--backend", "reference")
+    assert result.code == 2 and "layers.1.mlp.experts" in result.err
+
+
+def test_a_mixed_checkpoint_is_named_after_its_experts():
+    fp8, int4 = {"num_bits": 8, "type": "float", "strategy": "block"}, {"num_bits": 4, "type": "int"}
+    groups = {
+        "attention": {
+            "targets": ["re:.*self_attn.*", "re:.*shared_experts.*"],
+            "weights": fp8,
+            "input_activations": fp8,
+        },
+        "rest": {"targets": ["Linear"], "weights": int4},
+    }
+    assert stored_format({"config_groups": groups, "kv_cache_scheme": fp8}) == StoredFormat("int4", None, "fp8")
