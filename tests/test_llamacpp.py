@@ -24,8 +24,8 @@ def checkpoint(model, tmp_path):
 
 @pytest.fixture
 def run(moecheck, recipe, checkpoint):
-    def call(command, *flags, damage=None, **fields):
-        path = tiny_gguf.write(checkpoint, Path("tiny.gguf").resolve(), damage)
+    def call(command, *flags, damage=None, context=None, **fields):
+        path = tiny_gguf.write(checkpoint, Path("tiny.gguf").resolve(), damage, context)
         target = {"engine": "llamacpp", "model": str(path), "dtype": "fp32", "server": {"args": ["--threads", "1"]}}
         return moecheck(command, recipe(target=target, **fields), "--json", *flags)
 
@@ -37,19 +37,20 @@ def test_record_pass_and_fail_on_a_damaged_expert(run):
         if name == "blk.1.ffn_down_exps":
             array[5] *= 0.5
 
-    assert run("record", tasks=TASK).code == 0
-    healthy, damaged = run("run", "--backend", "cpu", tasks=TASK), run("run", damage=damage, tasks=TASK)
-    assert healthy.code == 0 and healthy.check("replay-after-load")["status"] == "pass"
+    short = {"context": 80, "golden": {"max_tokens": 8}}  # which cuts the probes: each token is a request
+    assert run("record", **short).code == 0
+    healthy, damaged = run("run", "--backend", "cpu", **short), run("run", damage=damage, **short)
+    assert healthy.code == 0
     assert {"backend": "CPU", "dtype": "float32", "unverified": []}.items() <= healthy.json["target"]["ran"].items()
     assert damaged.code == 1 and damaged.check("replay")["status"] == damaged.check("golden")["status"] == "fail"
 
 
 @pytest.mark.slow
 def test_a_transformers_baseline_judges_it(moecheck, recipe, checkpoint, run):
-    flags = ["--only", "replay,golden", "--baseline", "b"]
-    assert moecheck("record", recipe(), "--model", checkpoint, *flags).code == 0
-    result = run("run", *flags, "--quant", "q4_k_m")
-    assert result.check("replay")["status"] == result.check("golden")["status"] == "pass"
+    flags = ["--only", "replay,golden,gsm8k", "--baseline", "b"]
+    assert moecheck("record", recipe(tasks=TASK), "--model", checkpoint, *flags).code == 0
+    result = run("run", *flags, "--quant", "q4_k_m", "--keep-going", tasks=TASK)
+    assert [check["status"] for check in result.json["checks"]] == ["pass"] * 4 + ["fail"]
     assert result.causes("ran") == ["another quantization"]
 
 

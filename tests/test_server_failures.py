@@ -65,7 +65,13 @@ def test_a_server_that_is_not_installed(moecheck, task_recipe):
     assert result.code == 125 and "no-such-vllm is not installed" in result.err
 
 
-@pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("sent", "code"),
+    [
+        (signal.SIGTERM, 143),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(signal.SIGINT, 130), (signal.SIGKILL, -9)]),
+    ],
+)
 def test_a_signal_stops_the_server_too(moecheck, task_recipe, sent, code):
     env = {"FAULT": "hangs", "FAULT_FROM": "5", **({"ONE_GROUP": "1"} if sent == signal.SIGKILL else {})}
     command = [sys.executable, "-m", "moecheck", "run", task_recipe(env), *FLAGS]

@@ -72,6 +72,7 @@ def test_a_fault_at_three_requests_is_placed(served):
     assert all(request["ignore_eos"] for request in journal("request") if request.get("logprobs"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_tasks_give_the_replies_that_transformers_gives(moecheck, recipe, served, engine):
     assert moecheck("record", recipe(tasks=TASK), "--only", "gsm8k", "--baseline", "b").code == 0
@@ -135,7 +136,7 @@ def test_attached(moecheck, recipe, baseline, running, monkeypatch):
     flags = ["--engine", "vllm", "--url", f"{url}/v1", "--dtype", "fp32", "--baseline", baseline(), "--only", "replay"]
     assert "MOECHECK_API_KEY" in moecheck("run", *flags).err
     monkeypatch.setenv("MOECHECK_API_KEY", "sesame-opens")
-    assert "State it with --dtype" in moecheck("run", *flags[:4], "--baseline", baseline()).err
+    assert "State it with --dtype" in moecheck("run", *flags[:4], *flags[6:]).err
     blind = moecheck("run", *flags, "--backend", "humming")
     assert blind.code == 0 and "unverified" in blind.out
     assert moecheck("run", recipe(fail_on_unverified=True), *flags, "--json").causes("ran") == ["unverified"]
@@ -146,6 +147,7 @@ def test_attached(moecheck, recipe, baseline, running, monkeypatch):
     assert "Check --engine" in moecheck("run", *flags, "--engine", "sglang").err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_acceptance_is_stored_and_tested(served, engine):
     def run(drafter, command="run"):
@@ -165,6 +167,7 @@ def test_a_server_that_drafts_is_checked_for_it_unasked(served):
     assert statuses(result) == {"replay": "pass", "speculation": "pass"}
 
 
+@pytest.mark.slow
 def test_a_new_low_precision_backend_may_be_as_far_from_the_reference_as_the_baseline(moecheck, served, baseline):
     def run(scale, *flags, command="run"):
         flags = ("--quant", "fp8", "--only", "replay,golden", "--baseline", "b", *flags)
@@ -172,7 +175,7 @@ def test_a_new_low_precision_backend_may_be_as_far_from_the_reference_as_the_bas
 
     assert run("1.02", command="record").code == 0
     assert run("0.98", "--reference", baseline()).code == 0
-    assert run("1.04", "--reference", baseline(), "--out", "far").check("replay")["status"] == "fail"
+    assert run("1.04", "--reference", baseline(), "--out", "far", "--keep-going").check("replay")["status"] == "fail"
     assert moecheck("diff", "b", "far").code == 0  # the floor for 8-bit activations hides it
     assert moecheck("diff", "b", "far", "--reference", baseline()).code == 1
     assert "higher precision" in moecheck("diff", "b", "far", "--reference", "b").err

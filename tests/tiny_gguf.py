@@ -7,9 +7,10 @@ import numpy as np
 from safetensors.numpy import load_file
 
 
-def write(folder, path, damage=None):
+def write(folder, path, damage=None, context=None):
     """`damage(name, array)` may change a tensor in place on its way into the file."""
     config = json.loads((folder / "config.json").read_text())
+    config["max_position_embeddings"] = context or config["max_position_embeddings"]
     writer = gguf.GGUFWriter(path, "llama")
     _describe_model(writer, config)
     _describe_tokenizer(writer, folder)
