@@ -19,6 +19,7 @@ from moecheck.checks.judging import judge
 from moecheck.checks.verdict import Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import DEFAULT_MODEL, Target
+from moecheck.engines.local.deployment import Deployment
 from moecheck.engines.local.engine import LocalEngine
 from moecheck.engines.local.source import ModelSource
 from moecheck.engines.protocol import GenerateRequest, Generation, Logprobs, ScoreRequest
@@ -52,9 +53,13 @@ class RandomSource(ModelSource):
         return model
 
 
-class RandomEngine(LocalEngine):
-    def _read(self, layer):
+class RandomDeployment(Deployment):
+    def read(self, layer):
         return {name: tensor.clone() for name, tensor in layer.experts.state_dict().items()}
+
+
+class RandomEngine(LocalEngine):
+    deployment_class = RandomDeployment
 
 
 def timed(work: Callable) -> tuple[float, object]:

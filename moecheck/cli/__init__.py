@@ -4,29 +4,13 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
+from moecheck.cli import accept, audit, backends, diff, garble, init, nightly, record, report, run, schema, selftest
 from moecheck.cli.exits import guarded, interruptible
 from moecheck.errors import Terminated
 from moecheck.reports.command import invoked_as
-
-COMMANDS = [
-    "run",
-    "record",
-    "diff",
-    "accept",
-    "audit",
-    "garble",
-    "selftest",
-    "backends",
-    "nightly",
-    "report",
-    "init",
-    "schema",
-]
 
 app = typer.Typer(
     help="An accuracy gate for Mixture-of-Experts kernels and quantizers.",
@@ -35,9 +19,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name in COMMANDS:
-    if find_spec(f"moecheck.cli.{name}"):
-        app.command()(interruptible(getattr(import_module(f"moecheck.cli.{name}"), name)))
+for module in (run, record, diff, accept, audit, garble, selftest, backends, nightly, report, init, schema):
+    app.command()(interruptible(getattr(module, module.__name__.rpartition(".")[2])))
 
 
 def invoke(arguments: Sequence[str]) -> int:
