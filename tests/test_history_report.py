@@ -71,7 +71,7 @@ def test_the_report_keeps_numerics_apart_from_quality_and_names_what_changed(moe
     assert moecheck("report", "history", "--out", "r.html", "--out", "r.md", "--out", "r.csv").code == 0
 
     page = lxml.html.parse(tmp_path / "r.html")
-    assert page.findtext("//h1") == "2 cells newly broken, 1 still broken"
+    assert page.findtext(".//h1") == "2 cells newly broken, 1 still broken"
     newly = [node.text.strip() for node in page.xpath("//*[@id='newly-broken']//*[self::h3 or self::a]")]
     assert newly == ["Quality fell", "b · none", "Numerics changed", "a · none"]
     assert page.xpath("//*[@id='still-broken' or @id='fixed']//a/text()") == ["c · none", "d · none"]

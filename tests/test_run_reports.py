@@ -1,5 +1,6 @@
 """The reports that every run writes, and what it says to GitHub Actions."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -90,8 +91,8 @@ def test_the_examples_use_flags_and_keys_that_exist():
     import typer
 
     commands = typer.main.get_command(app).commands
-    lines = [line for path in EXAMPLES.glob("git*.yml") for line in path.read_text().splitlines()]
-    calls = [line.partition("moecheck ")[2].split() for line in lines if " --" in line.partition("moecheck ")[2]]
+    text = "".join(path.read_text() for path in EXAMPLES.glob("git*.yml"))
+    calls = [call.split() for call in re.findall(r" moecheck (\w+ .* --.*)", text)]
     assert len(calls) >= 6 and all(yaml.safe_load(path.read_text()) for path in EXAMPLES.glob("git*.yml"))
     for name, *words in calls:
         flags = {flag for parameter in commands[name].params for flag in parameter.opts}

@@ -48,7 +48,7 @@ def hostile_report():
 
 
 def hostile_history(folder):
-    figures = {HOSTILE: Figure(value=-1.0, low=-2.0, high=0.0)}
+    figures = {inert(HOSTILE): Figure(value=-1.0, low=-2.0, high=0.0)}
     fields = {"model": HOSTILE, "commit": HOSTILE, "drift": [HOSTILE], "figures": figures}
     good = result(0, HOSTILE, HOSTILE, versions={HOSTILE: "1"}, **fields)
     bad = result(1, HOSTILE, HOSTILE, versions={HOSTILE: HOSTILE}, **fields, **broken(HOSTILE, HOSTILE))

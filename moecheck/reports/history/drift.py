@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
+from statistics import median_low
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def slow_drift(results: Sequence[Result], cells: int) -> Iterator[str]:
 def _move(values: np.ndarray, figure: Figure, alpha: float) -> str | None:
     if len(values) < FEWEST_NIGHTS:
         return None
-    early, middle, late = (float(np.median(third)) for third in np.array_split(values, 3))
+    early, middle, late = (median_low(third) for third in np.array_split(values, 3))
     # One step is no drift, and greedy decoding repeats any step night after night, which no test should count.
     is_gradual = early < middle < late or (early > middle > late and not figure.is_distance)
     if not is_gradual or abs(late - early) < _least_move(figure):
