@@ -2,6 +2,7 @@
 
 import os.path
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ def load_recipe(source: str | None) -> Recipe:
     document = YamlDocument(path, free_form_keys())
     if not isinstance(document.value, dict):
         raise UsageError(f"{path} should hold a recipe: keys such as 'target', 'checks' and 'tasks'.")
-    name = re.sub(r"^\W|[^\w .+-]", "_", path.stem)
+    name = re.sub(r"^\W|[^\w .+-]", "_", unicodedata.normalize("NFC", path.stem))  # macOS splits accents off
     sections = {key: value for key, value in document.value.items() if not _is_empty_section(key, value)}
     recipe = _build({"name": name, **sections}, path.parent, lambda at: f"{path}, line {document.line_of(at)}", path)
     if recipe.target.trust_remote_code:

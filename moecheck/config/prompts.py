@@ -17,7 +17,8 @@ def read_prompts(path: Path) -> list[GoldenPrompt]:
 
 def _prompt(row: Row) -> GoldenPrompt:
     """Other columns are refused: one may be a misnamed expectation, which would then never be checked."""
-    row.require("prompt")
+    if row.require("prompt") == "":
+        raise row.error("has no text under 'prompt'. Fill it in, or remove the row.")
     names = {row.column(name): name for name in GoldenPrompt.model_fields}
     filled = {names.get(key, key): value for key, value in row.fields.items() if value not in (None, "")}
     try:

@@ -27,7 +27,8 @@ def read_csv(path: Path) -> Iterator[Row]:
         fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         row = Row(fields, path, f"line {line}", is_typed=False)
         if len(cells) < width or any(map(str.strip, cells[width:])):
-            raise row.error(f"has {len(cells)} cells, and the header ({', '.join(names)[:80]}) {width}. {QUOTING}")
+            counts = f"has {len(cells)} cells, and the header ({', '.join(names[:width])[:80]}) has {width}"
+            raise row.error(f"{counts}. Remove any title above the header. {QUOTING}")
         if len(cells) == len(names) > 1 and _plain(cells) == _plain(names):
             raise row.error("is the header again. Remove it.")
         yield row

@@ -38,6 +38,8 @@ def _values(text: str, path: Path) -> Iterator[tuple[int, Any, bool]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
+            # A row that lacks its end is noticed only on the next line, but a list's start says nothing.
+            line = getattr(error, "lineno", line) if text[start] == "[" else line
             raise UsageError(f"{path}, line {line}, is not valid JSON: {_cause(error)}. {FORMS}") from error
         end = _skip_gap(text, end)
         yield line, value, start == first and end == len(text)
