@@ -126,7 +126,8 @@ class Llamacpp(Dialect):
             return Completion(tokens, finish)
         entries = [entry for entry in reply.get("completion_probabilities") or [] if entry["top_logprobs"]]
         require(entries or "\ufffd" in reply["content"], "sent no logprobs")
-        known, positions = _aligned(entries, tokens), []
+        known = _aligned(entries, tokens)
+        positions: list[Position] = []
         for index, token in enumerate(tokens):
             top, chosen = known.get(index) or await self._forced(request.prompt + tokens[:index], token, top_k, False)
             likeliest, value = next(iter(top))

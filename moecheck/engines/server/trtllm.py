@@ -43,7 +43,7 @@ class Trtllm(Dialect):
 
     @staticmethod
     def options(target: Target) -> dict[str, Any]:
-        options = target.server.options | ({"dtype": target.dtype} if target.dtype else {})
+        options: dict[str, Any] = target.server.options | ({"dtype": target.dtype} if target.dtype else {})
         if target.backend:
             options["moe_config"] = (options.get("moe_config") or {}) | {"backend": target.backend}
         return options
