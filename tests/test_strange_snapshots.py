@@ -104,6 +104,8 @@ def shorten(snapshot):
         lambda snapshot: snapshot.measurements["golden"].arrays.popitem(),
         lambda snapshot: snapshot.measurements["replay"].records.clear(),
         lambda snapshot: snapshot.measurements["replay"].header.noise.update(mean_kl=math.inf),
+        lambda snapshot: snapshot.measurements["replay"].header.noise.update(layers={}),
+        lambda snapshot: snapshot.measurements["golden"].header.gate.clear(),
         lambda snapshot: setattr(snapshot.measurements["replay"].header, "kind", "audit"),
         lambda snapshot: snapshot.measurements["audit"].records.append(7),
         lambda snapshot: snapshot.measurements["audit"].header.about.clear(),

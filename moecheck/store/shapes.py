@@ -1,71 +1,12 @@
-"""What a finished check's records, arrays and header must hold. Checksums catch accidents; this catches the rest.
+"""A finished check's header, records and arrays must fit together. Checksums catch accidents; this, the rest."""
 
-Keys that are not listed are let through, so that a later version may add some.
-"""
-
-import math
 from collections.abc import Iterable
-from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
-
+from moecheck.store import fields
 from moecheck.store.snapshot import Manifest, Measurement
 
-Size = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 LOGPROB_PARTS = ("top_ids", "top", "chosen")
 TRACE_PARTS = ("routing", "routing_weights", "sketch")
-
-
-class _Shape(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-
-class _Deviation(_Shape):
-    layer: int
-    source: str
-    cause: str
-
-
-class _Coverage(_Shape):
-    layers: int
-    experts: int
-
-
-class _Probe(_Shape):
-    id: str
-    tokens: list[str]
-    likeliest: list[str] = Field(min_length=1)
-
-
-class _Reply(_Shape):
-    id: str
-    batch_size: PositiveInt
-    prompt: str
-    text: str
-    tokens: list[int]
-
-
-class _Item(_Shape):
-    id: str
-    scores: dict[str, float]
-    reply: str = ""
-    tokens: NonNegativeInt = 0
-    garbled: list[str] = []
-
-
-class _Draft(_Shape):
-    id: str
-    text: str
-    tokens: PositiveInt
-    steps: PositiveInt
-    margin: float = 0.0
-
-
-class _TaskGate(_Shape):
-    metric: str
-    higher_is_better: bool | None
-    allowed_drop: Size
-    expect: dict[str, Size] | None
 
 
 def check_manifest(manifest: Manifest) -> None:
@@ -76,7 +17,7 @@ def check_manifest(manifest: Manifest) -> None:
     for name, header in manifest.checks.items():
         _require(header.kind in ("task", header.repeats or name), "a check goes by another's name")
         _require(header.repeats in (None, *manifest.checks.keys() - {name}), "a check repeats one that is not there")
-        _require(all(0 <= number < math.inf for number in _numbers(header.noise)), "its noise is no size")
+        fields.Noise.model_validate(header.noise)
 
 
 def check_measurement(measurement: Measurement) -> None:
@@ -88,24 +29,31 @@ def check_measurement(measurement: Measurement) -> None:
 
 
 def _check_audit(measurement: Measurement) -> None:
-    _Coverage.model_validate(measurement.header.about["coverage"])
+    fields.AuditAbout.model_validate(measurement.header.about)
     for record in measurement.records:
-        _Deviation.model_validate(record)
+        fields.Deviation.model_validate(record)
 
 
 def _check_replay(measurement: Measurement) -> None:
-    probes = [_Probe.model_validate(record) for record in measurement.records]
+    fields.ReplayGate.model_validate(measurement.header.gate)
+    probes = [fields.Probe.model_validate(record) for record in measurement.records]
     _require_each_once([probe.id for probe in probes], measurement.header.protocol.items)
     for probe in probes:
         _require(_positions(measurement, probe.id) == len(probe.likeliest), "a probe and its logprobs differ in length")
         if any(f"{probe.id}/{part}" in measurement.arrays for part in TRACE_PARTS):
-            trace = [measurement.arrays[f"{probe.id}/{part}"] for part in TRACE_PARTS]
-            _require(all(a.ndim == 3 and a.shape[:2] == trace[0].shape[:2] for a in trace), "a trace is misshapen")
+            _check_trace(measurement, probe.id)
+
+
+def _check_trace(measurement: Measurement, probe: str) -> None:
+    fields.TraceAbout.model_validate(measurement.header.about)
+    trace = [measurement.arrays[f"{probe}/{part}"] for part in TRACE_PARTS]
+    _require(all(part.ndim == 3 and len(part) == len(trace[0]) for part in trace), "a trace is misshapen")
 
 
 def _check_golden(measurement: Measurement) -> None:
+    fields.GoldenGate.model_validate(measurement.header.gate)
     protocol = measurement.header.protocol
-    names = [f"{reply.id}@{reply.batch_size}" for reply in map(_Reply.model_validate, measurement.records)]
+    names = [f"{reply.id}@{reply.batch_size}" for reply in map(fields.Reply.model_validate, measurement.records)]
     _require_each_once(names, [f"{id}@{size}" for id in protocol.items for size in protocol.settings["batch_sizes"]])
     paths = ("decode", "prefill") if measurement.header.about.get("prefill", True) else ("decode",)
     for name in names:
@@ -115,13 +63,14 @@ def _check_golden(measurement: Measurement) -> None:
 
 def _check_speculation(measurement: Measurement) -> None:
     _require(0 <= measurement.header.gate["allowed_drop"] < 1, "its allowed drop is out of range")
-    ids = [_Draft.model_validate(record).id for record in measurement.records]
+    ids = [fields.Draft.model_validate(record).id for record in measurement.records]
     _require_each_once(ids, measurement.header.protocol.items)
 
 
 def _check_task(measurement: Measurement) -> None:
-    _TaskGate.model_validate(measurement.header.gate)
-    ids = [_Item.model_validate(record).id for record in measurement.records]
+    fields.TaskAbout.model_validate(measurement.header.about)
+    fields.TaskGate.model_validate(measurement.header.gate)
+    ids = [fields.Item.model_validate(record).id for record in measurement.records]
     _require_each_once(ids, measurement.header.protocol.items)
 
 
@@ -145,12 +94,6 @@ def _positions(measurement: Measurement, name: str) -> int:
 
 def _require_each_once(found: list[str], listed: Iterable[str]) -> None:
     _require(bool(found) and sorted(found) == sorted(listed), "its records are not the items that the manifest lists")
-
-
-def _numbers(value: Any) -> Iterable[float]:
-    if isinstance(value, dict | list):
-        return (n for item in (value.values() if isinstance(value, dict) else value) for n in _numbers(item))
-    return [value] if isinstance(value, int | float) else []
 
 
 def _require(holds: bool, otherwise: str) -> None:
