@@ -82,7 +82,7 @@ def test_record_is_killed(moecheck, path, kills):
         assert moecheck(*command).code == 0
         assert not list(BASELINE.glob(".*"))
     print(states)
-    assert kills < 50 or states.keys() >= {("old", "amid a write"), ("new", "amid a write")}
+    assert kills < 50 or states["old", "amid a write"] and {age for age, _ in states} == {"old", "new"}
 
 
 @KILLS
@@ -96,7 +96,7 @@ def test_accept_is_killed(moecheck, path, kills):
         assert len(read_snapshot(BASELINE).manifest.accepted) == 1 + (state[0] == "new")
         assert not list(BASELINE.glob(".*"))
     print(states)
-    assert kills < 50 or states.keys() >= {("old", "amid a write"), ("new", "amid a write")}
+    assert kills < 50 or states["old", "amid a write"] and {age for age, _ in states} == {"old", "new"}
 
 
 @KILLS

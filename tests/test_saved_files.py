@@ -213,3 +213,14 @@ def test_a_baseline_from_clean_files_judges_a_run_on_a_spreadsheets(moecheck, re
     result = moecheck("run", *flags("excel.CSV"))
     assert result.code == 0 and result.check("gsm8k")["metrics"]["items"] == 3
     assert result.check("golden")["summary"].startswith("3 prompts")
+
+
+def test_an_lm_eval_task_finds_its_column_in_another_letter_case(tmp_path):
+    from moecheck.checks.tasks.definition import load_tasks
+    from moecheck.config.recipe import TaskSettings
+
+    config = {"task": "quiz", "dataset_path": "json", "test_split": "test", "doc_to_text": "question"}
+    definition = save(tmp_path / "quiz.yaml", json.dumps(config | {"doc_to_target": "answer"}))
+    data = save(tmp_path / "quiz.csv", SAVED["excel.CSV"](rows_of("question", "answer")))
+    (task,) = load_tasks(str(definition), TaskSettings(data=str(data)))
+    assert [(task.doc_to_text(doc), task.doc_to_target(doc)) for doc in task.eval_docs] == PAIRS
