@@ -73,8 +73,8 @@ def test_the_report_keeps_numerics_apart_from_quality_and_names_what_changed(moe
     page = lxml.html.parse(tmp_path / "r.html")
     assert page.findtext(".//h1") == "2 cells newly broken, 1 still broken"
     newly = [node.text.strip() for node in page.xpath("//*[@id='newly-broken']//*[self::h3 or self::a]")]
-    assert newly == ["Quality fell", "b · none", "Numerics changed", "a · none"]
-    assert page.xpath("//*[@id='still-broken' or @id='fixed']//a/text()") == ["c · none", "d · none"]
+    assert newly == ["Quality fell", "b · unquantized", "Numerics changed", "a · unquantized"]
+    assert page.xpath("//*[@id='still-broken' or @id='fixed']//a/text()") == ["c · unquantized", "d · unquantized"]
     sections = {part.partition("\n")[0]: part for part in (tmp_path / "r.md").read_text().split("### ")}
     assert "versions changed: torch 2.13 → 2.14\n" in sections["Newly broken: numerics changed"]
     assert "versions changed: none" in sections["Still broken: numerics changed"]

@@ -69,7 +69,8 @@ def night(recipe, moecheck, baseline, tmp_path):
 
 @pytest.mark.slow
 def test_five_nights_name_the_cell_that_broke_and_its_night(moecheck, recipe, tmp_path):
-    path = recipe(matrix={"backend": ["eager", "grouped_mm", "mine.py:forward"], "quant": ["none", "int8", "int4"]})
+    matrix = {"backend": ["eager", "grouped_mm", "mine.py:forward"], "quant": ["none", "int8", "int4"]}
+    path = recipe(matrix=matrix, golden={"batch_sizes": [6], "max_tokens": 6})
     codes, commits = [], []
     for number in range(1, 6):
         (tmp_path / "mine.py").write_text(MINE.format(fast_path="expert_2_hot" if number >= 3 else "sound"))
@@ -93,7 +94,7 @@ def test_five_nights_name_the_cell_that_broke_and_its_night(moecheck, recipe, tm
 def test_a_segfault_or_a_hang_costs_one_cell(moecheck, night, tmp_path, monkeypatch):
     monkeypatch.setattr("moecheck.nightly.child.SECONDS_TO_STOP", 1)
     names = ["segfaults", "hangs", "exits_with_success", "ruins_the_weights"]
-    overrides = [{"where": {"backend": unruly("hangs")}, "timeout": 4}]
+    overrides = [{"where": {"backend": unruly("hangs")}, "timeout": 6}]
     result = moecheck("nightly", night(backend=[*map(unruly, names), "eager"], overrides=overrides), *NIGHT, "--json")
     found = cells(result)
     assert (result.code, result.json["verdict"]) == (1, "fail")

@@ -4,6 +4,7 @@ import faulthandler
 import os
 import re
 import signal
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -48,7 +49,9 @@ def run_isolated(work: Work, cell: Cell, fork: bool, folder: Path | None = None)
 
 
 def _attempt(work: Work, cell: Cell, scratch: Path, folder: Path | None, send: Send) -> None:
-    os.chdir(folder or ".")
+    if folder:
+        os.chdir(folder)
+        sys.path.insert(0, str(folder))  # ahead of a stale copy that the node may have at the sender's own path
     stack = os.open(scratch / STACK, os.O_WRONLY | os.O_CREAT)
     faulthandler.enable(stack, all_threads=False)
     if os.name == "posix":

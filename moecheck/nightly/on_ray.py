@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from moecheck.errors import NoVerdict, describe
+from moecheck.errors import NoVerdict, UsageError, describe
 from moecheck.nightly.cells import Cell
 from moecheck.nightly.isolation import Work, run_isolated
 from moecheck.nightly.parcels import Parcel, pack, ready_to_send, under, unpack
@@ -25,7 +25,8 @@ except ImportError as error:
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == "local":  # Ray would start a cluster that listens on the network, which is for its owner to decide
+        raise UsageError("--ray joins a running cluster. Start one with `ray start --head`, and pass --ray auto.")
     try:
         ray.init(address, logging_level="warning")
     except (ConnectionError, ValueError, RuntimeError) as error:

@@ -12,6 +12,7 @@ from moecheck.store.snapshot import Snapshot
 
 # Level n is from EDGES[n - 1] up to EDGES[n].
 EDGES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)
+QUANTILE = 0.1
 UNKNOWN = "."
 
 
@@ -47,11 +48,11 @@ def _traces(run: Snapshot, baseline: Snapshot | None) -> tuple[LayerTrace, Layer
 
 
 def _levels(before: LayerTrace, after: LayerTrace, experts: int) -> list[str]:
-    """The median over an expert's tokens: its neighbours in the top k share only some of them, and stay pale."""
+    """A broken expert changes all its tokens. Its neighbours in the top k have others too, and so stay pale."""
     change = relative_change(before.sketch, after.sketch)  # [T, L]
 
     def level(layer: int, expert: int) -> str:
         changes = change[(after.routing[:, layer] == expert).any(axis=1), layer]
-        return str(np.digitize(np.median(changes), EDGES)) if len(changes) else UNKNOWN
+        return str(np.digitize(np.quantile(changes, QUANTILE), EDGES)) if len(changes) else UNKNOWN
 
     return ["".join(level(layer, expert) for expert in range(experts)) for layer in range(change.shape[1])]

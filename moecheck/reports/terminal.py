@@ -66,19 +66,27 @@ def _lay_out(out: Console, verdict: Verdict) -> None:
 
 
 def _print_check(out: Console, check: CheckResult) -> None:
-    status = plain(f"{check.status.upper():<8}", STYLES[check.status])
-    out.print(Text.assemble(status, " ", plain(check.name, "bold"), "  ", plain(check.summary)), soft_wrap=True)
-    lines = [plain(f"✗ {finding.message}", "red") for finding in check.findings[:FINDINGS_SHOWN]]
-    if len(check.findings) > FINDINGS_SHOWN:
-        lines.append(plain(f"... and {len(check.findings) - FINDINGS_SHOWN} more; --json lists all", "red"))
-    for line in [*lines, *(plain(note, "dim") for note in check.notes)]:
-        out.print(Text("  ") + line, soft_wrap=True)
+    status = plain(f"{check.status.upper():<9}", STYLES[check.status])
+    _print_line(out, status, Text.assemble(plain(check.name, "bold"), "  ", plain(check.summary)))
+    for finding in check.findings[:FINDINGS_SHOWN]:
+        _print_line(out, plain("  ✗ ", "red"), plain(finding.message, "red"))
+    if (more := len(check.findings) - FINDINGS_SHOWN) > 0:
+        _print_line(out, Text("  "), plain(f"... and {more} more; --json lists all", "red"))
+    for note in check.notes:
+        _print_line(out, Text("  "), plain(note, "dim"))
     blocks: list[RenderableType] = [
         *map(render_table, check.tables),
         *([_side_by_side(check.texts)] if check.texts else []),
     ]
     for block in blocks:
         out.print(Padding.indent(block, 2))
+
+
+def _print_line(out: Console, lead: Text, rest: Text) -> None:
+    """In a log it stays one line, for grep. A terminal would break it in mid-word."""
+    lines = rest.wrap(out, max(out.width - len(lead), 20), overflow="fold") if out.is_terminal else [rest]
+    for number, line in enumerate(lines):
+        out.print(Text.assemble(" " * len(lead) if number else lead, line), soft_wrap=True)
 
 
 def _side_by_side(texts: Sequence[SideBySide]) -> RichTable:

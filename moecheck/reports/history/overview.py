@@ -70,7 +70,9 @@ class Overview:
     @property
     def scope(self) -> str:
         parts = [f"Night {self.latest.night}", _counted(len(self.cells), "cell"), _counted(self.nights, "night")]
-        return " · ".join([*parts, *([f"commit {self.latest.commit[:COMMIT_SHOWN]}"] if self.latest.commit else [])])
+        tonight = (cell.latest for cell in self.cells if cell.latest.started == self.latest.started)
+        commits = {f"commit {result.commit[:COMMIT_SHOWN]}" for result in tonight if result.commit}
+        return " · ".join([*parts, *sorted(commits)])
 
     def by_kind(self, state: str) -> dict[str, list[Standing]]:
         kinds: dict[str, list[Standing]] = {kind: [] for kind in KINDS}
@@ -82,7 +84,8 @@ class Overview:
         others = [axis for axis in ("job", *AXES) if axis not in GRID_AXES and (axis != "job" or axis in self._varying)]
         groups: dict[str, dict[tuple[str, str], Standing]] = defaultdict(dict)
         for cell in self.cells:
-            groups[_words(cell.latest, others)][_words(cell.latest, ["backend"]), cell.latest.quant] = cell
+            title, backend, quant = (_words(cell.latest, axes) for axes in (others, ["backend"], ["quant"]))
+            groups[title][backend, quant] = cell
         return [_grid(title, cells) for title, cells in groups.items()]
 
 
@@ -93,7 +96,7 @@ def _grid(title: str, cells: dict[tuple[str, str], Standing]) -> Grid:
 
 def _words(result: Result, axes: Iterable[str]) -> str:
     sizes = {axis: f"{axis} {size}" * (size > 1) for axis, size in (("tp", result.tp), ("ep", result.ep))}
-    words = {"backend": result.backend or "default", **sizes}
+    words = {"backend": result.backend or "default", **sizes} | ({"quant": "unquantized"} if result.quant == "none" else {})
     return " · ".join(filter(None, (words.get(axis, getattr(result, axis)) for axis in axes)))
 
 

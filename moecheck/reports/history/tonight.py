@@ -34,7 +34,9 @@ def _as_check(standing: Standing, report: RunReport | None, out: Path) -> CheckR
     snapshot = out / cell_stem(result.cell)
     metrics |= {"state": standing.state, "snapshot": str(snapshot) if snapshot.exists() else None}
     check = CheckResult(result.cell, standing.word, metrics, otherwise=result.status)
-    if standing.state != PASSING:
+    if standing.state == PASSING:
+        check.summary += f" in {result.seconds:.0f} s"
+    else:
         check.summary += f" ({standing.state})" if result.status != "skipped" else ", as expected"
     if result.status == "fail":
         found = [finding for each in report.verdict.checks for finding in each.findings] if report else []

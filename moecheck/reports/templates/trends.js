@@ -20,7 +20,7 @@ function chartOf(rows) {
   const numbers = rows.flatMap((row) => (row.value === null ? [] : [row.drawn, ...row.band]));
   const [least, most] = [Math.min(...numbers), Math.max(...numbers)];
   const margin = (most - least) / 8 || Math.abs(most) / 20 || 0.05;
-  const domain = isDistance ? [least / 10, most * 3] : [least - margin, most + margin];
+  const domain = isDistance ? [least / 10, most * 10] : [least - margin, most + margin];
   const format = isDistance ? ".0e" : ".3~r";
   const scale = { type: isDistance ? "log" : "linear", domain, nice: false };
   const y = (field) => ({ field, type: "quantitative", title: null, scale, axis: { format, tickCount: 4 } });
@@ -38,7 +38,10 @@ function chartOf(rows) {
     data: { values },
     encoding: { x: { field: "night", type: "ordinal", sort: null, title: null, axis: labels } },
     layer: [
-      { mark: { type: "bar", width: { band: 1 }, color: colour("band") }, encoding: { y: y("high"), y2: { field: "low" } } },
+      {
+        mark: { type: "bar", width: { band: 1 }, fill: colour("band"), stroke: colour("band") },
+        encoding: { y: y("high"), y2: { field: "low" } },
+      },
       { mark: { type: "line", color: colour("line"), strokeWidth: 1.5 }, encoding: { y: y("drawn") } },
       {
         mark: { type: "circle", size: rows.length > MOST_POINTS ? 24 : 50 },
