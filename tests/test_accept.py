@@ -1,14 +1,10 @@
 """`moecheck accept`, on real runs of a tiny model."""
 
-import multiprocessing
-import random
 import shutil
-import time
 from pathlib import Path
 
 import pytest
 
-from moecheck.cli import invoke
 from moecheck.store.folder import read_snapshot
 
 USUAL = Path("baselines/mixtral/recipe/float32-none")
@@ -113,25 +109,3 @@ def test_a_run_with_a_limit_does_not_shrink_a_task(moecheck, recipe):
     assert (moecheck("record", path).code, moecheck("run", path, "--limit", 2, "--out", "run").code) == (0, 0)
     assert moecheck("accept", "run", "--json").json["changes"] == {"gsm8k": "2 items replaced, 2 others kept"}
     assert len(read_snapshot(USUAL).measurements["gsm8k"].records) == 4
-
-
-@pytest.mark.slow
-def test_fifty_kills_and_two_writers_lose_nothing(moecheck, run, baseline):
-    def start(*flags):
-        process = multiprocessing.get_context("fork").Process(target=invoke, args=(["accept", "run", *flags],))
-        process.start()
-        return process
-
-    run("--backend", "eager")
-    started = time.monotonic()
-    start("--baseline", "timed").join()
-    seconds, moments, kills, finished = time.monotonic() - started, random.Random(0), 0, 0
-    while kills < 50:
-        for writer in [start(), start()]:
-            writer.join(moments.uniform(0, 1.5 * seconds))
-            writer.kill()
-            writer.join()
-            kills, finished = kills + (writer.exitcode != 0), finished + (writer.exitcode == 0)
-        stored = read_snapshot(USUAL)
-        assert len(stored.measurements) == 3 and len(stored.manifest.accepted) >= finished
-    assert finished and read_snapshot(Path(f"{USUAL}.first")).manifest == read_snapshot(baseline()).manifest

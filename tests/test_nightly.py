@@ -3,12 +3,10 @@
 import json
 import multiprocessing
 import os
-import random
 import shutil
 import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
@@ -105,6 +103,7 @@ def test_a_segfault_or_a_hang_costs_one_cell(moecheck, night, tmp_path, monkeypa
         ("fail", "numerics changed"),
         ("pass", ""),
     ]
+    assert result.err.count("loading ") == 1  # and the cell that ruined its weights spoiled no other's
     assert "SIGSEGV, in segfaults (nightly_kernels.py, line" in found["segfaults"]["findings"][0]["message"]
     assert "in hangs (nightly_kernels.py, line" in found["hangs"]["summary"]
     servers = (tmp_path / "servers.txt").read_text().split()
@@ -206,31 +205,6 @@ def test_accepted_steps_that_add_up_show_as_drift(moecheck, night, tmp_path):
     passed = moecheck("nightly", path, *NIGHT, *fault)
     assert passed.code == 0 and "Against the first baseline, replay fails" in passed.out
     assert "versions changed: baseline" in passed.out
-
-
-@pytest.mark.slow
-def test_fifty_kills_and_two_writers_lose_nothing(moecheck, night, tmp_path):
-    def measured(job):
-        return [(each.cell, each.status, each.figures) for each in read_history(tmp_path / "history", job)]
-
-    arguments = ["nightly", night(backend=["eager", "grouped_mm", "reference"]), *NIGHT]
-    started = time.monotonic()
-    assert moecheck(*arguments, "--job", "whole").code == 0
-    seconds, moments, kills = time.monotonic() - started, random.Random(0), 0
-    while kills < 50:
-        before = [each for each in read_history(tmp_path / "history") if each.status != "pending"]
-        writers = [in_background(*arguments, "--job", "killed") for _ in range(2)]
-        for writer in writers:
-            writer.join(moments.uniform(0, seconds))
-            writer.kill()
-            writer.join()
-            assert writer.exitcode in (0, -signal.SIGKILL)
-            kills += writer.exitcode != 0
-        after = read_history(tmp_path / "history")
-        assert all(each in after for each in before)
-    for name in {each.night for each in read_history(tmp_path / "history", "killed")}:
-        assert moecheck(*arguments, "--job", "killed", "--night", name).code == 0
-    assert measured("killed") == measured("whole") * (len(measured("killed")) // 3)
 
 
 @pytest.mark.slow

@@ -58,8 +58,9 @@ def accept(
         require_fit(old, snapshot)
         if as_noise and not old:
             raise UsageError(f"There is no baseline in {destination} to widen. Record one, or name it with --baseline.")
-        proposal = widen(old, snapshot) if old and as_noise else promote(old, snapshot, report and report.verdict)
-        proposal.verdict.baseline, proposal.verdict.snapshot = source and places.shown(source), str(run)
+        at_the_time = report.verdict if report else None
+        proposal = widen(old, snapshot) if old and as_noise else promote(old, snapshot, at_the_time)
+        proposal.verdict.baseline, proposal.verdict.snapshot = places.shown(source) if source else None, str(run)
         if not as_json:
             _show(proposal, destination)
         if proposal.objections and not force:

@@ -11,7 +11,7 @@ COUNTS = {"fail": "failures", "error": "errors", "skipped": "skipped"}
 
 
 def junit(verdict: Verdict) -> bytes:
-    statuses = [check.status for check in verdict.checks]
+    statuses: list[str] = [check.status for check in verdict.checks]
     counts = {"tests": str(len(statuses)), **{name: str(statuses.count(status)) for status, name in COUNTS.items()}}
     # The target is part of a case's name, or CI servers would merge the cases of several runs.
     target = " ".join(

@@ -78,7 +78,7 @@ def _model(ran: Mapping[str, Any]) -> str:
     parts = [
         ran.get("model"),
         ran.get("dtype"),
-        ran.get("quant") not in (None, "none") and f"{ran['quant']} weights{how}",
+        None if ran.get("quant") in (None, "none") else f"{ran['quant']} weights{how}",
         ran.get("activations") and f"{ran['activations']} activations",
         ran.get("kv_cache") and f"{ran['kv_cache']} KV cache",
         ran.get("device") and f"on {ran['device']}",

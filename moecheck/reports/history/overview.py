@@ -96,7 +96,9 @@ def _grid(title: str, cells: dict[tuple[str, str], Standing]) -> Grid:
 
 def _words(result: Result, axes: Iterable[str]) -> str:
     sizes = {axis: f"{axis} {size}" * (size > 1) for axis, size in (("tp", result.tp), ("ep", result.ep))}
-    words = {"backend": result.backend or "default", **sizes} | ({"quant": "unquantized"} if result.quant == "none" else {})
+    words = {"backend": result.backend or "default", **sizes} | (
+        {"quant": "unquantized"} if result.quant == "none" else {}
+    )
     return " · ".join(filter(None, (words.get(axis, getattr(result, axis)) for axis in axes)))
 
 
