@@ -18,7 +18,7 @@ SIZES = {
     32: """moe_intermediate_size shared_intermediate_size shared_expert_intermediate_size dense_intermediate_size
         shared_experts_intermediate_size moe_shared_expert_intermediate_size first_dense_intermediate_size
         mlp_only_intermediate_size ffn_hidden_size expert_ffn_hidden_size q_lora_rank""",
-    2048: "vocab_size_per_layer_input",
+    2048: "vocab_size_per_layer_input unpadded_vocab_size",
 }
 PECULIAR = {
     "gemma4_text": {"enable_moe_block": True},
@@ -26,8 +26,8 @@ PECULIAR = {
     "qwen4_exp_text": {"indexer_kv_heads": 1, "indexer_budget": 64, "indexer_compress_ratio": 4},
     "zaya": {"num_experts_per_tok": 1},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 0},
-    "longcat_flash": {"num_layers": 2},
-    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3},
+    "longcat_flash": {"num_layers": 2, "head_dim": 8},
+    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
 }
 

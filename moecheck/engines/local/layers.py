@@ -22,7 +22,8 @@ class MoeLayer:
     path: str
     experts: Any
     block: nn.Module  # holds the experts, and as a rule the router and any shared expert
-    first_expert: int = 0  # above 0 where a rank holds only some of the layer's experts
+    shares: int = 1  # the ranks that split the layer's experts, of which `experts` then holds one rank's
+    first_expert: int = 0
 
     @property
     def expert_count(self) -> int:

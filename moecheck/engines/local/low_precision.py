@@ -40,9 +40,11 @@ def fp8_grouped_mm(experts: Any, hidden: Tensor, index: Tensor, weights: Tensor)
 
 def _int8_product(experts: Any, name: str, expert: int, rows: Tensor) -> Tensor:
     packed = experts.packed[name]
-    # The operator takes scales in the dtype of the rows, and rounding them to bf16 has a bias.
-    product = torch._weight_int8pack_mm(rows.float().contiguous(), packed.weight[expert], packed.scale[expert, :, 0])
-    return product.to(rows.dtype)
+    weight, scale = packed.weight[expert], packed.scale[expert, :, 0]
+    # The operator takes scales in the rows' dtype, and rounding them has a bias. So they are applied afterwards, to a
+    # product that fp16 could not hold.
+    wide = rows.float() if rows.dtype == torch.float16 else rows.contiguous()
+    return (torch._weight_int8pack_mm(wide, weight, wide.new_ones(len(weight))) * scale).to(rows.dtype)
 
 
 vars(int8_mm).update(quant="int8")

@@ -19,9 +19,10 @@ FLOAT16_MAX = 65504
 class Tracer:
     def __init__(self, layers: Sequence[MoeLayer], positions: Tensor) -> None:
         self._layers, self._positions = layers, positions
-        self._routing: list[np.ndarray] = []
-        self._weights: list[np.ndarray] = []
-        self._sketches: list[np.ndarray] = []
+        # By layer. Of a layer that a looped model runs several times, the first pass is kept.
+        self._routing: dict[int, np.ndarray] = {}
+        self._weights: dict[int, np.ndarray] = {}
+        self._sketches: dict[int, np.ndarray] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -29,22 +30,24 @@ class Tracer:
             for layer in self._layers:
                 on_call = partial(self._record_routing, layer)
                 hooks.enter_context(layer.experts.register_forward_pre_hook(on_call, with_kwargs=True))
-                hooks.enter_context(layer.block.register_forward_hook(self._record_output))
+                hooks.enter_context(layer.block.register_forward_hook(partial(self._record_output, layer)))
             yield
 
     def trace(self, part: slice) -> LayerTrace:
         records = (self._routing, self._weights, self._sketches)
-        return LayerTrace(*(np.stack([layer[part] for layer in record], axis=1) for record in records))
+        return LayerTrace(*(np.stack([layer[part] for layer in record.values()], axis=1) for record in records))
 
     def _record_routing(self, layer: MoeLayer, _: Any, arguments: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
         _, index, weights = (self._wanted(tensor) for tensor in (*arguments, *named.values()))
-        self._routing.append(index.sort().values.cpu().numpy().astype(np.min_scalar_type(layer.expert_count - 1)))
-        self._weights.append(_as_half(torch.stack([weights.float().sum(1), weights.float().amax(1)], dim=1)))
+        compact = np.min_scalar_type(layer.expert_count * layer.shares - 1)
+        self._routing.setdefault(layer.number, index.sort().values.cpu().numpy().astype(compact))
+        shares = torch.stack([weights.float().sum(1), weights.float().amax(1)], dim=1)
+        self._weights.setdefault(layer.number, _as_half(shares))
 
-    def _record_output(self, _module: Any, _arguments: Any, output: Any) -> None:
+    def _record_output(self, layer: MoeLayer, _module: Any, _arguments: Any, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple) else output
         rows = self._wanted(hidden.reshape(-1, hidden.shape[-1])).float()
-        self._sketches.append(_as_half(rows @ _projection(rows.shape[1]).to(rows.device)))
+        self._sketches.setdefault(layer.number, _as_half(rows @ _projection(rows.shape[1]).to(rows.device)))
 
     def _wanted(self, rows: Tensor) -> Tensor:
         return rows[self._positions.to(rows.device)]

@@ -41,12 +41,11 @@ class RankEngine(LocalEngine):
 
     def _measure_split(self) -> dict[str, int]:
         """From the shapes of what this rank holds."""
-        shard = self.deployment
         weights = self.model.parameters()
         is_split = any(isinstance(whole, DTensor) and whole.to_local().shape != whole.shape for whole in weights)
         return {
             "tp": dist.get_world_size() if is_split else 1,
-            "ep": min(shard.whole(layer).expert_count // layer.expert_count for layer in shard.layers),
+            "ep": min(layer.shares for layer in self.deployment.layers),
         }
 
     def _start_audit(self, settings: AuditSettings) -> Any:

@@ -75,7 +75,8 @@ class Shard(Deployment):
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if isinstance(parameter, DTensor):
                     setattr(module, name, nn.Parameter(parameter.to_local(), requires_grad=False))
-        return [replace(layer, first_expert=self._first_expert(layer)) for layer in layers]
+        return [self._placed(layer) for layer in layers]
 
-    def _first_expert(self, layer: MoeLayer) -> int:
-        return dist.get_rank() * layer.expert_count % self.whole(layer).expert_count
+    def _placed(self, layer: MoeLayer) -> MoeLayer:
+        shares = self.whole(layer).expert_count // layer.expert_count
+        return replace(layer, shares=shares, first_expert=dist.get_rank() % shares * layer.expert_count)
