@@ -4,8 +4,18 @@ import architectures
 import pytest
 
 # With their own ways: no Auto class, no gate, a state-space layer, a norm after the experts.
-SAMPLE = ["deepseek_v2", "exaone_moe", "mistral4", "nemotron_h", "ergo"]
-MUST_WORK = {"mixtral", "deepseek_v3", "qwen3_moe", "gpt_oss", "glm4_moe", "olmoe", *SAMPLE}
+SAMPLE = ["mistral4", "nemotron_h", "ergo"]
+MUST_WORK = {
+    "mixtral",
+    "deepseek_v2",
+    "deepseek_v3",
+    "exaone_moe",
+    "qwen3_moe",
+    "gpt_oss",
+    "glm4_moe",
+    "olmoe",
+    *SAMPLE,
+}
 DOCUMENTED = dict(re.findall(r"^\| `(\w+)` \| (works|refused|BROKEN) ", architectures.PAGE.read_text(), re.MULTILINE))
 
 

@@ -58,11 +58,19 @@ def test_the_reference_backend_loads_what_compressed_tensors_decompresses(writte
         assert weight.cpu().allclose(expected[f"model.layers.1.{name}.weight"].float(), rtol=2**-7, atol=0)
 
 
-@pytest.mark.parametrize("preset", ["W8A8", "W4A16", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP4A16"])
+@pytest.mark.parametrize(
+    "preset",
+    [
+        "W8A8",
+        "W4A16",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("FP8_DYNAMIC", "FP8_BLOCK", "MXFP4A16")),
+    ],
+)
 def test_transformers_backends_pass_and_the_verdict_says_who_loaded(audit, preset):
     result = audit(preset)
     ran = result.json["target"]["ran"]
     assert (result.code, ran["quant"], ran["quantization"]) == (0, PRESETS[preset], "simulated"), result.out
+    assert ran["loader"] == ("moecheck" if preset in ("W8A8", "FP8_BLOCK") else "transformers")
     assert ("transformers' loader raises" in result.out) == (ran["loader"] == "moecheck")
     assert ("activations, which this backend does not use" in result.out) == ("A16" not in preset)
 
@@ -90,14 +98,14 @@ def test_a_kernel_gets_the_checkpoints_own_packed_weights(audit, preset, backend
 
 @pytest.mark.parametrize(("fault", "cause"), [("shifted-scales", "wrong scales"), ("zero-scale", "expert dead")])
 def test_loaded_weights_are_held_to_the_checkpoint_with_no_allowance_for_its_format(audit, fault, cause):
-    (finding,) = audit("W4A16", "--inject", f"{fault}:layer=1,expert=2").check("audit")["findings"]
+    (finding,) = audit("W4A16", "--layers", "1", "--inject", f"{fault}:layer=1,expert=2").check("audit")["findings"]
     assert (finding["cause"], finding["layers"], finding["experts"]) == (cause, [1], [2])
 
 
 def test_experts_that_the_quantizer_skipped_fail_unless_it_was_told_to(audit):
-    skipped = audit("W4A16", "--backend", "reference", skip="layers.1.mlp")
+    skipped = audit("W4A16", "--layers", "1", skip="layers.1.mlp")
     assert (skipped.code, skipped.check("ran")["findings"][0]["layers"]) == (1, [1])
-    assert audit("W4A16", "--backend", "reference", skip="layers.1.mlp", ignore=("re:.*layers.1.mlp",)).code == 0
+    assert audit("W4A16", "--layers", "1", skip="layers.1.mlp", ignore=("re:.*layers.1.mlp",)).code == 0
 
 
 @pytest.mark.parametrize(

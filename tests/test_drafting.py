@@ -43,14 +43,13 @@ def test_a_stop_string_inside_a_draft_ends_the_reply(engine, model):
     assert local.speculate(request).generation == next(local.generate([request]))[1] != whole
 
 
-def test_incident_4_a_damaged_drafter_fails_on_acceptance_length_alone(moecheck, model, tmp_path):
-    target = ["--model", model(), "--only", "speculation", "--allow-garbled", "--baseline", "sound", "--json"]
-    sound = shutil.copytree(model(), tmp_path / "good/draft")
+def test_incident_4_a_damaged_drafter_fails_on_acceptance_length_alone(moecheck, model, recipe, tmp_path):
+    sound = model("qwen3_moe")
+    short = recipe(checks=["speculation"], speculation={"max_tokens": 5})
+    target = [short, "--model", sound, "--baseline", "sound", "--json"]
     assert moecheck("record", *target, "--speculative", sound).code == 0
     assert moecheck("run", *target, "--speculative", sound).code == 0
-    result = moecheck(
-        "run", *target, "--speculative", damaged(sound, tmp_path / "bad/draft", "2.block_sparse_moe.gate")
-    )
+    result = moecheck("run", *target, "--speculative", damaged(sound, tmp_path / "bad", "2.mlp.gate"))
     assert (result.code, result.causes("speculation")) == (1, ["acceptance length fell"]), result.out
 
 
@@ -66,7 +65,14 @@ def test_incident_4_with_an_mtp_head(moecheck, with_mtp, tmp_path):
 
 @pytest.mark.slow
 def test_a_kernel_that_is_wrong_only_while_verifying_changes_the_output(moecheck, model):
-    target = ["--model", model(), "--speculative", model(), "--inject", "wrong-at-counts:tokens=5"]
+    target = [
+        "--model",
+        model("qwen3_moe"),
+        "--speculative",
+        model("qwen3_moe"),
+        "--inject",
+        "wrong-at-counts:tokens=5",
+    ]
     result = moecheck("run", *target, "--only", "speculation", "--no-baseline", "--allow-garbled", "--json")
     assert result.code == 1 and "speculation changes the output" in result.causes("speculation")
 

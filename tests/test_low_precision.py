@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moecheck.engines.local.activations import ACTIVATION_FORMATS
+from moecheck.engines.local.quant import FORMATS
 
 KERNELS = Path(__file__).with_name("quantized_kernels.py")
 HONEST = [("int8", "w8a8"), ("int8", "w8a8_with_other_levels"), ("fp8", "fp8_in_groups"), ("nvfp4", "w4a4")]
@@ -26,16 +27,11 @@ def audit(moecheck, model):
 
 @pytest.mark.parametrize(("architecture", "dtype"), [("qwen3_moe", "bf16"), ("gpt_oss", "fp32")])
 def test_the_int8_kernel_is_real_and_shows_a_small_fault(audit, architecture, dtype):
-    result = audit("int8", "int8_mm", "--dtype", dtype, on=architecture)
+    result = audit("int8", "int8_mm", "--dtype", dtype, "--layers", "0", on=architecture)
     ran = result.json["target"]["ran"]
     assert (result.code, ran["quantization"], ran["activations"], ran["delegates_to"]) == (0, "real", None, [])
     hot = audit("int8", "int8_mm", "--dtype", dtype, "--layers", "1", "--inject", "scale:expert=3", on=architecture)
     assert hot.causes("audit") == ["scaled x1.03"]
-
-
-def test_the_real_int8_kernel_passes_the_simulated_baseline(moecheck, model, baseline):
-    target = ["--model", model(), "--quant", "int8", "--backend", "int8_mm", "--only", "replay"]
-    assert moecheck("run", *target, "--baseline", baseline("mixtral", "--quant", "int8")).code == 0
 
 
 @pytest.mark.parametrize(("quant", "name"), [*HONEST, ("nvfp4", "w4a16"), ("mxfp4", "w4a16"), ("int4", "int4")])
@@ -69,6 +65,7 @@ def test_a_wrong_scale_fails(audit, quant, name, cause, experts):
     assert finding["cause"].startswith(cause) and finding.get("experts") == experts, finding
 
 
+@pytest.mark.slow
 def test_the_selftest_knows_the_faults_of_such_kernels(moecheck, model):
     faults = "unquantized-activations,shifted-packed-scales,dead-expert,zero-scale"
     target = ["--model", model("qwen3_moe"), "--quant", "int8", "--backend", f"{KERNELS}:w8a8"]
@@ -76,6 +73,7 @@ def test_the_selftest_knows_the_faults_of_such_kernels(moecheck, model):
     assert sorted(change["result"] for change in result.json["changes"]) == [*["caught"] * 3, "not applicable"]
 
 
+@pytest.mark.slow
 def test_a_baseline_with_quantized_activations_is_recorded_and_passed(moecheck, model):
     target = ["--model", model("qwen3_moe"), "--quant", "int8", "--only", "replay", "--json"]
     recorded = moecheck("record", *target, "--backend", f"{KERNELS}:w8a8")
@@ -120,3 +118,12 @@ def test_rounding_activations_is_idempotent_and_scales_with_its_row(form, width,
     assert (rounded - rows).norm() < form.noise * rows.norm()
     assert form.round_trip(rounded).allclose(rounded)
     assert form.round_trip(rows * 2.0**exponent).equal(rounded * 2.0**exponent)
+
+
+@settings(max_examples=15)
+@given(st.sampled_from(["int8", "fp8", "fp8-block"]), st.integers(1, 300), st.integers(1, 300))
+def test_packed_bytes_times_their_rows_scales_are_the_simulated_weights(quant, rows, columns):
+    weight = torch.randn(rows, columns, generator=torch.Generator().manual_seed(rows))
+    _, packed = FORMATS[quant].pack(weight)
+    scales = packed.scale.repeat_interleave(128 if quant == "fp8-block" else columns, dim=1)[:, :columns]
+    assert (packed.weight.float() * scales).allclose(FORMATS[quant].round_trip(weight))

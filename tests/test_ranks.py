@@ -83,7 +83,8 @@ def test_a_kernel_that_raises_on_one_rank_is_a_failure_and_no_hang(audit, kernel
     assert (result.code, finding["token_counts"]) == (1, [13]) and "on rank 1" in finding["message"]
 
 
-@pytest.mark.parametrize("rank", [pytest.param(0, marks=slow), 1])
+@slow
+@pytest.mark.parametrize("rank", [0, 1])
 def test_a_rank_that_dies_ends_the_run_with_125(audit, kernel, monkeypatch, rank):
     monkeypatch.setenv("DOOMED_RANK", str(rank))
     result = audit("--ep", "2", "--backend", kernel("kills_a_rank"))

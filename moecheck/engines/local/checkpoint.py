@@ -49,7 +49,8 @@ class Checkpoint:
 
     def read_all(self, layers: list[MoeLayer]) -> dict[str, Tensor]:
         """Every weight, decompressed. The experts are joined here, a layer at a time, so no second copy is made."""
-        dtype, weights = self._source.dtype, {}
+        dtype = self._source.dtype
+        weights: dict[str, Tensor] = {}
         for layer in layers:
             weights |= {f"{layer.path}.{name}": tensor.to(dtype) for name, tensor in self.read(layer).items()}
         others = [key for name, parts in self._parts_of.items() if name not in weights for key, _ in parts]

@@ -24,7 +24,7 @@ Tamper = Callable[[Any, Sequence[MoeLayer]], AbstractContextManager[None]]
 
 
 class Deployment:
-    dispatcher_class = Dispatcher
+    dispatcher_class: type[Dispatcher] = Dispatcher
 
     def __init__(self, target: Target, source: ModelSource) -> None:
         """Refuses what it can before any weights are read."""

@@ -27,7 +27,10 @@ def reference_with(activations: ActivationFormat) -> Kernel:
     def multiply(experts: Any, name: str, expert: int, rows: Tensor) -> Tensor:
         return _multiply(experts, name, expert, activations.round_trip(rows))
 
-    return lambda experts, hidden, *routing: loop_over_experts(experts, hidden.float(), *routing, multiply).to(hidden)
+    def kernel(experts: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        return loop_over_experts(experts, hidden.float(), index, weights, multiply).to(hidden.dtype)
+
+    return kernel
 
 
 def loop_over_experts(experts: Any, hidden: Tensor, index: Tensor, weights: Tensor, multiply: Multiply) -> Tensor:

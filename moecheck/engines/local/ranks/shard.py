@@ -16,7 +16,7 @@ from moecheck.engines.local.deployment import Deployment
 from moecheck.engines.local.devices import weight_bytes
 from moecheck.engines.local.dispatch import Dispatcher
 from moecheck.engines.local.kernels import eager
-from moecheck.engines.local.layers import MoeLayer, find_moe_layers
+from moecheck.engines.local.layers import Kernel, MoeLayer, find_moe_layers
 from moecheck.engines.local.memory import require_memory
 from moecheck.engines.local.ranks import group
 from moecheck.engines.local.ranks.layout import distributed_config
@@ -26,8 +26,8 @@ from moecheck.errors import KernelError, NoVerdict
 class ShardDispatcher(Dispatcher):
     """`call` is the whole layer: transformers sends each rank its rows, calls the kernel there, and reduces."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, name: str, kernel: Kernel) -> None:
+        super().__init__(name, kernel)
         self._exchanges: dict[int, Any] = {}
         self._layer_of: dict[nn.Module, MoeLayer] = {}
         self._error: Exception | None = None
