@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 
 # Large enough for groups of 128 and for several blocks.
 SHAPE = {"hidden_size": 256, "moe_intermediate_size": 128, "num_hidden_layers": 2, "num_experts": 4, "head_dim": 32}
-IGNORED = ["lm_head", "re:.*mlp.gate$"]
+IGNORED = ["lm_head", r"re:.*\.gate$"]
+MATRICES = ("_proj.weight", "w1.weight", "w2.weight", "w3.weight")
 
 
 def _extremes(weight, arguments):
@@ -42,7 +43,7 @@ def quantize(source, folder, preset, skip="nothing", ignore=()):
     compressor = BaseCompressor.get_value_from_registry(form)
     tensors, decompressed = {}, {}
     for key, tensor in load_file(source / "model.safetensors").items():
-        if key.endswith("_proj.weight") and skip not in key:
+        if key.endswith(MATRICES) and skip not in key:
             parts = _compress(tensor, scheme, compressor)
             tensors |= {f"{key.removesuffix('weight')}{name}": part.contiguous() for name, part in parts.items()}
             decompressed[key] = compressor.decompress(parts, scheme)["weight"]

@@ -44,7 +44,7 @@ def test_delegation_is_reported_and_fails_only_when_forbidden(golden, kernel):
     [
         ("wraps_in_a_thread", "grouped_mm"),
         ("wraps_the_module", "eager"),
-        ("falls_back_without_its_library", "batched_mm"),
+        ("falls_back_without_its_library", "grouped_mm"),
     ],
 )
 def test_incident_3_delegation_is_seen_however_it_is_done(moecheck, model, kernel, name, builtin):

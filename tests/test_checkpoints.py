@@ -96,6 +96,15 @@ def test_a_kernel_gets_the_checkpoints_own_packed_weights(audit, preset, backend
     assert (result.code, result.json["target"]["ran"]["quantization"]) == (0, "real"), result.out
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["mixtral", "deepseek_v3", "nemotron_h"])
+def test_other_stored_layouts(moecheck, model, tmp_path, architecture):
+    checkpoints.quantize(model(architecture), tmp_path / "nvfp4", "NVFP4", skip="attn", ignore=["re:.*attn"])
+    audit = ["audit", "--model", "nvfp4", "--json"]
+    assert moecheck(*audit, "--backend", "reference").code == 0
+    assert moecheck(*audit, "--backend", "eager").causes("audit") == ["global scale dropped"]
+
+
 @pytest.mark.parametrize(("fault", "cause"), [("shifted-scales", "wrong scales"), ("zero-scale", "expert dead")])
 def test_loaded_weights_are_held_to_the_checkpoint_with_no_allowance_for_its_format(audit, fault, cause):
     (finding,) = audit("W4A16", "--layers", "1", "--inject", f"{fault}:layer=1,expert=2").check("audit")["findings"]

@@ -149,7 +149,7 @@ def falls_back_without_its_library(experts, hidden, index, weights):
     try:
         return needs_missing_library(experts, hidden, index, weights)
     except ImportError:
-        return sys.modules["transformers.integrations.moe"].ALL_EXPERTS_FUNCTIONS["batched_mm"](
+        return sys.modules["transformers.integrations.moe"].ALL_EXPERTS_FUNCTIONS["grouped_mm"](
             experts, hidden, index, weights
         )
 
