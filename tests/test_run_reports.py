@@ -47,7 +47,7 @@ def test_a_failed_run_reports_in_every_form(moecheck, recipe, baseline, actions,
 
     page = lxml.html.parse(tmp_path / "out/report.html")
     first, second, _ = ([square.get("class") for square in row.findall("td")] for row in page.xpath("//tr[td[@title]]"))
-    assert first == ["h0"] * 8 and second.pop(2) == "h8 x" and max(second) < "h8"
+    assert first == ["h0"] * 8 and second.pop(2) == "h7 x" and second == ["h0"] * 7
     assert page.xpath("//figure[@class='pair']//mark") and not page.xpath("//script | //*[@src]")
     assert moecheck("report", "out", "--out", "again.html", "--out", "again.md").code == 0
     assert (tmp_path / "again.html").read_bytes() == (tmp_path / "out/report.html").read_bytes()

@@ -1,13 +1,16 @@
-"""Which baseline a run would replace."""
+"""Which baseline a run would replace, and replacing it."""
 
+from datetime import UTC, datetime
 from pathlib import Path
 
+from moecheck.accepting.proposal import Proposal
 from moecheck.checks.precision import precision
 from moecheck.config.files import PACKAGE
 from moecheck.errors import UsageError
 from moecheck.reports.run_report import RunReport
 from moecheck.store import places
-from moecheck.store.folder import is_snapshot, read_manifest
+from moecheck.store.first_baseline import keep_first
+from moecheck.store.folder import check_destination, is_snapshot, read_manifest, write_snapshot
 from moecheck.store.snapshot import Manifest
 
 
@@ -31,3 +34,19 @@ def baseline_of(run: Path, manifest: Manifest, report: RunReport | None) -> Path
 def predecessor(destination: Path, shared: Path) -> Path | None:
     """A backend's own baseline starts from the shared one, and that from the one in the package."""
     return next(filter(is_snapshot, (destination, shared, PACKAGE / shared)), None)
+
+
+def carry_out(proposal: Proposal, run: Manifest, reason: str, destination: Path, source: Path | None) -> None:
+    """Call it under the lock that `source` was read under."""
+    entry = {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "as": proposal.role,
+        "reason": reason,
+        "overrode": proposal.objections,
+        "changes": proposal.changes,
+        "run": {"created": run.created, "backend": run.ran.get("backend"), **run.environment},
+    }
+    proposal.baseline.manifest.accepted = [*(read_manifest(source).accepted if source else []), entry]
+    check_destination(destination, replace_baseline=True)
+    keep_first(destination, succeeds=source)
+    write_snapshot(proposal.baseline, destination)

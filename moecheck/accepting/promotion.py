@@ -12,7 +12,9 @@ def promote(old: Snapshot | None, run: Snapshot, at_the_time: Verdict | None) ->
     earlier = old.measurements if old else {}
     garbled = run.manifest.allow_garbled or bool(old and old.manifest.allow_garbled)
     manifest = run.manifest.model_copy(update={"role": "baseline", "allow_garbled": garbled})
-    proposal = Proposal(Snapshot(manifest, dict(earlier)), judge(old, judged), objections=objections_to(run))
+    proposal = Proposal(
+        "baseline", Snapshot(manifest, dict(earlier)), judge(old, judged), objections=objections_to(run)
+    )
     proposal.changes = dict.fromkeys(earlier, "kept: the run does not have it")
     finished = [
         name for name, each in run.measurements.items() if each.header.complete and not each.header.interruption

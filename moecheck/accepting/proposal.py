@@ -1,6 +1,7 @@
 """What accepting a run would do, before anything is written."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from moecheck.store.snapshot import Snapshot
 
 @dataclass
 class Proposal:
+    role: Literal["baseline", "noise"]  # of the run
     baseline: Snapshot  # as it would be
     verdict: Verdict  # on the run, against the baseline as it is
     changes: dict[str, str] = field(default_factory=dict)  # by check

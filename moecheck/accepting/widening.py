@@ -14,7 +14,7 @@ from moecheck.store.snapshot import Measurement, Snapshot
 
 
 def widen(old: Snapshot, run: Snapshot) -> Proposal:
-    proposal = Proposal(deepcopy(old), judge(old, run), objections=objections_to(run))
+    proposal = Proposal("noise", deepcopy(old), judge(old, run), objections=objections_to(run))
     for check in proposal.verdict.checks:
         before, measured = old.measurements.get(check.name), run.measurements.get(check.name)
         if not (before and measured and (seen := _noise_seen(check, before, measured))):

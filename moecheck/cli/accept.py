@@ -1,5 +1,4 @@
 from contextlib import nullcontext
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -32,13 +31,12 @@ def accept(
     as_json: o.Json = False,
 ) -> int:
     """Show what would change, then make a run the baseline."""
-    from moecheck.accepting.destination import baseline_of, predecessor
+    from moecheck.accepting.destination import baseline_of, carry_out, predecessor
     from moecheck.accepting.promotion import promote
     from moecheck.accepting.proposal import require_fit
     from moecheck.accepting.widening import widen
     from moecheck.reports.files import stored_report
     from moecheck.store import folder, places
-    from moecheck.store.first_baseline import keep_first
 
     if force and not reason.strip():
         raise UsageError('--force needs a reason, which is stored in the baseline. Add --reason "...".')
@@ -66,18 +64,7 @@ def accept(
         if proposal.objections and not force:
             raise UsageError(f'Not accepted: {"; ".join(proposal.objections)}. To insist, add --force --reason "...".')
         if not dry_run:
-            entry = {
-                "time": datetime.now(UTC).isoformat(timespec="seconds"),
-                "as": "noise" if as_noise else "baseline",
-                "reason": reason,
-                "overrode": proposal.objections,
-                "changes": proposal.changes,
-                "run": {"created": manifest.created, "backend": manifest.ran.get("backend"), **manifest.environment},
-            }
-            proposal.baseline.manifest.accepted = [*(old.manifest.accepted if old else []), entry]
-            folder.check_destination(destination, replace_baseline=True)
-            keep_first(destination, succeeds=source)
-            folder.write_snapshot(proposal.baseline, destination)
+            carry_out(proposal, manifest, reason, destination, source)
     if as_json:
         done = {"accepted": not dry_run, "baseline": str(destination), "changes": proposal.changes}
         print_json(proposal.verdict.as_json() | {"verdict": "pass", **done, "overrode": proposal.objections})
