@@ -44,6 +44,7 @@ def run(
             stored = folder.read_snapshot(baseline)
         plans = plan_checks(recipe, engine, by_name)
         snapshot = runner.start_snapshot(recipe, engine, plans)
+        snapshot.manifest.environment["kernel"] = resuming.kernel_checksum(recipe.target.backend)
         if earlier and earlier.measurements:
             resuming.carry_over(earlier, snapshot)
         with _saving(snapshot, engine, out) as checkpoints:

@@ -1,5 +1,7 @@
 """Saving a run while it goes, and going on from one that broke off."""
 
+import hashlib
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -46,6 +48,13 @@ def latest_unfinished(recipe: Recipe) -> Path:
     raise UsageError(f"There is no unfinished run of this recipe and target under {RUNS}. Name its folder with --out.")
 
 
+def kernel_checksum(backend: str | None) -> str | None:
+    """Of the file of a user's kernel, which may be edited with no commit. The engine has imported it by now."""
+    place = (backend or "").rpartition(":")[0]
+    path = Path(getattr(sys.modules.get(place), "__file__", None) or place)
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.is_file() else None
+
+
 def carry_over(earlier: Snapshot, run: Snapshot) -> None:
     """Takes the tasks' finished items, if it is sure that this run would measure them the same way."""
     before, after = _conditions(earlier.manifest), _conditions(run.manifest)
@@ -64,4 +73,5 @@ def carry_over(earlier: Snapshot, run: Snapshot) -> None:
 def _conditions(manifest: Manifest) -> dict[str, object]:
     ran = {f"the {key} that ran": manifest.ran.get(key) for key in ("revision", "engine_version", "dtype", "quant")}
     environment = manifest.environment
-    return manifest.requested | ran | environment["libraries"] | {"the git commit": environment["git_commit"]}
+    code = {"the git commit": environment.get("git_commit"), "the kernel's checksum": environment.get("kernel")}
+    return manifest.requested | ran | environment.get("libraries", {}) | code

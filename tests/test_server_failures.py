@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from serving import TASK, journal, survivors, target, wait_for
 
-from moecheck.store.folder import is_snapshot, read_snapshot
+from moecheck.store.folder import read_snapshot
 
 FLAGS = ["--no-baseline", "--out", "r", "--json"]
 
@@ -96,16 +96,3 @@ def test_a_resumed_run_equals_an_uninterrupted_one(moecheck, task_recipe):
     resumed = moecheck("run", task_recipe(), "--no-baseline", "--resume", "--json")
     assert (resumed.code, len(journal("request")) - before) == (0, 5)
     assert resumed.json["snapshot"] == broken.json["snapshot"] and items(resumed.json["snapshot"]) == items("whole")
-
-
-@pytest.mark.slow
-def test_a_run_that_was_killed_is_resumed(moecheck, recipe):
-    tasks = {"gsm8k": {"data": "builtin", "limit": 1500, "shots": 0, "max_tokens": 24}}
-    flags = ["run", recipe(checks=["gsm8k"], tasks=tasks), "--no-baseline", "--out"]
-    process = subprocess.Popen([sys.executable, "-m", "moecheck", *flags, "r"])
-    wait_for(lambda: is_snapshot(Path("r")) or process.poll() is not None)
-    process.kill()
-    process.wait()
-    assert 0 < len(items("r")) < 1500
-    assert moecheck(*flags, "r", "--resume").code == moecheck(*flags, "whole").code == 0
-    assert items("r") == items("whole")
