@@ -1,18 +1,16 @@
-"""The audit's plan: which calls go to which layer, and how a failure is followed up to say where and when."""
+"""The audit's plan: which calls go to which layer."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from moecheck.config.recipe import AuditSettings
 from moecheck.engines.auditing import AuditReport, Deviation
-from moecheck.engines.local.audit import reproduction
 from moecheck.engines.local.audit.calls import PAST_CLAMP, PAST_FLOAT16, TOKEN_COUNTS, Call, CallMaker
-from moecheck.engines.local.audit.explain import diagnose, unquantized_activations
-from moecheck.engines.local.audit.noise import fewest_rows_for_a_factor
+from moecheck.engines.local.audit.diagnosis import unquantized_activations
+from moecheck.engines.local.audit.follow_up import FollowUp
 from moecheck.engines.local.audit.oracle import Oracle
 from moecheck.engines.local.audit.trial import Bench, Trial
 from moecheck.engines.local.backends import Backend
@@ -20,32 +18,21 @@ from moecheck.engines.local.dispatch import LayerCall
 from moecheck.engines.local.layers import MoeLayer
 
 POOL_ROWS = 128
-REPEATS = 8
 # Decode's sizes go to every layer, even when the other sizes are dealt out among them.
 COUNTS_IN_EVERY_LAYER = 4
-MOST_FOLLOW_UPS = 4
 
 Case = Callable[[Oracle, Call], Call]
 
 
-@dataclass(frozen=True)
-class Timing:
-    """When a fault shows."""
-
-    token_counts: list[int]  # empty: at all of them, or it cannot be said
-    repeatable: bool
-
-
 class Auditor:
     def __init__(self, backend: Backend, call: LayerCall, settings: AuditSettings, reproducible: bool) -> None:
-        self._backend, self._reproducible = backend, reproducible
+        self._backend = backend
         self._bench = Bench(call, settings.tolerance, backend.activations is not None)
         self._maker = CallMaker(settings.seed)
         self._oracles: dict[int, Oracle] = {}
         self._pools: dict[int, Call] = {}
         self._failures: dict[int, Trial] = {}  # the first of each layer, until it is explained
-        self._timings: dict[tuple, Timing] = {}
-        self._reproduction: dict[str, bytes] = {}
+        self._follow_up = FollowUp(self._bench, self._maker, self._pool, backend.name if reproducible else None)
         self._coverage: dict[str, int] = defaultdict(int)
         self.notes: set[str] = set()
         self.deviations: list[Deviation] = []
@@ -89,8 +76,7 @@ class Auditor:
     def explain_failures(self) -> None:
         for number, trial in sorted(self._failures.items()):
             if not any(known.layer == number and known.source == "kernel" for known in self.deviations):
-                trial = self._sharpened(trial)
-                self.deviations += [self._timed(deviation, trial) for deviation in diagnose(trial)]
+                self.deviations += self._follow_up.explain(trial)
         self._failures.clear()
 
     def forget(self, layer: MoeLayer) -> None:
@@ -108,7 +94,7 @@ class Auditor:
             {**self._coverage, **figures},
             list(self.deviations or self._poisoned),
             sorted(self.notes),
-            self._reproduction,
+            self._follow_up.reproduction,
         )
 
     def _cases(self) -> tuple[list[Case], list[Case]]:
@@ -150,59 +136,3 @@ class Auditor:
         first, other = (self._maker.draw(self._pool(oracle), 1) for _ in range(2))
         for call in (first, other, first):
             self._try(oracle, call)
-
-    def _sharpened(self, trial: Trial) -> Trial:
-        """Try each expert alone, at the size that failed: the fault may be of one expert at one size."""
-        if trial.call.is_isolated or trial.call.occasion or trial.misconduct:
-            return trial
-        oracle, size = trial.oracle, len(trial.call)
-        isolated = self._maker.isolated(oracle, self._pool(oracle))
-        rows = torch.arange(-(-len(isolated) // size) * size, device=isolated.index.device) % len(isolated)
-        parts = [self._bench.run(oracle, isolated[chunk]) for chunk in rows.split(size)]
-        output, errors, bad = (
-            torch.cat([getattr(part, name) for part in parts]) for name in ("output", "errors", "bad")
-        )
-        joined = replace(trial, call=isolated[rows], output=output, errors=errors, bad=bad, call_size=size)
-        return joined if any(found.experts for found in (diagnose(joined) if bad.any() else [])) else trial
-
-    def _timed(self, deviation: Deviation, trial: Trial) -> Deviation:
-        """Layers that fail alike share one follow-up."""
-        key = (deviation.cause, tuple(deviation.experts), trial.call.occasion)
-        if key not in self._timings and len(self._timings) < MOST_FOLLOW_UPS:
-            self._timings[key] = self._find_timing(deviation, trial)
-        timing = self._timings.get(key, Timing([], repeatable=True))
-        if not timing.repeatable and deviation.cause not in ("stale rows", "kernel raises", "inputs changed"):
-            detail = "the same call gives different outputs"
-            return replace(deviation, cause="not repeatable", detail=detail, factor=None, experts=[])
-        return replace(deviation, token_counts=timing.token_counts, occasion=trial.call.occasion)
-
-    def _find_timing(self, deviation: Deviation, trial: Trial) -> Timing:
-        oracle, bench = trial.oracle, self._bench
-        rows = trial.bad | (trial.misconduct is not None)
-        if deviation.experts:
-            rows &= torch.isin(trial.call.lead_experts, trial.call.index.new_tensor(deviation.experts))
-        suspects = trial.call[rows]
-        original = self._maker.draw(suspects, trial.call_size) if trial.call_size else trial.call
-        repeats = []
-        for _ in range(REPEATS):
-            bench.run(oracle, self._maker.draw(self._pool(oracle), min(len(original), 16)))
-            repeats.append(bench.run(oracle, original))
-        if not all(repeat.failed and repeat.agrees_with(repeats[0]) for repeat in repeats):
-            self._keep_reproduction(trial)
-            return Timing([], repeatable=False)
-        counts = sorted({*TOKEN_COUNTS, len(original)})
-        failing = []
-        for count in counts:
-            if (attempt := bench.run(oracle, self._maker.draw(suspects, count))).failed:
-                self._keep_reproduction(attempt)
-                failing.append(count)
-        self._keep_reproduction(repeats[-1])
-        # Under quantized activations, a small factor cannot show in a call of a few rows.
-        fewest = fewest_rows_for_a_factor(oracle) if oracle.activations else 1
-        always = all(count in failing for count in counts if count >= fewest)
-        return Timing([] if always and failing else failing or [len(original)], repeatable=True)
-
-    def _keep_reproduction(self, trial: Trial) -> None:
-        """The first one kept is the smallest, since counts are tried in rising order."""
-        if self._reproducible and not self._reproduction:
-            self._reproduction = reproduction.files(trial, self._backend.name)
