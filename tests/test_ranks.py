@@ -92,6 +92,17 @@ def test_a_rank_that_dies_ends_the_run_with_125(audit, kernel, monkeypatch, rank
 
 
 @slow
+def test_ranks_do_not_outlive_a_moecheck_that_is_killed(model, kernel, tmp_path):
+    command = ["audit", "--model", model(), "--ep", "2", "--backend", kernel("stalls")]
+    with subprocess.Popen([sys.executable, "-m", "moecheck", *command], stderr=subprocess.PIPE, cwd=tmp_path) as run:
+        next(line for line in run.stderr if b"stalling" in line)
+        ranks = psutil.Process(run.pid).children()
+        run.kill()
+        run.communicate(timeout=60)  # the ranks hold the pipe until they end
+    assert len(ranks) == 2
+
+
+@slow
 def test_experts_that_were_not_sharded_fail(audit, tmp_path):
     (tmp_path / "plan.py").write_text(
         "import torch.distributed, transformers.distributed.mixin\n"

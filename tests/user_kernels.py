@@ -170,6 +170,11 @@ def raises_on_rank_1(experts, hidden, index, weights):
     return sound(experts, hidden, index, weights)
 
 
+def stalls(experts, hidden, index, weights):
+    print("stalling", flush=True)
+    signal.pause()
+
+
 def kills_a_rank(experts, hidden, index, weights):
     if dist.get_rank() == int(os.environ["DOOMED_RANK"]) and len(hidden) == 3:
         os.kill(os.getpid(), signal.SIGKILL)
