@@ -24,6 +24,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/against_generate_batch.py
 	$(BIN)/python benchmarks/audit_cost.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/report_cost.py
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
