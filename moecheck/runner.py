@@ -14,11 +14,8 @@ from moecheck.checks.verdict import CheckResult, Finding, Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.engines.protocol import Engine
 from moecheck.errors import KernelError, NonFiniteReply, NoVerdict, UsageError, report_bug
-from moecheck.planning import plan_checks
 from moecheck.store.environment import describe_environment
 from moecheck.store.snapshot import Interruption, Manifest, Measurement, Snapshot
-
-__all__ = ["Runner", "measure", "plan_checks", "record", "start_snapshot"]
 
 SKIPPED_AFTER_FAILURE = "skipped after a failure; --keep-going runs it"
 

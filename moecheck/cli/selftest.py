@@ -19,6 +19,7 @@ def selftest(context: typer.Context, faults: Faults = "", only: o.Only = None, a
     from moecheck import selftest as testing
     from moecheck.checks.verdict import EXIT_CODES
     from moecheck.engines import open_engine
+    from moecheck.planning import plan_checks
     from moecheck.reports import selftest as report
     from moecheck.reports.terminal import console, render_table
 
@@ -29,7 +30,7 @@ def selftest(context: typer.Context, faults: Faults = "", only: o.Only = None, a
     names = [name.strip() for name in faults.split(",") if name.strip()]
     with libraries_to_stderr(), closing(open_engine(settings.target)) as engine:
         testing.choose_changes(engine, None, names)  # a wrong name is refused before the long work
-        plans = runner.plan_checks(settings, engine)
+        plans = plan_checks(settings, engine, by_name=only is not None)
         baseline, verdict = runner.record(settings, engine, plans)
         changes = testing.choose_changes(engine, baseline, names) if verdict.outcome == "pass" else []
         outcomes = []
