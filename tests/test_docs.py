@@ -1,0 +1,36 @@
+"""The manual names only commands, flags and places that exist, and every flag."""
+
+import re
+
+import pytest
+from typer.main import get_command
+
+from moecheck.cli import app
+from moecheck.config.files import PACKAGE
+
+ROOT = PACKAGE.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FLAGS = {name: {flag for p in command.params for flag in p.opts} for name, command in get_command(app).commands.items()}
+
+
+def flags_in(text):
+    return set(re.findall(r"--[a-z][a-z-]*", text))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_and_links(page):
+    text = page.read_text(encoding="utf-8")
+    for name, rest in re.findall(r"(?:^    .*?|`)\bmoecheck ([a-z]+)([^`#\n]*)", text, re.MULTILINE):
+        assert flags_in(rest) <= FLAGS[name], rest
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
+
+
+def test_every_flag_is_listed():
+    assert flags_in(" ".join(set().union(*FLAGS.values()))) <= flags_in((ROOT / "docs/commands.md").read_text("utf-8"))
