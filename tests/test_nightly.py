@@ -187,7 +187,8 @@ def test_a_night_is_not_resumed_once_the_kernel_has_changed(moecheck, night, tmp
     first = in_background(*arguments)
     wait_for((tmp_path / "waiting").exists)
     os.kill(first.pid, signal.SIGINT)
-    first.join()
+    first.join(120)
+    first.kill()
     assert first.exitcode == 130
     (tmp_path / "mine.py").write_text("from user_kernels import sound as forward")
     (interrupted,) = read_history(tmp_path / "history")

@@ -75,8 +75,7 @@ def test_a_server_that_is_not_installed(moecheck, task_recipe):
 def test_a_signal_stops_the_server_too(moecheck, task_recipe, sent, code):
     env = {"FAULT": "hangs", "FAULT_FROM": "5", **({"ONE_GROUP": "1"} if sent == signal.SIGKILL else {})}
     command = [sys.executable, "-m", "moecheck", "run", task_recipe(env), *FLAGS]
-    # A job in the background of a script inherits an ignored SIGINT.
-    process = subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = subprocess.Popen(command)
     wait_for(lambda: len(journal("request")) == 6 or process.poll() is not None)
     process.send_signal(sent)
     assert process.wait() == code

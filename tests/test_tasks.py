@@ -41,9 +41,8 @@ def scripted(engine, monkeypatch, moecheck, recipe):
                 tokens = real.tokenizer.encode(text)
                 yield index, Generation(tokens, text, "length" if len(tokens) >= 256 else "stop", True)
 
-        fake = SimpleNamespace(
-            tokenizer=real.tokenizer, context_length=4096, generate=generate, ran=real.ran, varied=nullcontext
-        )
+        borrowed = {name: getattr(real, name) for name in ("tokenizer", "ran", "close")}
+        fake = SimpleNamespace(context_length=4096, generate=generate, varied=nullcontext, **borrowed)
         monkeypatch.setitem(sys.modules, "scripted", SimpleNamespace(open_engine=lambda _: fake))
         monkeypatch.setitem(ENGINES, "scripted", "scripted")
         tasks = {"gsm8k": {"data": "builtin", "limit": 100, "shots": 0, **settings}}

@@ -20,7 +20,7 @@ def test_garble_reads_json_lines(moecheck, tmp_path):
     }
 
 
-@pytest.mark.parametrize(("text", "code"), [(f"{SOUND}\n\nIt is the Moon's doing.\n", 0), (LOOP, 1), ("", 1)])
+@pytest.mark.parametrize(("text", "code"), [(f"{SOUND}\n\nIt is the Moon's doing.\n", 0), (LOOP, 1), ("", 2)])
 def test_garble_reads_plain_text(moecheck, tmp_path, text, code):
     (tmp_path / "reply.txt").write_text(text)
     assert moecheck("garble", "reply.txt").code == code
@@ -28,7 +28,12 @@ def test_garble_reads_plain_text(moecheck, tmp_path, text, code):
 
 @pytest.mark.parametrize(
     ("content", "phrase"),
-    [(b'{"text": "a"}\n{"text": ', "line 2"), (b'{"reply": "a"}', '"text"'), (b"", "empty"), (b"\xff\xfe{", "UTF-8")],
+    [
+        (b'{"text": "a"}\n{"text": ', "line 2"),
+        (b'{"reply": "a"}', "no 'text'"),
+        (b"", "empty"),
+        (b"\xff\xfe{", "UTF-8"),
+    ],
 )
 def test_garble_names_what_is_wrong_with_a_file(moecheck, tmp_path, content, phrase):
     (tmp_path / "replies.jsonl").write_bytes(content)

@@ -13,6 +13,7 @@ from moecheck.engines.local.packing import FIELDS, PackedWeights
 
 
 def files(trial: Trial, backend: str) -> dict[str, bytes]:
+    backend = Path(backend).name if Path(backend).is_absolute() else backend  # a snapshot holds no absolute path
     call, layer = trial.call, trial.oracle.layer
     limits = (NOISE_MULTIPLE * honest_noise(trial.oracle, call)[0]).clamp(min=trial.limit)
     if not (trial.misconduct or (trial.errors > limits).any()):  # a small steady factor, which the script cannot see
