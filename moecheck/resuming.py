@@ -9,9 +9,9 @@ from pathlib import Path
 from moecheck.config.recipe import Recipe
 from moecheck.errors import UsageError
 from moecheck.store import folder
+from moecheck.store.places import RUNS
 from moecheck.store.snapshot import Manifest, Snapshot
 
-RUNS = Path("runs")
 LEAST_SECONDS_BETWEEN_SAVES = 4
 MOST_TIME_FOR_SAVES = 0.05
 

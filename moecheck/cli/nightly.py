@@ -45,7 +45,7 @@ def nightly(
     from moecheck.reports.history.tonight import night_verdict
     from moecheck.reports.junit import junit
     from moecheck.store.atomic import write_atomically
-    from moecheck.store.places import safe_name
+    from moecheck.store.places import RUNS, safe_name
 
     for flag, name in (("--job", job), ("--night", night)):
         if name is not None and safe_name(name) != name:
@@ -64,7 +64,7 @@ def nightly(
         axes = {cell.name: cell.axes for cell in cells}
         ledger = stack.enter_context(open_night(history, job, night, axes, fingerprint(cells)))
         notes = running.record_missing(cells, run) if record_missing else []
-        out = out or Path("runs", job, ledger.folder.name)
+        out = out or RUNS / job / ledger.folder.name
         running.run_cells(cells, run, ledger, out)
     results = list(ledger.results.values())
     verdict = night_verdict(history, results, out)

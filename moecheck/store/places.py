@@ -13,6 +13,7 @@ from moecheck.store.folder import is_snapshot
 from moecheck.store.snapshot import digest
 
 BASELINES = Path("baselines")
+RUNS = Path("runs")
 IN_THE_PACKAGE = " (in the package)"
 LONGEST_NAME = 120
 
@@ -53,7 +54,7 @@ def find_baseline(recipe: str, ran: Mapping[str, Any]) -> Path:
 
 
 def new_run_folder() -> Path:
-    return Path("runs", f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}")
+    return RUNS / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
 
 
 def shown(folder: Path) -> str:
