@@ -8,12 +8,12 @@ import time
 import psutil
 from against_lm_eval import GB, MOECHECK, cost_of
 
-from moecheck import runner
 from moecheck.checks.judging import judge
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import Target
 from moecheck.engines import open_engine
-from moecheck.planning import plan_checks
+from moecheck.pipeline import runner
+from moecheck.pipeline.planning import plan_checks
 
 
 def sample_memory(samples: list[int]) -> None:

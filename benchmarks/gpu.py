@@ -14,17 +14,17 @@ from collections.abc import Callable
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3MoeConfig
 
-from moecheck import runner
 from moecheck.checks.judging import judge
-from moecheck.checks.verdict import Verdict
+from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import DEFAULT_MODEL, Target
-from moecheck.engines.local.deployment import Deployment
-from moecheck.engines.local.engine import LocalEngine
-from moecheck.engines.local.source import ModelSource
 from moecheck.engines.protocol import GenerateRequest, Generation, Logprobs, ScoreRequest
+from moecheck.engines.transformers.deployment import Deployment
+from moecheck.engines.transformers.engine import LocalEngine
+from moecheck.engines.transformers.source import ModelSource
 from moecheck.errors import NoVerdict
-from moecheck.planning import plan_checks
+from moecheck.pipeline import runner
+from moecheck.pipeline.planning import plan_checks
 
 SHAPE = {
     "vocab_size": 151936,

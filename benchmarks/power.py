@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from moecheck.checks import paired
+from moecheck.compare import paired
 
 RUNS, FLIPS = 20000, 0.03
 BUDGET = paired.Budget(0.01 / 2)

@@ -10,7 +10,7 @@ import numpy as np
 from against_lm_eval import MOECHECK, cost_of
 
 from moecheck.checks.judging import judge
-from moecheck.config.files import PACKAGE
+from moecheck.config.files import SHIPPED
 from moecheck.reports.files import VERDICT, report_files
 from moecheck.store.environment import describe_environment
 from moecheck.store.folder import read_snapshot
@@ -24,7 +24,7 @@ QUANTS = ("none", "int8", "int4", "fp8", "nvfp4")
 
 def large_verdict() -> bytes:
     """Granite's nvfp4 passed off as unquantized: it fails, with a full heat map, tables and replies."""
-    folder = next(PACKAGE.glob("baselines/*/quick"))
+    folder = next(SHIPPED.glob("baselines/*/quick"))
     baseline, run = (read_snapshot(folder / f"float32-{quant}") for quant in ("none", "nvfp4"))
     run.manifest.ran = deepcopy(baseline.manifest.ran)
     return report_files(judge(baseline, run), run, baseline)[VERDICT]

@@ -12,7 +12,7 @@ from against_lm_eval import MOECHECK, Cost, cost_of
 
 from moecheck.checks.garble import detect
 from moecheck.checks.tasks.word_problems import word_problems
-from moecheck.config.files import PACKAGE, read_records
+from moecheck.config.files import PACKAGE, SHIPPED, read_records
 from moecheck.store.folder import read_snapshot, write_snapshot
 
 GSM8K_ITEMS, ROUGE_ITEMS = 1319, 512
@@ -46,7 +46,7 @@ def _cost_of_diff(path: Path) -> Cost:
 
 def _write_snapshot(scratch: Path, times: int) -> Path:
     """A shipped baseline, with its items repeated to the `full` recipe's numbers."""
-    snapshot = read_snapshot(next(PACKAGE.glob("baselines/*/quick/float32-none")))
+    snapshot = read_snapshot(next(SHIPPED.glob("baselines/*/quick/float32-none")))
     for name, count in (("gsm8k", GSM8K_ITEMS * times), ("rouge", ROUGE_ITEMS * times)):
         task = snapshot.measurements[name]
         task.records = [task.records[n % len(task.records)] | {"id": str(n)} for n in range(count)]

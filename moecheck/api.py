@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moecheck import diffing, gate
-from moecheck.checks.verdict import EXIT_CODES, Verdict
+from moecheck.compare.verdict import EXIT_CODES, Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import Target
 from moecheck.errors import UsageError, unknown_name
-from moecheck.planning import recipe_from
+from moecheck.pipeline import diffing, gate
+from moecheck.pipeline.planning import recipe_from
 from moecheck.reports.terminal import verdict_text
 
 Place = str | os.PathLike[str]

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from moecheck.config.target import Target
 from moecheck.engines import open_engine
-from moecheck.engines.stored_format import StoredFormat, stored_format
+from moecheck.formats.names import StoredFormat, stored_format
 
 KERNELS = Path(__file__).with_name("quantized_kernels.py")
 PRESETS = {

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from moecheck.config.recipe import Sampling
-from moecheck.engines.local.decoding import packed
 from moecheck.engines.protocol import GenerateRequest
+from moecheck.engines.transformers.decoding import continuous as packed
 
 
 def requests(count, shared=30, **fields):
@@ -27,7 +27,7 @@ def by_generate(engine, request):
 @pytest.mark.parametrize("architecture", [*packed.PACKABLE, "lfm2_moe"])
 @pytest.mark.parametrize("shared", [0, 30])
 def test_replies_equal_generates(engine, monkeypatch, architecture, shared):
-    monkeypatch.setitem(packed.MOST_SLOTS, "cpu", 4)  # so that slots are refilled
+    monkeypatch.setitem(packed.MAX_SLOTS, "cpu", 4)  # so that slots are refilled
     monkeypatch.setitem(packed.PREFILL_TOKENS, "cpu", 20)  # and prompts are fed in pieces
     local, batch = engine(architecture), requests(10, shared)
     steps = []

@@ -179,7 +179,7 @@ def test_a_run_with_nan_cannot_serve_as_a_baseline(moecheck, run, baseline):
 
 
 def test_a_failure_outranks_a_later_crash(run, monkeypatch):
-    monkeypatch.setattr("moecheck.engines.local.engine.decode_plainly", lambda *_: 1 / 0)
+    monkeypatch.setattr("moecheck.engines.transformers.engine.decode_plainly", lambda *_: 1 / 0)
     assert run().code == 125
     result = run("--inject", "double-allreduce", "--json")
     assert (result.code, result.check("golden")["status"]) == (1, "error")

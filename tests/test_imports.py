@@ -9,13 +9,14 @@ from moecheck.config.files import PACKAGE
 LEVELS = [
     {"errors", "progress"},
     {"config"},
-    {"engines", "store"},
+    {"store"},
+    {"formats"},
+    {"auditor"},
+    {"engines"},
+    {"compare"},
     {"checks"},
-    {"planning", "resuming", "diffing"},
-    {"runner"},
-    {"selftest"},
     {"reports"},
-    {"gate", "accepting"},
+    {"pipeline"},
     {"nightly", "api"},
     {"cli"},
     {"__main__"},
@@ -42,9 +43,9 @@ def test_imports_point_one_way():
 @pytest.mark.parametrize(
     ("prefix", "allowed"),
     [
-        ("torch", ("engines/local/",)),
-        ("transformers", ("engines/local/", "engines/chat.py")),
-        ("moecheck.engines.local.faults", ("engines/local/faults/", "engines/local/engine.py")),
+        ("torch", ("engines/transformers/",)),
+        ("transformers", ("engines/transformers/", "engines/chat.py")),
+        ("moecheck.engines.transformers.faults", ("engines/transformers/faults/", "engines/transformers/engine.py")),
     ],
 )
 def test_only_these_import_it(prefix, allowed):

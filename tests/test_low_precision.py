@@ -9,8 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moecheck.engines.local.activations import ACTIVATION_FORMATS
-from moecheck.engines.local.quant import FORMATS
+from moecheck.engines.transformers.activations import ACTIVATION_FORMATS
+from moecheck.engines.transformers.quant import FORMATS
 
 KERNELS = Path(__file__).with_name("quantized_kernels.py")
 HONEST = [("int8", "w8a8"), ("int8", "w8a8_with_other_levels"), ("fp8", "fp8_in_groups"), ("nvfp4", "w4a4")]

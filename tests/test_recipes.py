@@ -10,7 +10,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moecheck.config.files import PACKAGE
+from moecheck.config.files import SHIPPED
 from moecheck.config.loading import load_recipe, parse_recipe, with_checks, with_task_flags
 from moecheck.config.schema import recipe_schema
 from moecheck.errors import UsageError
@@ -152,7 +152,7 @@ def test_the_schema_takes_the_shipped_and_documented_recipes_and_no_misspelt_key
     jsonschema.Draft202012Validator.check_schema(recipe_schema())
     validator = jsonschema.Draft202012Validator(recipe_schema())
     documented = re.findall(r"```yaml\n(.*?)```", (DOCS / "recipes.md").read_text(encoding="utf-8"), re.DOTALL)
-    for text in [*documented, "tasks: {gsm8k: }", *(path.read_text() for path in PACKAGE.glob("recipes/*.yaml"))]:
+    for text in [*documented, "tasks: {gsm8k: }", *(path.read_text() for path in SHIPPED.glob("recipes/*.yaml"))]:
         validator.validate(yaml.safe_load(text))
         load(text)
     assert not validator.is_valid({"tasks": {"gsm8k": {"limits": 3}}})

@@ -10,8 +10,8 @@ import lxml.html
 import pytest
 import yaml
 
-from moecheck.checks.verdict import CheckResult, Verdict
 from moecheck.cli import app
+from moecheck.compare.verdict import CheckResult, Verdict
 from moecheck.config.loading import load_recipe
 from moecheck.nightly.cells import plan_cells
 from moecheck.reports.junit import junit
@@ -55,9 +55,9 @@ def test_a_failed_run_reports_in_every_form(moecheck, recipe, baseline, actions,
 
 
 def test_scores_come_with_their_stderr(moecheck, actions):
-    from moecheck.config.files import PACKAGE
+    from moecheck.config.files import SHIPPED
 
-    shipped = next(PACKAGE.glob("baselines/*/quick/float32-none"))
+    shipped = next(SHIPPED.glob("baselines/*/quick/float32-none"))
     result = moecheck("diff", shipped, shipped)
     assert result.code == 0 and "::error" not in result.out
     assert "| Value | Stderr | Baseline |" in actions.read_text() and "| ± 0." in actions.read_text()

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moecheck.checks.divergence import kl_by_token
+from moecheck.compare.divergence import kl_by_token
 from moecheck.config.target import Target
 from moecheck.engines.protocol import ScoreRequest
 from moecheck.engines.server import llamacpp, log, vllm

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from moecheck.checks import paired
-from moecheck.checks.divergence import kl_by_token
+from moecheck.compare import paired
+from moecheck.compare.divergence import kl_by_token
 from moecheck.engines.protocol import Logprobs
 
 # One of two tasks in a run with a budget of 1%.

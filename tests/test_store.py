@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moecheck.config.files import PACKAGE
+from moecheck.config.files import SHIPPED
 from moecheck.store.folder import read_snapshot, write_snapshot
 from moecheck.store.snapshot import CheckHeader, Manifest, Measurement, Snapshot
 
-SHIPPED = sorted(path.parent for path in PACKAGE.glob("baselines/**/manifest.json"))
+BASELINES = sorted(path.parent for path in SHIPPED.glob("baselines/**/manifest.json"))
 
 
 @given(
@@ -51,10 +51,10 @@ def test_a_snapshot_holds_no_absolute_path_and_no_data_set_text(moecheck, recipe
 
 
 def test_granites_four_baselines_ship():
-    assert [folder.name for folder in SHIPPED] == ["float32-fp8", "float32-int8", "float32-none", "float32-nvfp4"]
+    assert [folder.name for folder in BASELINES] == ["float32-fp8", "float32-int8", "float32-none", "float32-nvfp4"]
 
 
-@pytest.mark.parametrize("folder", SHIPPED, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", BASELINES, ids=lambda folder: folder.name)
 def test_a_shipped_baseline_is_small_and_whole(moecheck, folder):
     assert sum(path.stat().st_size for path in folder.iterdir()) < 1_000_000
     statuses = {check["name"]: check["status"] for check in moecheck("diff", folder, folder, "--json").json["checks"]}

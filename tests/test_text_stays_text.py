@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from made_up_history import broken, result, write
 from markdown_it import MarkdownIt
 
-from moecheck.checks.verdict import CheckResult, Finding, SideBySide, Table, Verdict
 from moecheck.cli.exits import conclude
+from moecheck.compare.verdict import CheckResult, Finding, SideBySide, Table, Verdict
 from moecheck.reports.junit import junit
 from moecheck.reports.markdown import bullets, escape, table, verdict_markdown
 from moecheck.reports.page import run_page

@@ -6,8 +6,8 @@ from dataclasses import asdict, replace
 from statistics import median
 
 from moecheck.checks.probes import TOP_K, probe_batches, requests
-from moecheck.checks.protocol import Terms
-from moecheck.checks.verdict import CheckResult, Finding, named, ranges
+from moecheck.checks.protocol import JudgeContext
+from moecheck.compare.verdict import CheckResult, Finding, named, ranges
 from moecheck.config.recipe import Recipe
 from moecheck.engines.auditing import Auditable, AuditReport, Deviation
 from moecheck.engines.protocol import Engine
@@ -48,7 +48,7 @@ def plan(name: str, recipe: Recipe, engine: Engine) -> AuditPlan:
     return AuditPlan(recipe, engine)
 
 
-def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
+def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResult:
     coverage = measured.header.about["coverage"]
     findings = [_finding(group) for group in _fold(_without_echoes(measured))]
     scope = f"{coverage['experts']} experts in {coverage['layers']} layer{'s' * (coverage['layers'] > 1)}"

@@ -6,7 +6,7 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 TOKENS_IN_A_BATCH = 1024
-MOST_PADDING_ADDED = 64
+MAX_PADDING_ADDED = 64
 
 
 def padded_batches(items: Iterable[Item], length: Callable[[Item], int]) -> list[list[Item]]:
@@ -16,7 +16,7 @@ def padded_batches(items: Iterable[Item], length: Callable[[Item], int]) -> list
     for item in items:
         rows, wider = len(batches[-1]) if batches else 0, max(width, length(item))
         added_padding = wider * (rows + 1) - width * rows - length(item)
-        if rows and wider * (rows + 1) <= TOKENS_IN_A_BATCH and added_padding <= MOST_PADDING_ADDED:
+        if rows and wider * (rows + 1) <= TOKENS_IN_A_BATCH and added_padding <= MAX_PADDING_ADDED:
             batches[-1].append(item)
             width = wider
         else:

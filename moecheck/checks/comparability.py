@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from moecheck.checks.limits import is_too_noisy
-from moecheck.checks.precision import arithmetic, is_finer, precision
+from moecheck.compare.limits import is_too_noisy
+from moecheck.compare.precision import arithmetic, is_finer, precision
 from moecheck.errors import UsageError
 from moecheck.store.snapshot import CheckHeader, Manifest, Snapshot
 

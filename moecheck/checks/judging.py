@@ -8,11 +8,11 @@ from moecheck.checks.comparability import (
     require_known_precision,
     require_reference,
 )
-from moecheck.checks.precision import arithmetic, precision
-from moecheck.checks.protocol import Terms
+from moecheck.checks.protocol import JudgeContext
 from moecheck.checks.ran import judge_what_ran
 from moecheck.checks.registry import find_check
-from moecheck.checks.verdict import CheckResult, Finding, Verdict
+from moecheck.compare.precision import arithmetic, precision
+from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.store.snapshot import Interruption, Measurement, Snapshot
 
 TESTED_BY_CHANCE = ("task", "speculation")  # the kinds that share the false-alarm budget
@@ -44,7 +44,7 @@ def judge_check(name: str, baseline: Snapshot | None, run: Snapshot, reference: 
     elif not (header.complete or measured.records):
         result = CheckResult(name, "unfinished", otherwise="error")
     else:
-        result = find_check(header.kind).judge(name, measured, _terms(name, baseline, run, reference))
+        result = find_check(header.kind).judge(name, measured, _context(name, baseline, run, reference))
         if not header.complete:
             result.otherwise = "error"
             result.notes.append(
@@ -55,10 +55,10 @@ def judge_check(name: str, baseline: Snapshot | None, run: Snapshot, reference: 
     return result
 
 
-def _terms(name: str, baseline: Snapshot | None, run: Snapshot, reference: Snapshot | None) -> Terms:
+def _context(name: str, baseline: Snapshot | None, run: Snapshot, reference: Snapshot | None) -> JudgeContext:
     manifest = run.manifest
     tests = sum(measurement.header.kind in TESTED_BY_CHANCE for measurement in run.measurements.values())
-    terms = Terms(
+    context = JudgeContext(
         baseline=baseline.measurements.get(name) if baseline else None,
         dtype=arithmetic(manifest.ran),
         alpha=manifest.false_alarm_budget / max(tests, 1),
@@ -68,11 +68,11 @@ def _terms(name: str, baseline: Snapshot | None, run: Snapshot, reference: Snaps
         reference=reference.measurements.get(name) if reference else None,
     )
     if first := run.measurements[name].header.repeats:
-        stored = baseline.measurements.get(first) if baseline and not terms.across_precisions else None
+        stored = baseline.measurements.get(first) if baseline and not context.across_precisions else None
         return replace(
-            terms, baseline=_with_noise(run.measurements[first], stored), across_precisions=False, reference=None
+            context, baseline=_with_noise(run.measurements[first], stored), across_precisions=False, reference=None
         )
-    return terms
+    return context
 
 
 def _with_noise(measured: Measurement, source: Measurement | None) -> Measurement:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from moecheck.checks.verdict import CheckResult
+from moecheck.compare.verdict import CheckResult
 from moecheck.config.recipe import Recipe
 from moecheck.engines.protocol import Engine
 from moecheck.store.snapshot import CheckHeader, Measurement
 
 
 @dataclass(frozen=True)
-class Terms:
+class JudgeContext:
     """What a measurement is judged against."""
 
     baseline: Measurement | None
@@ -40,4 +40,4 @@ class Check(Protocol):
 
     def plan(self, name: str, recipe: Recipe, engine: Engine) -> Plan: ...
 
-    def judge(self, name: str, measured: Measurement, terms: Terms) -> CheckResult: ...
+    def judge(self, name: str, measured: Measurement, context: JudgeContext) -> CheckResult: ...

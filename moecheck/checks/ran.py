@@ -1,6 +1,6 @@
 """On every run: did the backend and the quantization that were asked for really run?"""
 
-from moecheck.checks.verdict import CheckResult, Finding, named
+from moecheck.compare.verdict import CheckResult, Finding, named
 from moecheck.store.snapshot import Manifest
 
 

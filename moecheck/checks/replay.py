@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from moecheck.checks import departure
-from moecheck.checks.divergence import from_arrays, is_finite, kl_by_token, kl_statistics, to_arrays
-from moecheck.checks.limits import LABELS, REFERENCE_SLACK, Limit, limit_for, limit_from_reference
 from moecheck.checks.probes import TOP_K, Probe, probe_batches, requests
-from moecheck.checks.protocol import Terms
-from moecheck.checks.verdict import CheckResult, Finding, Table
+from moecheck.checks.protocol import JudgeContext
+from moecheck.compare import departure
+from moecheck.compare.divergence import from_arrays, is_finite, kl_by_token, kl_statistics, to_arrays
+from moecheck.compare.limits import LABELS, REFERENCE_SLACK, Limit, limit_for, limit_from_reference
+from moecheck.compare.verdict import CheckResult, Finding, Table
 from moecheck.config.recipe import Recipe
 from moecheck.engines.protocol import Engine, LayerTrace, Logprobs
 from moecheck.engines.serving import scoring_obstacle
@@ -73,7 +73,7 @@ def plan(name: str, recipe: Recipe, engine: Engine) -> ReplayPlan:
     return ReplayPlan(recipe, engine)
 
 
-def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
+def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResult:
     ids = probe_ids(measured)
     logprobs = _logprobs(measured, ids)
     result = CheckResult(name, "", {"tokens": len(logprobs), **_coverage(measured, ids)})
@@ -82,12 +82,12 @@ def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
         result.findings.append(Finding(f"{result.summary}.", "non-finite", _first_non_finite_layer(measured, ids)))
         return result
     result.metrics["perplexity"] = _perplexity(logprobs)
-    if terms.baseline is None:
+    if context.baseline is None:
         result.summary = f"{len(logprobs)} tokens are finite, perplexity {result.metrics['perplexity']:.3g}"
-        if not terms.recording:
+        if not context.recording:
             result.summary, result.otherwise = f"no baseline to compare with; {result.summary}", "skipped"
     else:
-        _compare(result, measured, terms.baseline, terms)
+        _compare(result, measured, context.baseline, context)
     if measured.header.repeats:
         result.notes.append("Here the baseline is this run's own replay, from before the tasks.")
     if (share := result.metrics.get("expert_coverage")) is not None:
@@ -103,46 +103,46 @@ def noise_between(first: Measurement, second: Measurement) -> dict[str, Any]:
     return noise
 
 
-def _compare(result: CheckResult, measured: Measurement, baseline: Measurement, terms: Terms) -> None:
+def _compare(result: CheckResult, measured: Measurement, baseline: Measurement, context: JudgeContext) -> None:
     ids = probe_ids(measured)
-    yardstick = terms.reference or baseline
+    yardstick = context.reference or baseline
     theirs, ours = _logprobs(yardstick, ids), _logprobs(measured, ids)
     kl = kl_by_token(theirs, ours)
-    statistics, limits = kl_statistics(kl), _limits(measured, baseline, terms)
+    statistics, limits = kl_statistics(kl), _limits(measured, baseline, context)
     agreement = float((theirs.top_ids[:, 0] == ours.top_ids[:, 0]).mean())
     ratio = float(np.exp(min(theirs.chosen.mean() - ours.chosen.mean(), 80)))
     result.metrics |= statistics | {"top_token_agreement": agreement, "perplexity_ratio": ratio}
     result.metrics["limits"] = {name: vars(limit) for name, limit in limits.items()}
     result.summary = (
         f"KL mean {statistics['mean_kl']:.2g}, p99 {statistics['p99_kl']:.2g}; same top token {agreement:.1%}; "
-        f"perplexity x{ratio:.4g}; {len(kl)} tokens{'; against the reference' * bool(terms.reference)}"
+        f"perplexity x{ratio:.4g}; {len(kl)} tokens{'; against the reference' * bool(context.reference)}"
     )
     if over := [name for name, limit in limits.items() if statistics[name] > limit.value]:
         parts = [f"{LABELS[name]} {statistics[name]:.2g} is over {limits[name]}" for name in over]
         result.findings.append(Finding(f"The distributions changed: {'; '.join(parts)}."))
-    if terms.across_precisions and not limits:
+    if context.across_precisions and not limits:
         result.otherwise = "skipped"
         result.notes.append("Not gated across precisions: set replay.max_mean_kl in the recipe to give a budget.")
     elif not result.findings:
         result.notes.append("Limits: " + "; ".join(f"{LABELS[name]} {limit}" for name, limit in limits.items()) + ".")
-    if not (terms.across_precisions or terms.reference):
-        _locate(result, measured, baseline, terms.dtype)
+    if not (context.across_precisions or context.reference):
+        _locate(result, measured, baseline, context.dtype)
     worst = _worst_tokens(kl, measured, yardstick)
     result.metrics["worst_tokens"] = worst
     if statistics["max_kl"] > 1e-3:
         rows = [
             [w["probe"], repr(w["context"]), repr(w["baseline"]), repr(w["candidate"]), f"{w['kl']:.2g}"] for w in worst
         ]
-        other = "reference" if terms.reference else "baseline"
+        other = "reference" if context.reference else "baseline"
         result.tables.append(Table("Worst tokens", ["probe", "after", other, "candidate", "KL"], rows))
 
 
-def _limits(measured: Measurement, baseline: Measurement, terms: Terms) -> dict[str, Limit]:
+def _limits(measured: Measurement, baseline: Measurement, context: JudgeContext) -> dict[str, Limit]:
     noise = baseline.header.noise or None
-    limits = {} if terms.across_precisions else {name: limit_for(name, terms.dtype, noise) for name in GATED}
-    if terms.reference:
+    limits = {} if context.across_precisions else {name: limit_for(name, context.dtype, noise) for name in GATED}
+    if context.reference:
         ids = probe_ids(measured)
-        distances = kl_statistics(kl_by_token(_logprobs(terms.reference, ids), _logprobs(baseline, ids)))
+        distances = kl_statistics(kl_by_token(_logprobs(context.reference, ids), _logprobs(baseline, ids)))
         least = {name: limit_for(name, "float32", None) for name in GATED}
         limits = {name: limit_from_reference(distances[name], REFERENCE_SLACK[name], least[name]) for name in GATED}
     budget = measured.header.gate.get("max_mean_kl")

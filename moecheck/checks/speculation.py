@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from moecheck.checks import paired
-from moecheck.checks.divergence import is_finite, shortfall
-from moecheck.checks.limits import limit_for
-from moecheck.checks.protocol import Terms
-from moecheck.checks.verdict import CheckResult, Finding, SideBySide
+from moecheck.checks.protocol import JudgeContext
+from moecheck.compare import paired
+from moecheck.compare.divergence import is_finite, shortfall
+from moecheck.compare.limits import limit_for
+from moecheck.compare.verdict import CheckResult, Finding, SideBySide
 from moecheck.config.files import PACKAGE, read_records
 from moecheck.config.recipe import Recipe
 from moecheck.engines.protocol import Engine, GenerateRequest, ScoreRequest, Tokens
@@ -65,15 +65,15 @@ def plan(name: str, recipe: Recipe, engine: Engine) -> SpeculationPlan:
     return SpeculationPlan(recipe, engine)
 
 
-def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
+def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResult:
     records = measured.records
     length = _acceptance_length(records)
     summary = f"acceptance length {length:.2f} on {len(records)} prompts"
     result = CheckResult(name, summary, {"acceptance_length": length, "prompts": len(records)})
-    _judge_output(result, records, terms)
-    if terms.baseline:
-        _judge_acceptance(result, measured, terms.baseline, terms.alpha)
-    elif not terms.recording:
+    _judge_output(result, records, context)
+    if context.baseline:
+        _judge_acceptance(result, measured, context.baseline, context.alpha)
+    elif not context.recording:
         result.notes.append("The acceptance length is not gated: no baseline has one.")
     if length <= 1 and not result.findings:
         result.findings.append(
@@ -82,13 +82,13 @@ def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
     return result
 
 
-def _judge_output(result: CheckResult, records: list[dict[str, Any]], terms: Terms) -> None:
+def _judge_output(result: CheckResult, records: list[dict[str, Any]], context: JudgeContext) -> None:
     if not all(record.get("finite", True) for record in records):
         result.findings.append(Finding("NaN or infinite logprobs in the replies.", "non-finite"))
     elif "margin" not in records[0]:
         result.notes.append("This engine cannot score its replies, so it is for golden to say that they are unchanged.")
     else:
-        tie, worst = limit_for("tie", terms.dtype, {}), max(record["margin"] for record in records)
+        tie, worst = limit_for("tie", context.dtype, {}), max(record["margin"] for record in records)
         result.metrics["margin"] = worst
         if wrong := [record for record in records if record["margin"] > tie.value]:
             message = f"In {len(wrong)} replies a token is not the greedy one: a margin of {worst:.2g} is over {tie}."

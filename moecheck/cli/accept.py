@@ -10,7 +10,7 @@ from moecheck.cli.exits import print_json
 from moecheck.errors import UsageError
 
 if TYPE_CHECKING:
-    from moecheck.accepting.proposal import Proposal
+    from moecheck.pipeline.accepting.proposal import Proposal
 
 Baseline = Annotated[Path | None, Option(metavar="DIR", help="The baseline's folder. Default: what judged the run.")]
 AsNoise = Annotated[bool, Option("--as-noise", help="Keep the baseline, and widen its noise with this healthy run.")]
@@ -31,10 +31,10 @@ def accept(
     as_json: o.Json = False,
 ) -> int:
     """Show what would change, then make a run the baseline."""
-    from moecheck.accepting.destination import baseline_of, carry_out, predecessor
-    from moecheck.accepting.promotion import promote
-    from moecheck.accepting.proposal import require_fit
-    from moecheck.accepting.widening import widen
+    from moecheck.pipeline.accepting.destination import baseline_of, carry_out, predecessor
+    from moecheck.pipeline.accepting.promotion import promote
+    from moecheck.pipeline.accepting.proposal import require_fit
+    from moecheck.pipeline.accepting.widening import widen
     from moecheck.reports.files import stored_report
     from moecheck.store import folder, places
 
@@ -74,7 +74,7 @@ def accept(
 
 
 def _show(proposal: "Proposal", destination: Path) -> None:
-    from moecheck.checks.verdict import Table
+    from moecheck.compare.verdict import Table
     from moecheck.reports.terminal import print_verdict, printing, render_table
     from moecheck.reports.text import plain
 

@@ -19,7 +19,7 @@ def audit(
     as_json: o.Json = False,
 ) -> int:
     """Hold every expert against an fp32 oracle, with no baseline."""
-    from moecheck import gate
+    from moecheck.pipeline import gate
 
     settings, numbers = o.recipe_of(context), None if layers is None else _parse_layers(layers)
     with libraries_to_stderr():

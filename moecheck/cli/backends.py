@@ -5,7 +5,7 @@ from moecheck.cli.exits import libraries_to_stderr, print_json
 def backends(as_json: o.Json = False) -> int:
     """List what can run on this machine, and why the rest cannot."""
     with libraries_to_stderr():
-        from moecheck.engines.local.availability import survey_backends
+        from moecheck.engines.transformers.availability import survey_backends
 
         survey = survey_backends()
     if as_json:

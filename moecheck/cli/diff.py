@@ -14,6 +14,6 @@ def diff(
     as_json: o.Json = False,
 ) -> int:
     """Judge one stored run against another, with no model."""
-    from moecheck import diffing
+    from moecheck.pipeline import diffing
 
     return conclude(diffing.diff(baseline, run, reference), as_json)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def show_dry_run(recipe: "Recipe", as_json: bool) -> int:
-    from moecheck import gate
+    from moecheck.pipeline import gate
     from moecheck.reports.text import inert
 
     with libraries_to_stderr():

@@ -11,7 +11,7 @@ from typing import Any
 
 import typer
 
-from moecheck.checks.verdict import Verdict, giving_up
+from moecheck.compare.verdict import Verdict, giving_up
 from moecheck.errors import Terminated, UsageError
 
 INTERRUPTED, TERMINATED = 130, 143

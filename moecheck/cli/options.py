@@ -40,6 +40,6 @@ Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on s
 
 def recipe_of(context: typer.Context) -> "Recipe":
     """The flags are read by name from the command's parameters."""
-    from moecheck.planning import recipe_from
+    from moecheck.pipeline.planning import recipe_from
 
     return recipe_from(context.params.get("recipe"), context.params)

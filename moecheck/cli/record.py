@@ -23,8 +23,8 @@ def record(
     as_json: o.Json = False,
 ) -> int:
     """Measure a model that you trust, with its noise, and store it as the baseline."""
-    from moecheck import gate, runner
-    from moecheck.planning import plan_checks
+    from moecheck.pipeline import gate, runner
+    from moecheck.pipeline.planning import plan_checks
     from moecheck.store import folder, places
     from moecheck.store.first_baseline import keep_first
 

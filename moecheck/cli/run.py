@@ -26,7 +26,7 @@ def run(
     as_json: o.Json = False,
 ) -> int:
     """Check a model against its baseline."""
-    from moecheck import gate
+    from moecheck.pipeline import gate
 
     settings = o.recipe_of(context)
     if dry_run:

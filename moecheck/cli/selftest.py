@@ -15,11 +15,12 @@ Faults = Annotated[str, typer.Option(metavar="NAME,...", help="Try only these fa
 @with_target_flags
 def selftest(context: typer.Context, faults: Faults = "", only: o.Only = None, as_json: o.Json = False) -> int:
     """Inject every known fault, and show which check sees it."""
-    from moecheck import runner
-    from moecheck import selftest as testing
-    from moecheck.checks.verdict import EXIT_CODES
+    from moecheck.compare.selftest import judge_outcomes
+    from moecheck.compare.verdict import EXIT_CODES
     from moecheck.engines import open_engine
-    from moecheck.planning import plan_checks
+    from moecheck.pipeline import runner
+    from moecheck.pipeline import selftest as testing
+    from moecheck.pipeline.planning import plan_checks
     from moecheck.reports import selftest as report
     from moecheck.reports.terminal import console, render_table
 
@@ -40,7 +41,7 @@ def selftest(context: typer.Context, faults: Faults = "", only: o.Only = None, a
     if verdict.outcome != "pass":
         verdict.notes.append("The target does not pass as it is, so no fault was tried.")
         return conclude(verdict, as_json)
-    overall = testing.overall(outcomes)
+    overall = judge_outcomes(outcomes)
     if as_json:
         print_json(verdict.as_json() | {"verdict": overall, "changes": report.as_json(outcomes)})
     else:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from moecheck.config.files import PACKAGE
+from moecheck.config.files import SHIPPED
 from moecheck.config.paths import path_from, with_paths_from
 from moecheck.config.problems import Locate, refusal
 from moecheck.config.prompts import read_prompts
@@ -19,7 +19,7 @@ from moecheck.config.target import DEFAULT_MODEL, SERVED_MODEL, Target
 from moecheck.config.yaml_document import YamlDocument
 from moecheck.errors import UsageError, unknown_name
 
-BUILTIN_RECIPES = {path.stem: path for path in (PACKAGE / "recipes").glob("*.yaml")}
+BUILTIN_RECIPES = {path.stem: path for path in (SHIPPED / "recipes").glob("*.yaml")}
 
 
 def load_recipe(source: str | None) -> Recipe:

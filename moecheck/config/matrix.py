@@ -19,7 +19,7 @@ from moecheck.config.settings import Settings
 from moecheck.config.target import Target
 from moecheck.errors import unknown_name
 
-MOST_CELLS = 2000  # before exclusions
+MAX_CELLS = 2000  # before exclusions
 
 
 def _listed(value: Any) -> Any:
@@ -81,8 +81,8 @@ class Matrix(Axes, Allowance):
 
     @model_validator(mode="after")
     def _is_within_the_limit(self) -> Self:
-        if (count := sum(prod(map(len, axes.values())) for axes in self._blocks())) > MOST_CELLS:
-            raise ValueError(f"it crosses {count:,} cells, and the limit is {MOST_CELLS:,}. Split it into recipes")
+        if (count := sum(prod(map(len, axes.values())) for axes in self._blocks())) > MAX_CELLS:
+            raise ValueError(f"it crosses {count:,} cells, and the limit is {MAX_CELLS:,}. Split it into recipes")
         return self
 
     @model_validator(mode="after")

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from moecheck.config.schema import keys_at
 from moecheck.errors import UsageError, unknown_name
 
-MOST_SHOWN = 5
+MAX_SHOWN = 5
 SECTION = "should hold keys and their values, indented below it or as in {key: value}"
 WORDING = {
     "model_type": SECTION,
@@ -24,8 +24,8 @@ Locate = Callable[[Sequence[str | int]], str]
 def refusal(error: ValidationError, locate: Locate, within: tuple[str | int, ...] = ()) -> UsageError:
     """`within` is the place in a recipe of what was validated; `locate` says where in its file a problem is."""
     problems = error.errors()
-    lines = [f"{locate(problem['loc'])}: {_explain(problem, within)}" for problem in problems[:MOST_SHOWN]]
-    lines += [f"There are {len(problems) - MOST_SHOWN} more problems."] * (len(problems) > MOST_SHOWN)
+    lines = [f"{locate(problem['loc'])}: {_explain(problem, within)}" for problem in problems[:MAX_SHOWN]]
+    lines += [f"There are {len(problems) - MAX_SHOWN} more problems."] * (len(problems) > MAX_SHOWN)
     return UsageError("\n".join(lines))
 
 

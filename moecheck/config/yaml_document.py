@@ -10,8 +10,8 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from moecheck.config.files import read_lines
 from moecheck.errors import UsageError
 
-MOST_CHARACTERS = 1_000_000
-MOST_VALUES = 50_000  # with aliases written out
+MAX_CHARACTERS = 1_000_000
+MAX_VALUES = 50_000  # with aliases written out
 CHARACTERS_A_VALUE = 100  # or one long text could be repeated by that many aliases
 DEEPEST = 32
 EXPECTATIONS = ("contains", "regex")  # `contains: #### 4` is a comment, and would check nothing
@@ -101,19 +101,19 @@ class _Loader(yaml.SafeLoader):
     def _require_within_limits(self, mark: Any, depth: int) -> None:
         if len(self._keys) + depth > DEEPEST:
             raise _Refused(mark, f"this is nested deeper than the limit of {DEEPEST} levels. Flatten it.")
-        if self._values > MOST_VALUES:
-            problem = f"the recipe passes the limit of {MOST_VALUES:,} values, with its aliases written out."
+        if self._values > MAX_VALUES:
+            problem = f"the recipe passes the limit of {MAX_VALUES:,} values, with its aliases written out."
             raise _Refused(mark, f"{problem} Move prompts to golden.prompt_file.")
 
 
 def _read_bounded(path: Path) -> str:
     lines, size = [], 0
-    for line in read_lines(path, MOST_CHARACTERS):
+    for line in read_lines(path, MAX_CHARACTERS):
         lines.append(line)
         size += len(line)
-        if size > MOST_CHARACTERS:
+        if size > MAX_CHARACTERS:
             raise UsageError(
-                f"{path} is past the limit of {MOST_CHARACTERS:,} characters. Move prompts to golden.prompt_file."
+                f"{path} is past the limit of {MAX_CHARACTERS:,} characters. Move prompts to golden.prompt_file."
             )
     return "".join(lines)
 

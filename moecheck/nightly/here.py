@@ -39,7 +39,7 @@ def _with_shared_weights(work: Work, waiting: list[Cell]) -> Iterator[tuple[Cell
 def _hold_weights(work: Work, cells: list[Cell], send: Send) -> None:
     """No kernel runs here, and what a cell does to the weights stays in its own copy of their pages."""
     with suppress(Exception):  # each cell meets it again, and reports it
-        import_module("moecheck.engines.local.engine").preload(cells[0].recipe.target)
+        import_module("moecheck.engines.transformers.engine").preload(cells[0].recipe.target)
     send("loaded")
     for cell in cells:
         send(_run(work, cell))

@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from moecheck.checks.verdict import giving_up
+from moecheck.compare.verdict import giving_up
 from moecheck.engines.server.redaction import Redactor
 from moecheck.nightly.cells import Cell
 from moecheck.nightly.child import Send, child

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from moecheck.checks.verdict import CheckResult, Finding, Verdict
+from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.reports.history.kinds import CANNOT_RUN, KERNEL_RAISED, KINDS, NUMERICS, OTHER_RAN, QUALITY
 from moecheck.reports.text import inert
 from moecheck.store.history import Figure

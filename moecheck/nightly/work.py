@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moecheck import gate, runner
-from moecheck.accepting.proposal import comparable_part
 from moecheck.checks.judging import judge
-from moecheck.checks.verdict import CheckResult, Verdict
+from moecheck.compare.verdict import CheckResult, Verdict
 from moecheck.engines import open_engine
 from moecheck.nightly.cells import Cell
 from moecheck.nightly.summary import figures_of, summarize
-from moecheck.planning import plan_checks
+from moecheck.pipeline import gate, runner
+from moecheck.pipeline.accepting.proposal import comparable_part
+from moecheck.pipeline.planning import plan_checks
 from moecheck.reports.command import invoked_as
 from moecheck.reports.text import inert
 from moecheck.store import folder, places

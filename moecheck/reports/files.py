@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from moecheck.checks.verdict import Verdict
+from moecheck.compare.verdict import Verdict
 from moecheck.reports.heat_map import heat_map
 from moecheck.reports.junit import junit
 from moecheck.reports.markdown import verdict_markdown

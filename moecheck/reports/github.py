@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from moecheck.checks.verdict import Verdict
+from moecheck.compare.verdict import Verdict
 from moecheck.reports.command import shown_command
 from moecheck.reports.markdown import giving_up_markdown, verdict_markdown
 from moecheck.reports.run_report import for_sharing
 from moecheck.reports.text import for_log, inert
 
-MOST_ANNOTATIONS = 10  # GitHub shows no more of a step's errors
+MAX_ANNOTATIONS = 10  # GitHub shows no more of a step's errors
 LONGEST_SUMMARY = 1_000_000  # bytes; GitHub drops a summary of over 1 MiB whole
 
 Annotation = tuple[str, str, str]  # level, title, message
@@ -39,7 +39,7 @@ def _annotations(verdict: Verdict) -> Iterator[Annotation]:
 
 def _publish(summary: str, annotations: Iterable[Annotation], log: TextIO) -> None:
     if os.environ.get("GITHUB_ACTIONS") == "true":
-        for level, title, message in list(annotations)[:MOST_ANNOTATIONS]:
+        for level, title, message in list(annotations)[:MAX_ANNOTATIONS]:
             title = _data(title).replace(":", "%3A").replace(",", "%2C")
             print(f"::{level} title={title}::{_data(message)}", file=log, flush=True)
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):

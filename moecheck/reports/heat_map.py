@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moecheck.checks.departure import relative_change
 from moecheck.checks.replay import layer_trace, probe_ids
-from moecheck.checks.verdict import Verdict
+from moecheck.compare.departure import relative_change
+from moecheck.compare.verdict import Verdict
 from moecheck.engines.protocol import LayerTrace
 from moecheck.store.snapshot import Snapshot
 

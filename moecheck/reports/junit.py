@@ -2,7 +2,7 @@
 
 from xml.etree import ElementTree
 
-from moecheck.checks.verdict import CheckResult, Verdict
+from moecheck.compare.verdict import CheckResult, Verdict
 from moecheck.reports.text import inert
 from moecheck.reports.wording import excerpts, facts
 

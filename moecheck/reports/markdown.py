@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from moecheck.checks.verdict import CheckResult, SideBySide, Table
+from moecheck.compare.verdict import CheckResult, SideBySide, Table
 from moecheck.reports.run_report import RunReport
 from moecheck.reports.text import inert
 from moecheck.reports.wording import (

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from moecheck.checks.verdict import Verdict
+from moecheck.compare.verdict import Verdict
 from moecheck.errors import UsageError
 from moecheck.reports.command import portable_arguments, shown_command
 from moecheck.reports.heat_map import HeatMap

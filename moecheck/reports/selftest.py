@@ -2,17 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from moecheck.checks.verdict import Table, named
-
-if TYPE_CHECKING:
-    from moecheck.selftest import Outcome
+from moecheck.compare.selftest import Outcome
+from moecheck.compare.verdict import Table, named
 
 COLUMNS = ("ran", "audit", "replay", "golden")
 
 
-def as_table(outcomes: Sequence["Outcome"]) -> Table:
+def as_table(outcomes: Sequence[Outcome]) -> Table:
     rows = []
     for outcome in outcomes:
         seen = _seen_by(outcome)
@@ -21,11 +19,11 @@ def as_table(outcomes: Sequence["Outcome"]) -> Table:
     return Table("", ["change", "result", *COLUMNS, "what it was called"], rows)
 
 
-def tally(outcomes: Sequence["Outcome"]) -> str:
+def tally(outcomes: Sequence[Outcome]) -> str:
     return ", ".join(f"{count} {result}" for result, count in Counter(o.result for o in outcomes).items())
 
 
-def as_json(outcomes: Sequence["Outcome"]) -> list[dict[str, Any]]:
+def as_json(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
     return [
         {
             **vars(outcome.change),
@@ -37,11 +35,11 @@ def as_json(outcomes: Sequence["Outcome"]) -> list[dict[str, Any]]:
     ]
 
 
-def _seen_by(outcome: "Outcome") -> list[str]:
+def _seen_by(outcome: Outcome) -> list[str]:
     return [check.name for check in outcome.verdict.checks if check.findings] if outcome.verdict else []
 
 
-def _diagnosis(outcome: "Outcome") -> str:
+def _diagnosis(outcome: Outcome) -> str:
     findings = [finding for check in (outcome.verdict.checks if outcome.verdict else []) for finding in check.findings]
     if not findings:
         return ""

@@ -11,7 +11,7 @@ from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from moecheck.checks.verdict import CheckResult, SideBySide, Table, Verdict
+from moecheck.compare.verdict import CheckResult, SideBySide, Table, Verdict
 from moecheck.reports.text import for_log, plain
 from moecheck.reports.wording import FINDINGS_SHOWN, PARTING_MARK, Excerpt, excerpts, facts, headline, prompt_end
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
-from moecheck.checks.verdict import SideBySide, Verdict
+from moecheck.compare.verdict import SideBySide, Verdict
 
 if TYPE_CHECKING:
     from moecheck.reports.run_report import RunReport

@@ -76,7 +76,7 @@ class Probe(Stored):
     likeliest: list[str] = Field(min_length=1)
 
 
-class Reply(Stored):
+class GoldenRecord(Stored):
     id: str
     batch_size: PositiveInt
     prompt: str

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from moecheck.config.files import PACKAGE
+from moecheck.config.files import SHIPPED
 from moecheck.errors import UsageError
 from moecheck.store.folder import is_snapshot
 from moecheck.store.snapshot import digest
@@ -40,7 +40,7 @@ def for_backend(baseline: Path, ran: Mapping[str, Any]) -> Path:
 
 def look_for_baseline(recipe: str, ran: Mapping[str, Any]) -> Path | None:
     local = baseline_folder(recipe, ran)
-    return next(filter(is_snapshot, (for_backend(local, ran), local, PACKAGE / local)), None)
+    return next(filter(is_snapshot, (for_backend(local, ran), local, SHIPPED / local)), None)
 
 
 def find_baseline(recipe: str, ran: Mapping[str, Any]) -> Path:
@@ -58,7 +58,8 @@ def new_run_folder() -> Path:
 
 
 def shown(folder: Path) -> str:
-    return f"{folder.relative_to(PACKAGE)}{IN_THE_PACKAGE}" if folder.is_relative_to(PACKAGE) else str(folder)
+    is_shipped = folder.is_relative_to(SHIPPED / BASELINES)
+    return f"{folder.relative_to(SHIPPED)}{IN_THE_PACKAGE}" if is_shipped else str(folder)
 
 
 def _backend_suffix(ran: Mapping[str, Any]) -> str:

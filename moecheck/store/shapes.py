@@ -53,7 +53,7 @@ def _check_trace(measurement: Measurement, probe: str) -> None:
 def _check_golden(measurement: Measurement) -> None:
     fields.GoldenGate.model_validate(measurement.header.gate)
     protocol = measurement.header.protocol
-    names = [f"{reply.id}@{reply.batch_size}" for reply in map(fields.Reply.model_validate, measurement.records)]
+    names = [f"{reply.id}@{reply.batch_size}" for reply in map(fields.GoldenRecord.model_validate, measurement.records)]
     _require_each_once(names, [f"{id}@{size}" for id in protocol.items for size in protocol.settings["batch_sizes"]])
     paths = ("decode", "prefill") if measurement.header.about.get("prefill", True) else ("decode",)
     for name in names:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import regex
 
-from .reply import Reply
+from .passage import Passage
 
 _SPECIAL_TOKEN = regex.compile(
     r"<[|｜][^\s|｜<>]{1,40}+[|｜]>|\[/?(?:INST|PAD|UNK|CLS|SEP|MASK|BOS|EOS|TOOL_CALLS|gMASK|unused\d{1,4})\]|<</?SYS>>"
@@ -26,7 +26,7 @@ _TOKEN_MENTION = regex.compile(r"\b(?:tokens?|tokeni[sz]\w{1,6}|template|markers
 _ENCODING_CUE = regex.compile(r"mojibake|utf-?8|unicode|encoding|u\+fffd|replacement char", regex.I)
 
 
-def find_artifacts(reply: Reply) -> Iterator[str]:
+def find_artifacts(reply: Passage) -> Iterator[str]:
     if not reply.asks_for(_TOKENIZER_CUE):
         if _leaks_special_tokens(reply):
             yield "special-token"
@@ -47,7 +47,7 @@ def _has_bpe_markers(text: str) -> bool:
     return len(_BPE_MARKER.findall(text)) >= 2 or bool(_SPACED_MARKERS.search(text))
 
 
-def _leaks_special_tokens(reply: Reply) -> bool:
+def _leaks_special_tokens(reply: Passage) -> bool:
     tokens = _SPECIAL_TOKEN.findall(_STRIKETHROUGH.sub("", reply.prose))
     shown = set(_SPECIAL_TOKEN.findall(reply.prompt))
     if len(_THINK_TAG.findall(reply.prose)) > 3:

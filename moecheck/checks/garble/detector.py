@@ -2,7 +2,7 @@
 
 from .artifacts import find_artifacts
 from .loops import find_loops
-from .reply import Reply
+from .passage import Passage
 from .salad import find_salad
 from .scripts import find_foreign_scripts
 from .soup import find_soup
@@ -25,7 +25,7 @@ def detect(text: str, prompt: str = "", baseline: str | None = None) -> list[str
 
 
 def _reasons(text: str, prompt: str) -> set[str]:
-    reply = Reply(text, prompt)
+    reply = Passage(text, prompt)
     if reply.is_blank:
         return {"empty"}
     return {reason for rule in RULES for reason in rule(reply)}

@@ -8,8 +8,8 @@ from itertools import pairwise
 
 import regex
 
+from .passage import WORD, Passage, windows
 from .repeats import Repeat, find_repeats
-from .reply import WORD, Reply, windows
 
 
 class Reach(IntEnum):
@@ -61,7 +61,7 @@ _CHARACTER_NAMES = {"-": "dash", "*": "star", "#": "hash", ".": "dot", "_": "und
 _GENERIC_NAMES = {"LATIN", "SMALL", "CAPITAL", "LETTER", "DIGIT", "SIGN", "MARK", "FULL", "LOW", "LINE", "WITH", "ONE"}
 
 
-def find_loops(reply: Reply) -> Iterator[str]:
+def find_loops(reply: Passage) -> Iterator[str]:
     text = _LIST_NUMBER.sub("1.", reply.plain)  # a loop may count its rounds
     shown = {_signature(repeat.unit) for repeat in find_repeats(reply.request) if repeat.copies >= 4}
     loops = list(_loops(text, reply))
@@ -72,7 +72,7 @@ def find_loops(reply: Reply) -> Iterator[str]:
         yield from _loose_loops(reply)
 
 
-def _loops(text: str, reply: Reply) -> Iterator[Repeat]:
+def _loops(text: str, reply: Passage) -> Iterator[Repeat]:
     start, end = len(text) - len(text.lstrip()), len(text.rstrip())
     slack = 2 if reply.asks_for(_REFRAIN_CUE) else 1
     for repeat in find_repeats(text):
@@ -129,7 +129,7 @@ def _signature(unit: str) -> frozenset[tuple[str, int]]:
     return frozenset(Counter(unit).items())
 
 
-def _is_requested(unit: str, reply: Reply) -> bool:
+def _is_requested(unit: str, reply: Passage) -> bool:
     """Whether the prompt asks to repeat these words, or names this character, as in "print forty asterisks"."""
     if any(reply.asks_for(cue) and symbols >= set(unit) for cue, symbols in _NOTATIONS):
         return bool(set(reply.text.strip()) - set(unit))
@@ -150,7 +150,7 @@ def _is_named(character: str, request: str) -> bool:
     return any(f" {name}" in request for name in names) or f"'{character.lower()}'" in request.replace('"', "'")
 
 
-def _loose_loops(reply: Reply) -> Iterator[str]:
+def _loose_loops(reply: Passage) -> Iterator[str]:
     if any(map(_is_glued_loop, _LETTERS.findall(reply.plain))):
         yield "token-loop"
     if reply.asks_for(_REPEAT_CUE) or reply.asks_for(_REFRAIN_CUE):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import regex
 
 from .grammar import breaks_grammar
-from .reply import WORD, Reply, windows
+from .passage import WORD, Passage, windows
 from .soup import count_mismatched_brackets
 
 _FUNCTION_WORDS = frozenset(
@@ -42,7 +42,7 @@ _LIST_CUE = regex.compile(
 )
 
 
-def find_salad(reply: Reply) -> Iterator[str]:
+def find_salad(reply: Passage) -> Iterator[str]:
     if reply.asks_for(_NONSENSE_CUE):
         return
     lines = reply.prose.splitlines()
@@ -57,7 +57,7 @@ def find_salad(reply: Reply) -> Iterator[str]:
         yield "word-salad"
 
 
-def _expects_english(reply: Reply) -> bool:
+def _expects_english(reply: Passage) -> bool:
     return reply.request.isascii() and reply.asks_for(_ENGLISH_CUE) and not reply.asks_for(_OTHER_LANGUAGE_CUE)
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import regex
 
-from .reply import Reply, windows
+from .passage import Passage, windows
 
 _SCRIPTS = ("Latin", "Greek", "Cyrillic", "Arabic", "Hebrew", "Hangul", "Thai", "Devanagari", "Bengali", "Tamil")
 _CJK = r"\p{Han}\p{Hiragana}\p{Katakana}ー"
@@ -52,7 +52,7 @@ class Run:
         return self.end - self.start
 
 
-def find_foreign_scripts(reply: Reply) -> Iterator[str]:
+def find_foreign_scripts(reply: Passage) -> Iterator[str]:
     text = reply.prose
     if text.isascii() or not (runs := _runs(text)):
         return

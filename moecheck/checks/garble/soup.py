@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import regex
 
-from .reply import MASK, Reply
+from .passage import MASK, Passage
 
 _WORD = regex.compile(rf"\p{{L}}{{3,}}+|[\p{{Han}}{MASK}]")
 _LITERAL = regex.compile(
@@ -46,7 +46,7 @@ _NUMBER_CUE = regex.compile(
 )
 
 
-def find_soup(reply: Reply) -> Iterator[str]:
+def find_soup(reply: Passage) -> Iterator[str]:
     stretches = [stretch.strip() for stretch in _WORD.split(reply.prose) if len(stretch) >= 12]
     if not reply.asks_for(_SYMBOL_CUE):
         if any(map(_is_symbol_soup, stretches)) or _has_tangled_brackets(reply.plain) or _ends_in_marks(reply):
@@ -79,7 +79,7 @@ def _has_tangled_brackets(text: str) -> bool:
     )
 
 
-def _is_lone_mark(reply: Reply) -> bool:
+def _is_lone_mark(reply: Passage) -> bool:
     text = reply.text.strip()
     closes_prompt = any(_OPENER[mark] in reply.request for mark in text[:7] if mark in _OPENER)
     return bool(_ONLY_PUNCTUATION.fullmatch(text)) and not closes_prompt and text not in ("[]", "{}", "()")
@@ -112,12 +112,12 @@ def _is_digit_soup(stretch: str, unasked: bool) -> bool:
     return kinds >= 5 if slips >= 3 else one_line and kinds >= (7 if slips else 11)
 
 
-def _wordless_end(reply: Reply) -> str:
+def _wordless_end(reply: Passage) -> str:
     """What follows the last word. A collapse runs to the end, so less evidence is enough there."""
     return _WORD.split(reply.prose)[-1].strip()
 
 
-def _ends_in_marks(reply: Reply) -> bool:
+def _ends_in_marks(reply: Passage) -> bool:
     """Whether the reply trails off in clashing marks. Fewer clashes do where the prompt calls for words."""
     end = _wordless_end(reply)
     bare = _LITERAL.sub("x", _EMOTICON.sub("x", end))
@@ -132,7 +132,7 @@ def _ends_in_marks(reply: Reply) -> bool:
     return faults >= 3 or faults + varied + wants_words + (wants_words and has_none) >= 4
 
 
-def _count_stray_closers(reply: Reply, end: str) -> int:
+def _count_stray_closers(reply: Passage, end: str) -> int:
     """Closers in `end` that answer no opener, in the reply or in the prompt that it continues."""
     text = reply.request + reply.prose.rstrip()
     balance = sum(
@@ -141,7 +141,7 @@ def _count_stray_closers(reply: Reply, end: str) -> int:
     return max(balance, count_mismatched_brackets(end))
 
 
-def _ends_in_digits(reply: Reply, unasked: bool) -> bool:
+def _ends_in_digits(reply: Passage, unasked: bool) -> bool:
     """Whether numbers stand side by side with stray marks between them. A list keeps to one separator."""
     end = _wordless_end(reply)
     gaps = _WHOLE_NUMBER.split(end)[1:-1]

@@ -6,13 +6,12 @@ from typing import Any
 
 import regex
 
-from moecheck.checks.divergence import is_finite
-from moecheck.checks.garble import detect
-from moecheck.checks.garbling import LOOPS, is_broad
+from moecheck.checks.garble import LOOPS, detect, is_broad
 from moecheck.checks.golden.replies import GATED, Reply, between, decode_against_prefill, key, parting, read_replies
-from moecheck.checks.limits import LABELS, REFERENCE_SLACK, Limit, limit_for, limit_from_reference
-from moecheck.checks.protocol import Terms
-from moecheck.checks.verdict import CheckResult, Finding, SideBySide, named
+from moecheck.checks.protocol import JudgeContext
+from moecheck.compare.divergence import is_finite
+from moecheck.compare.limits import LABELS, REFERENCE_SLACK, Limit, limit_for, limit_from_reference
+from moecheck.compare.verdict import CheckResult, Finding, SideBySide, named
 from moecheck.errors import UsageError
 from moecheck.store.snapshot import Measurement
 
@@ -29,18 +28,18 @@ COMPARISONS = {
 Baseline = dict[tuple[str, int], Reply]
 
 
-def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
+def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResult:
     replies = read_replies(measured)
     sizes = sorted({reply.batch_size for reply in replies})
     whole = [reply for reply in replies if reply.batch_size == sizes[-1]]
-    baseline = _by_place(terms.baseline)
+    baseline = _by_place(context.baseline)
     result = CheckResult(name, f"{len(whole)} prompts at {named('batch size', sizes)}", {"batch_sizes": sizes})
     if broken := sorted({r.batch_size for r in replies if not _is_finite(r)}):
         result.findings.append(Finding(f"NaN or infinite logprobs at {named('batch size', broken)}.", "non-finite"))
     else:
-        _judge_logprobs(result, replies, baseline, terms)
-    _judge_garbling(result, _distinct(replies, whole), baseline, terms)
-    _judge_expectations(result, whole, baseline, measured.header.gate["expectations"], terms)
+        _judge_logprobs(result, replies, baseline, context)
+    _judge_garbling(result, _distinct(replies, whole), baseline, context)
+    _judge_expectations(result, whole, baseline, measured.header.gate["expectations"], context)
     _show(result, replies, baseline)
     if replies[0].prefill is None:
         result.notes.append("Decoding is not held against prefill, which this engine cannot score.")
@@ -55,9 +54,9 @@ def _is_finite(reply: Reply) -> bool:
     return all(is_finite(path).all() for path in (reply.decode, reply.prefill) if path is not None)
 
 
-def _limits(baseline: Baseline, reference: Baseline, terms: Terms) -> dict[str, Limit]:
-    noise = (terms.baseline.header.noise or None) if terms.baseline and not terms.across_precisions else None
-    limits = {name: limit_for(name, terms.dtype, noise, FEW_TOKENS_MULTIPLE.get(name, 1)) for name in GATED}
+def _limits(baseline: Baseline, reference: Baseline, context: JudgeContext) -> dict[str, Limit]:
+    noise = (context.baseline.header.noise or None) if context.baseline and not context.across_precisions else None
+    limits = {name: limit_for(name, context.dtype, noise, FEW_TOKENS_MULTIPLE.get(name, 1)) for name in GATED}
     if not reference:
         return limits
     # Over so few tokens, every statistic is as unsure as replay's largest KL.
@@ -65,10 +64,10 @@ def _limits(baseline: Baseline, reference: Baseline, terms: Terms) -> dict[str, 
     return {name: limit_from_reference(distance[name], REFERENCE_SLACK["max_kl"], limits[name]) for name in GATED}
 
 
-def _judge_logprobs(result: CheckResult, replies: list[Reply], baseline: Baseline, terms: Terms) -> None:
-    reference = _by_place(terms.reference)
-    limits = _limits(baseline, reference, terms)
-    others = {"reference": reference} if reference else {} if terms.across_precisions else {"baseline": baseline}
+def _judge_logprobs(result: CheckResult, replies: list[Reply], baseline: Baseline, context: JudgeContext) -> None:
+    reference = _by_place(context.reference)
+    limits = _limits(baseline, reference, context)
+    others = {"reference": reference} if reference else {} if context.across_precisions else {"baseline": baseline}
     result.metrics["limits"] = {name: vars(limit) for name, limit in limits.items()}
     distances: dict[str, dict[int, dict[str, float]]] = defaultdict(dict)
     for comparison, size, distance in _distances(replies, others):
@@ -116,7 +115,7 @@ def _distinct(replies: list[Reply], whole: list[Reply]) -> dict[str, Reply]:
     return by_id | {key(r.id, r.batch_size): r for r in replies if parting(by_id[r.id], r) is not None}
 
 
-def _judge_garbling(result: CheckResult, replies: dict[str, Reply], baseline: Baseline, terms: Terms) -> None:
+def _judge_garbling(result: CheckResult, replies: dict[str, Reply], baseline: Baseline, context: JudgeContext) -> None:
     garbled = {name: _garbling(reply, baseline.get((reply.id, reply.batch_size))) for name, reply in replies.items()}
     garbled = {id: reasons for id, reasons in garbled.items() if reasons}
     result.metrics["garbled"] = garbled
@@ -126,10 +125,10 @@ def _judge_garbling(result: CheckResult, replies: dict[str, Reply], baseline: Ba
     message = f"{len(garbled)} of {len(replies)} replies are {'newly ' * bool(baseline)}garbled: {listing}."
     # A healthy model may loop, and may start to after a near-tie. A few of anything may go into a baseline.
     counts = is_broad(len(garbled), len(replies)) or (
-        not terms.recording and any(set(r) - LOOPS for r in garbled.values())
+        not context.recording and any(set(r) - LOOPS for r in garbled.values())
     )
     # Garbling that is allowed cannot be told from new garbling; the logprobs carry the comparison.
-    if counts and not (terms.allow_garbled and (not baseline or not result.findings)):
+    if counts and not (context.allow_garbled and (not baseline or not result.findings)):
         result.findings.append(Finding(message, "garbled"))
     else:
         result.notes.append(message)
@@ -142,7 +141,7 @@ def _garbling(reply: Reply, earlier: Reply | None) -> list[str]:
 
 
 def _judge_expectations(
-    result: CheckResult, whole: list[Reply], baseline: Baseline, expectations: dict[str, Any], terms: Terms
+    result: CheckResult, whole: list[Reply], baseline: Baseline, expectations: dict[str, Any], context: JudgeContext
 ) -> None:
     """A user's expectation always holds. A built-in one holds for a model that is known, or presumed, to meet it."""
     for reply in whole:
@@ -151,7 +150,9 @@ def _judge_expectations(
             continue
         earlier = baseline.get((reply.id, reply.batch_size))
         presumed = (
-            not (terms.recording or terms.allow_garbled) if earlier is None else not _unmet(earlier.text, expectation)
+            not (context.recording or context.allow_garbled)
+            if earlier is None
+            else not _unmet(earlier.text, expectation)
         )
         message = f"The reply to '{reply.id}' {missing}: {reply.text!r}."
         if presumed or not expectation["builtin"]:

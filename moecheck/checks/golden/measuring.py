@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import cycle, islice
 
 from moecheck.checks.batching import padded_batches
-from moecheck.checks.divergence import to_arrays
 from moecheck.checks.golden.replies import GATED, between, decode_against_prefill, has_prefill, key, read_replies
+from moecheck.compare.divergence import to_arrays
 from moecheck.config.files import PACKAGE, read_records
 from moecheck.config.recipe import GoldenPrompt, Recipe
 from moecheck.engines.protocol import Engine, GenerateRequest, Generation, Logprobs, ScoreRequest, Tokens

@@ -6,7 +6,7 @@ Healthy runs part ways sooner or later, so texts are not compared. Logprobs are,
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from moecheck.checks.divergence import from_arrays, kl_by_token, kl_statistics, shortfall
+from moecheck.compare.divergence import from_arrays, kl_by_token, kl_statistics, shortfall
 from moecheck.engines.protocol import Logprobs, Tokens
 from moecheck.store.snapshot import Measurement
 

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
-from moecheck.checks import paired
-from moecheck.checks.protocol import Terms
+from moecheck.checks.protocol import JudgeContext
 from moecheck.checks.tasks.replies import Pair, Record, judge_garbling, judge_replies, show
-from moecheck.checks.verdict import CheckResult, Finding, Table
+from moecheck.compare import paired
+from moecheck.compare.verdict import CheckResult, Finding, Table
 from moecheck.errors import UsageError
 from moecheck.store.snapshot import Measurement
 
 FLIPS_LISTED = 20
 
 
-def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
+def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResult:
     measured = replace(measured, records=measured.records[: measured.header.about.get("in_order")])
     records, gate = measured.records, measured.header.gate
     if not records:
@@ -26,18 +26,18 @@ def judge(name: str, measured: Measurement, terms: Terms) -> CheckResult:
     scores = _scores(records, metric)
     summary = f"{measured.header.about['label']}: {_short(metric)} {scores.mean():.4f} on {len(records)} items"
     result = CheckResult(name, summary, {"items": len(records), "metric": metric, "score": float(scores.mean())})
-    budget = paired.Budget(terms.alpha)
+    budget = paired.Budget(context.alpha)
     if broken := [record["id"] for record in records if not record.get("finite", True)]:
         result.findings.append(
             Finding(f"NaN or infinite logits in {len(broken)} items, first in {broken[0]}.", "non-finite")
         )
-    pairs = _pairs(measured, terms.baseline) if terms.baseline else []
+    pairs = _pairs(measured, context.baseline) if context.baseline else []
     if pairs:
         _judge_score(result, pairs, measured, budget)
         if measured.header.complete:
             judge_replies(result, pairs, budget)
     elif measured.header.complete:
-        _judge_alone(result, measured, terms)
+        _judge_alone(result, measured, context)
     _tabulate(result, measured, pairs)
     return result
 
@@ -103,12 +103,12 @@ def _describe_power(
         result.notes.append(f"The smallest drop that would show is any on {fewest} or more of the {len(losses)} items.")
 
 
-def _judge_alone(result: CheckResult, measured: Measurement, terms: Terms) -> None:
+def _judge_alone(result: CheckResult, measured: Measurement, context: JudgeContext) -> None:
     records, gate = measured.records, measured.header.gate
-    judge_garbling(result, records, terms.allow_garbled)
+    judge_garbling(result, records, context.allow_garbled)
     if gate["expect"]:
-        _judge_expected(result, _scores(records, gate["metric"]), gate, terms.alpha)
-    elif not terms.recording:
+        _judge_expected(result, _scores(records, gate["metric"]), gate, context.alpha)
+    elif not context.recording:
         result.notes.append("The score is not gated: there is no baseline, and the recipe has no `expect`.")
         result.otherwise = "pass" if "reply" in records[0] else "skipped"
 

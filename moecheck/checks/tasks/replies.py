@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from moecheck.checks import paired
-from moecheck.checks.garbling import LOOPS, is_broad
-from moecheck.checks.verdict import CheckResult, Finding, SideBySide
+from moecheck.checks.garble import LOOPS, is_broad
+from moecheck.compare import paired
+from moecheck.compare.verdict import CheckResult, Finding, SideBySide
 
 Record = dict[str, Any]
 Pair = tuple[Record, Record]  # baseline, candidate
 
 REPLY_FAULTS = {"empty": "empty", "cut_off": "cut off", "garbled": "garbled"}
-LEAST_LENGTH_CHANGE = 0.1
+MIN_LENGTH_CHANGE = 0.1
 FEW = 4  # replies, which can all be loops by chance
 REPLIES_SHOWN = 2
 
@@ -41,7 +41,7 @@ def _judge_length(result: CheckResult, pairs: list[Pair], budget: paired.Budget)
     growth = np.log(after + 1) - np.log(before + 1)
     result.metrics["mean_tokens"] = {"baseline": float(before.mean()), "candidate": float(after.mean())}
     p = 2 * min(paired.p_value(growth), paired.p_value(-growth))
-    if p <= budget.each_reply_test and abs(growth.mean()) >= LEAST_LENGTH_CHANGE:
+    if p <= budget.each_reply_test and abs(growth.mean()) >= MIN_LENGTH_CHANGE:
         message = f"Replies have {after.mean():.0f} tokens on average, against {before.mean():.0f} in the baseline."
         result.findings.append(Finding(message, "reply length changed"))
 

@@ -18,8 +18,8 @@ Result = TypeVar("Result")
 
 ATTEMPTS = 4
 BUSY = (429, 503)
-MOST_REPLY_BYTES = 256 * 2**20
-MOST_SHOWN = 400
+MAX_REPLY_BYTES = 256 * 2**20
+MAX_SHOWN = 400
 
 
 class Busy(Exception):
@@ -93,10 +93,10 @@ class Client:
         async with self._http.stream("GET" if body is None else "POST", path, json=body) as response:
             async for chunk in response.aiter_bytes():
                 content += chunk
-                if len(content) > MOST_REPLY_BYTES:
-                    raise NoVerdict(f"The server's reply to {path} is over {MOST_REPLY_BYTES >> 20} MiB.")
+                if len(content) > MAX_REPLY_BYTES:
+                    raise NoVerdict(f"The server's reply to {path} is over {MAX_REPLY_BYTES >> 20} MiB.")
         if response.status_code != 200:
-            raise _refusal(path, response.status_code, content[:MOST_SHOWN].decode(errors="replace"))
+            raise _refusal(path, response.status_code, content[:MAX_SHOWN].decode(errors="replace"))
         return bytes(content)
 
 

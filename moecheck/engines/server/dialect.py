@@ -14,7 +14,7 @@ from moecheck.engines.server.replies import Completion
 from moecheck.engines.server.tokenizer import FileTokenizer
 from moecheck.errors import NoVerdict, UsageError
 
-MOST_STOPS = 4  # vLLM refuses more; the rest are cut from the reply
+MAX_STOPS = 4  # vLLM refuses more; the rest are cut from the reply
 OPTIONS_FILE = "{options}"  # in a command, where the path of the options' file goes
 
 
@@ -131,7 +131,7 @@ def chosen_quant(target: Target) -> str | None:
 
 def stops(request: GenerateRequest) -> list[str]:
     """A server cannot be told that a stop string counts only after the reasoning."""
-    return [] if request.stop_after else list(request.stop[:MOST_STOPS])
+    return [] if request.stop_after else list(request.stop[:MAX_STOPS])
 
 
 def sampling(request: GenerateRequest, seed_field: str = "seed") -> dict[str, Any]:

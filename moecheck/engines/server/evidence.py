@@ -7,7 +7,7 @@ from typing import Any
 
 from moecheck.config.target import DTYPES, SERVED_MODEL
 from moecheck.engines.server.dialect import Dialect, Facts
-from moecheck.engines.stored_format import StoredFormat
+from moecheck.formats.names import StoredFormat
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 LINES_KEPT, LINE_LENGTH = 8, 300

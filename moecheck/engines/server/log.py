@@ -12,7 +12,7 @@ CAUSE = re.compile(
     r"|GGML_ASSERT.+"
 )
 NO_CAUSE = re.compile(r"\b(?:WARNING|INFO|DEBUG|raise|except)\b|\[[WI]\]|validation error|Warning: ")
-CAUSES_SHOWN, MOST_SHOWN = 2, 600
+CAUSES_SHOWN, MAX_SHOWN = 2, 600
 
 
 def read_log(path: Path) -> str:
@@ -31,11 +31,11 @@ def read_log(path: Path) -> str:
 def causes(log: str) -> list[str]:
     """The first errors: later ones only pass the news on from process to process."""
     matches = (CAUSE.search(line) for line in log.splitlines() if not NO_CAUSE.search(line))
-    return list(dict.fromkeys(match[0].strip()[:MOST_SHOWN] for match in matches if match))[:CAUSES_SHOWN]
+    return list(dict.fromkeys(match[0].strip()[:MAX_SHOWN] for match in matches if match))[:CAUSES_SHOWN]
 
 
 def last_line(log: str) -> str:
-    return log.strip().rpartition("\n")[2][:MOST_SHOWN]
+    return log.strip().rpartition("\n")[2][:MAX_SHOWN]
 
 
 def last_value(pattern: str, log: str) -> str | None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from moecheck.config.files import read_text
 from moecheck.engines.model_files import model_file
-from moecheck.engines.stored_format import StoredFormat, stored_format
 from moecheck.errors import UsageError
+from moecheck.formats.names import StoredFormat, stored_format
 
 
 class ModelFiles:

@@ -19,7 +19,7 @@ from moecheck.reports.run_report import RunReport
 from moecheck.reports.text import inert
 from moecheck.store.history import Figure
 
-MOST_SQUARES = 40_000  # in all heat maps; the gravest cells get theirs first
+MAX_SQUARES = 40_000  # in all heat maps; the gravest cells get theirs first
 
 
 def history_page(history: Path, overview: Overview) -> str:
@@ -50,7 +50,7 @@ def _script() -> str:
 def _ration_heat_maps(reports: Iterable[RunReport]) -> None:
     squares = 0
     for report in reports:
-        if squares >= MOST_SQUARES:
+        if squares >= MAX_SQUARES:
             report.heat_map = None
         squares += sum(map(len, report.heat_map.levels)) if report.heat_map else 0
 

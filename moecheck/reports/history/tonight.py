@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from moecheck.checks.verdict import CheckResult, Finding, Verdict
+from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.config.matrix import AXES
 from moecheck.reports.history.overview import Overview
 from moecheck.reports.history.standing import PASSING, Standing

@@ -1,0 +1,1 @@
+"""Limits, statistics and the verdict."""

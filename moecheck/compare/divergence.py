@@ -1,0 +1,73 @@
+"""How far apart two sets of next-token distributions are, when only their top tokens are known."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from moecheck.engines.protocol import NO_TOKEN, Logprobs
+
+# Below this, the mass outside a float32 top-k list is rounding error.
+MIN_REST = 1e-6
+MIN_PROBABILITY = 1e-300
+
+
+def kl_by_token(reference: Logprobs, candidate: Logprobs) -> np.ndarray:
+    """KL(reference || candidate) at each position, over the union of both lists and one bucket for the rest.
+
+    A token that one list lacks gets the most that it could have there, so disjoint lists are far apart, not equal.
+    """
+    p_own, q_own = (np.exp(side.top.astype(np.float64)) for side in (reference, candidate))
+    same = reference.top_ids[:, :, None] == candidate.top_ids[:, None, :]  # [N, K, K]
+    q_there, q_rest = _values_for(p_own, q_own, _last_listed(candidate), same)
+    p_there, p_rest = _values_for(q_own, p_own, _last_listed(reference), same.transpose(0, 2, 1))
+    only_candidate = ~same.any(axis=1)
+    return _terms(p_own, q_there).sum(1) + (_terms(p_there, q_own) * only_candidate).sum(1) + _terms(p_rest, q_rest)
+
+
+def kl_statistics(kl: np.ndarray) -> dict[str, float]:
+    """The median sees a small change everywhere, the tail a large one in few tokens."""
+    return {
+        "median_kl": float(np.median(kl)),
+        "mean_kl": float(kl.mean()),
+        "p99_kl": float(np.quantile(kl, 0.99)),
+        "max_kl": float(kl.max()),
+    }
+
+
+def is_finite(logprobs: Logprobs) -> np.ndarray:
+    return np.isfinite(logprobs.top[:, 0]) & ~np.isnan(logprobs.top).any(axis=1) & ~np.isnan(logprobs.chosen)
+
+
+def shortfall(logprobs: Logprobs, position: int, token: int) -> float:
+    """How far below the top token this one lies, in nats. At least that far, if it is not in the list."""
+    top, matches = logprobs.top[position], logprobs.top_ids[position] == token
+    return float(top[0] - (top[matches][0] if matches.any() else _last_listed(logprobs[position : position + 1])[0]))
+
+
+def to_arrays(prefix: str, logprobs: Logprobs) -> dict[str, np.ndarray]:
+    return {f"{prefix}/{name}": array for name, array in vars(logprobs).items()}
+
+
+def from_arrays(prefix: str, arrays: Mapping[str, np.ndarray]) -> Logprobs:
+    return Logprobs(*(arrays[f"{prefix}/{name}"] for name in ("top_ids", "top", "chosen")))
+
+
+def _last_listed(logprobs: Logprobs) -> np.ndarray:
+    """[N]: the logprob that bounds every token outside the list."""
+    return np.where(logprobs.top_ids == NO_TOKEN, np.inf, logprobs.top.astype(np.float64)).min(axis=1)
+
+
+def _values_for(
+    asking: np.ndarray, known: np.ndarray, last: np.ndarray, same: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`known`'s probabilities for the tokens in `asking`'s list, and the mass that is left after that."""
+    rest = np.maximum(1 - known.sum(axis=1), MIN_REST)
+    bounds = np.where(same.any(axis=2), 0.0, np.minimum(asking, np.exp(last)[:, None]))
+    bounds *= np.minimum(1, rest / np.maximum(bounds.sum(axis=1), MIN_PROBABILITY))[:, None]
+    return (same * known[:, None, :]).sum(axis=2) + bounds, np.maximum(rest - bounds.sum(axis=1), MIN_REST)
+
+
+def _terms(p: np.ndarray, q: np.ndarray) -> np.ndarray:
+    """p log(p/q) - p + q sums to the KL too, and no term is negative, so rounding cannot cancel a difference."""
+    p, q = np.maximum(p, MIN_PROBABILITY), np.maximum(q, MIN_PROBABILITY)
+    return np.maximum(p * np.log(p / q) - p + q, 0)

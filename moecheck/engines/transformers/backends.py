@@ -1,0 +1,96 @@
+"""From a backend's name to its kernel."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from moecheck.engines.transformers.activations import ACTIVATION_FORMATS, ActivationFormat
+from moecheck.engines.transformers.kernels import eager, reference
+from moecheck.engines.transformers.layers import Kernel, MoeLayer
+from moecheck.engines.transformers.low_precision import WIDTH_MULTIPLE, fp8_grouped_mm, int8_mm
+from moecheck.engines.transformers.memory import GIB, free_bytes
+from moecheck.engines.transformers.quant import FORMATS
+from moecheck.engines.transformers.user_kernel import import_kernel, lacks_library, not_installed
+from moecheck.errors import NoVerdict, UsageError, unknown_name
+
+DEFAULT_BACKEND = "grouped_mm"
+PURE_TORCH = ("auto", "batched_mm", "eager", "grouped_mm", "reference")
+LOW_PRECISION: dict[str, Kernel] = {"int8_mm": int8_mm, "fp8_grouped_mm": fp8_grouped_mm}
+# Under this name, ranks register the way back to moecheck from inside transformers' exchange of tokens.
+ON_THIS_RANK = "moecheck"
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    kernel: Kernel
+    quant: tuple[str, ...]  # the formats whose packed weights it takes. Empty: it takes dense ones
+    activations: ActivationFormat | None
+
+    @property
+    def is_transformers(self) -> bool:
+        return self.name == "eager" or self.name in ALL_EXPERTS_FUNCTIONS
+
+
+def builtin_kernels() -> dict[str, Kernel]:
+    registered = {name: kernel for name, kernel in ALL_EXPERTS_FUNCTIONS.items() if name != ON_THIS_RANK}
+    return {"eager": eager, "reference": reference, **LOW_PRECISION, **registered}
+
+
+def find_backend(name: str) -> Backend:
+    if ":" not in name and name not in builtin_kernels():
+        raise UsageError(f"{unknown_name('backend', name, builtin_kernels())} Or give file.py:function.")
+    kernel = import_kernel(name) if ":" in name else builtin_kernels()[name]
+    quant, activations = getattr(kernel, "quant", None) or (), getattr(kernel, "activations", None)
+    formats = tuple(map(str, quant if isinstance(quant, list | tuple | set) else [quant]))
+    for stranger in set(formats) - set(FORMATS):
+        raise unknown_name(f"`quant` of {name}:", stranger, FORMATS)
+    if activations is not None and str(activations) not in ACTIVATION_FORMATS:
+        raise unknown_name(f"`activations` of {name}:", str(activations), ACTIVATION_FORMATS)
+    kernel = _batched_mm_in_chunks if name == "batched_mm" else kernel
+    return Backend(name, kernel, formats, ACTIVATION_FORMATS.get(str(activations)))
+
+
+def require_runnable(backend: Backend, layer: MoeLayer, device: torch.device) -> None:
+    """`layer` is a skeleton's, so that this is known before any weights are read."""
+    if backend.name in LOW_PRECISION:
+        _require_operator(backend.name, layer, device)
+    elif backend.name not in PURE_TORCH and ":" not in backend.name:
+        _require_library(backend, layer, device)
+
+
+def _require_operator(name: str, layer: MoeLayer, device: torch.device) -> None:
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    if name == "fp8_grouped_mm" and not is_hopper:
+        raise NoVerdict(f"Backend '{name}' needs a Hopper GPU, and {device} is none. Choose another --backend.")
+    if odd := [size for size in layer.projections()["down"].shape[1:] if size % WIDTH_MULTIPLE]:
+        raise UsageError(
+            f"Backend '{name}' needs widths that {WIDTH_MULTIPLE} divides, and these experts have {odd[0]}."
+        )
+
+
+def _require_library(backend: Backend, layer: MoeLayer, device: torch.device) -> None:
+    """Registered backends import their library at the first call. Make that call now."""
+    # In bf16, since some refuse any other dtype before they look for their library.
+    experts = copy.deepcopy(layer.experts).to(torch.bfloat16).to_empty(device=device)
+    hidden = torch.zeros(1, layer.hidden_size, dtype=torch.bfloat16, device=device)
+    index = torch.arange(layer.top_k, device=device)[None]
+    try:
+        with torch.no_grad():
+            backend.kernel(experts, hidden, index, torch.ones_like(index, dtype=torch.bfloat16))
+    except Exception as error:
+        if lacks_library(error):  # any other failure is for the checks to find and report, on real weights
+            raise not_installed(backend.name, error) from error
+
+
+def _batched_mm_in_chunks(experts: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    """batched_mm copies one expert for each token and slot: tens of GB for a long prompt."""
+    per_token = index.shape[1] * sum(parameter[0].nbytes for parameter in experts.parameters(recurse=False))
+    budget = min(free_bytes(hidden.device) // 4, GIB if hidden.is_cpu else 8 * GIB)
+    size = max(1, budget // per_token)
+    chunks = zip(hidden.split(size), index.split(size), weights.split(size), strict=True)
+    return torch.cat([ALL_EXPERTS_FUNCTIONS["batched_mm"](experts, *chunk) for chunk in chunks])

@@ -1,0 +1,86 @@
+"""What ran, as the manifest and the verdict report it."""
+
+from typing import Any
+
+import torch
+
+from moecheck.engines.transformers.delegation import GROUPED_MM_LOOP
+from moecheck.engines.transformers.deployment import Deployment
+
+
+def describe(deployment: Deployment) -> dict[str, Any]:
+    target = deployment.target.portable()
+    return {
+        "engine": target["engine"],
+        "model": target["model"],
+        **_describe_model(deployment),
+        **_describe_calls(deployment),
+        **_describe_precision(deployment),
+        "tp": 1,
+        "ep": 1,
+        "speculative": target["speculative"],
+        "mismatches": _unread_packed_weights(deployment),
+    }
+
+
+def caveats(deployment: Deployment) -> list[str]:
+    """What a quantized checkpoint asks for, and this run does otherwise."""
+    if not (compression := deployment.source.compression):
+        return []
+    notes, stored, used = [], compression.format, deployment.backend.activations
+    if deployment.loader == "moecheck" and deployment.backend.is_transformers:
+        why = "raises on this checkpoint" if deployment.layers else "cannot read one layer alone"
+        notes.append(f"transformers' loader {why}, so moecheck's own was used and transformers' is not checked.")
+    if stored.activations and stored.activations != (used and used.name):
+        notes.append(f"The checkpoint asks for {stored.activations} activations, which this backend does not use.")
+    if stored.kv_cache:
+        notes.append(f"The checkpoint asks for a KV cache in {stored.kv_cache}, which this engine does not quantize.")
+    return notes
+
+
+def _describe_model(deployment: Deployment) -> dict[str, Any]:
+    source, layers = deployment.source, deployment.skeleton
+    used = {layer.experts.down_proj.device for layer in deployment.layers}
+    name = torch.cuda.get_device_name(source.device) if source.device.type == "cuda" else "cpu"
+    return {
+        "revision": source.revision,
+        "architecture": source.config.model_type,
+        "moe_layers": [layer.number for layer in layers],
+        "experts": layers[0].expert_count,
+        "hidden_size": layers[0].hidden_size,
+        "dtype": str(source.dtype).removeprefix("torch."),
+        "device": f"{len(used)} x {name}" if len(used) > 1 else name,
+        "loader": deployment.loader,
+    }
+
+
+def _describe_calls(deployment: Deployment) -> dict[str, Any]:
+    name, log = deployment.dispatcher.name, deployment.dispatcher.log
+    return {
+        "backend": name,
+        "calls": log.reached.total(),
+        "layers_reached": len(log.reached),
+        "layers_bypassed": [number for number in deployment.due if not 0 < log.reached[number] == log.made[number]],
+        "delegates_to": sorted(log.builtins - {name, GROUPED_MM_LOOP}),
+        "fell_back_to": GROUPED_MM_LOOP if GROUPED_MM_LOOP in log.builtins else None,
+    }
+
+
+def _describe_precision(deployment: Deployment) -> dict[str, Any]:
+    form, backend = deployment.form, deployment.backend
+    is_real = backend.quant and not _unread_packed_weights(deployment)
+    return {
+        "quant": form.name if form else "none",
+        "activations": backend.activations.name if backend.activations else None,
+        "kv_cache": None,
+        "quantization": "real" if is_real else "simulated" if form or backend.activations else None,
+        "layers_unquantized": sorted(deployment.unquantized),
+    }
+
+
+def _unread_packed_weights(deployment: Deployment) -> list[dict[str, str]]:
+    dispatcher = deployment.dispatcher
+    if all(packed.was_read or not dispatcher.log.reached[number] for number, packed in deployment.packed.items()):
+        return []
+    message = f"Backend '{dispatcher.name}' declares packed weights, but in some layers never read experts.packed."
+    return [{"message": message, "cause": "packed weights unused"}]

@@ -1,0 +1,106 @@
+"""The engine that the checks see when there are ranks. It holds no weights, and passes the work on."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+from moecheck.config.recipe import AuditSettings
+from moecheck.config.target import Target
+from moecheck.engines.auditing import AuditReport, Change
+from moecheck.engines.protocol import GenerateRequest, Generation, ScoreRequest, Scores
+from moecheck.engines.speculating import Speculated
+from moecheck.engines.transformers.engine import LocalEngine
+from moecheck.engines.transformers.ranks.layout import rank_count, require_splittable, under_torchrun
+from moecheck.engines.transformers.ranks.processes import Ranks
+from moecheck.engines.transformers.source import ModelSource
+from moecheck.errors import UsageError
+from moecheck.progress import Advance, progress, unreported
+
+
+def open_ranks(target: Target) -> "RanksProxy | None":
+    if rank_count(target) == 1:
+        return None
+    if not under_torchrun():
+        return RanksProxy(target, None)
+    if os.environ["RANK"] != "0":
+        _follow(target)
+    ranks = Ranks(target)  # at once, since the others already wait for it
+    try:
+        return RanksProxy(target, ranks)
+    except BaseException:
+        ranks.close()
+        raise
+
+
+def _follow(target: Target) -> None:
+    """Leaves with 0 whatever happens: rank 0 notices a loss, and torchrun would end it before it gave the verdict."""
+    from moecheck.engines.transformers.ranks.worker import explain, serve
+
+    try:
+        serve(target, None)
+    except Exception as error:
+        print(f"moecheck, rank {os.environ['RANK']}: {explain(error)}", file=sys.stderr)
+    raise SystemExit(0)
+
+
+class RanksProxy(LocalEngine):
+    def __init__(self, target: Target, started: Ranks | None) -> None:
+        super().__init__(target, ModelSource(target))
+        require_splittable(self.deployment)
+        self._target, self._started, self._is_loaded = target, started, False
+        self._ran = super().ran() | {"tp": target.tp, "ep": rank_count(target)}
+
+    @property
+    def _ranks(self) -> Ranks:
+        self._started = self._started or Ranks(self._target)
+        if not self._is_loaded:
+            with progress(f"loading {self._target.model} on {rank_count(self._target)} ranks"):
+                self._started.ask("load")
+            self._is_loaded = True
+        return self._started
+
+    def score(self, batch: Sequence[ScoreRequest], top_k: int, trace: bool = False) -> list[Scores]:
+        return self._ranks.ask("score", batch, top_k, trace)
+
+    def decode_batch(self, batch: Sequence[GenerateRequest], top_k: int) -> list[Generation]:
+        return self._ranks.ask("decode_batch", batch, top_k)
+
+    def generate(
+        self, requests: Sequence[GenerateRequest], advance: Advance = unreported
+    ) -> Iterator[tuple[int, Generation]]:
+        for index, generation in self._ranks.stream("generate", requests):
+            advance(requests[index].max_tokens)
+            yield index, generation
+
+    def speculate(self, request: GenerateRequest) -> Speculated:
+        return self._ranks.ask("speculate", request)
+
+    @contextmanager
+    def varied(self) -> Iterator[str]:
+        with closing(self._ranks.stream("varied")) as context:
+            yield next(context)
+
+    def ran(self) -> dict[str, Any]:
+        """Once the ranks are gone, and a check has said so, what was last known."""
+        if self._is_loaded and not self._ranks.failure:
+            self._ran = self._ranks.ask("ran")
+        return self._ran
+
+    def close(self) -> None:
+        if self._started:
+            self._started.close()
+
+    def audit(
+        self, batches: Sequence[Sequence[ScoreRequest]], top_k: int, settings: AuditSettings
+    ) -> Iterator[AuditReport]:
+        yield from self._ranks.stream("audit", batches, top_k, settings)
+
+    def audit_layers(self, layers: Sequence[int], settings: AuditSettings) -> AuditReport:
+        raise UsageError("--layers audits in one process, so it would not test the ranks. Drop it, or --tp and --ep.")
+
+    @contextmanager
+    def changed(self, change: Change) -> Iterator[None]:
+        with closing(self._ranks.stream("changed", change)) as context:
+            yield next(context)

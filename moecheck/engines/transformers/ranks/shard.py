@@ -1,0 +1,82 @@
+"""One rank's part of the model, split by transformers' own plans."""
+
+import os
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from moecheck.engines.transformers.backends import ON_THIS_RANK
+from moecheck.engines.transformers.deployment import Deployment
+from moecheck.engines.transformers.devices import weight_bytes
+from moecheck.engines.transformers.dispatch import Dispatcher
+from moecheck.engines.transformers.kernels import eager
+from moecheck.engines.transformers.layers import Kernel, MoeLayer, find_moe_layers
+from moecheck.engines.transformers.memory import require_memory
+from moecheck.engines.transformers.ranks import group
+from moecheck.engines.transformers.ranks.layout import distributed_config
+from moecheck.errors import KernelError, NoVerdict
+
+
+class ShardDispatcher(Dispatcher):
+    """`call` is the whole layer: transformers sends each rank its rows, calls the kernel there, and reduces."""
+
+    def __init__(self, name: str, kernel: Kernel) -> None:
+        super().__init__(name, kernel)
+        self._exchanges: dict[int, Any] = {}
+        self._layer_of: dict[nn.Module, MoeLayer] = {}
+        self._error: Exception | None = None
+        ALL_EXPERTS_FUNCTIONS[ON_THIS_RANK] = self._on_this_rank
+
+    def attach(self, layer: MoeLayer) -> None:
+        self._exchanges[layer.number], self._layer_of[layer.experts] = layer.experts.forward, layer
+        layer.experts.config._experts_implementation = ON_THIS_RANK
+        super().attach(layer)
+
+    def call(self, layer: MoeLayer, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        self._error = None
+        output = self._exchanges[layer.number](hidden, index, weights)
+        group.raise_together(self._error)
+        return output
+
+    def _on_this_rank(self, experts: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        if self._inside:  # a kernel that hands the work back to the module
+            return eager(experts, hidden, index, weights)
+        try:
+            return super().call(self._layer_of[experts], hidden, index, weights)
+        except (KernelError, NoVerdict) as error:
+            self._error = error
+            return torch.zeros_like(hidden)  # the other ranks wait in the reduction
+
+
+class Shard(Deployment):
+    dispatcher_class = ShardDispatcher
+
+    def free_bytes(self) -> int:
+        sharers = int(os.environ["LOCAL_WORLD_SIZE"]) if self.source.device.type == "cpu" else 1
+        return min(group.collect(super().free_bytes() // sharers))
+
+    def _load(self, **_: Any) -> Any:
+        device = self.source.device
+        require_memory(weight_bytes(self.source.skeleton, self.source.dtype) // dist.get_world_size(), device)
+        # transformers puts ranks on the accelerator that torch was built for, even where there is none.
+        with patch.object(torch._C, "_get_accelerator", return_value=torch.device(device.type)):
+            return super()._load(distributed_config=distributed_config(self.target))
+
+    def _find_layers(self, model: Any) -> list[MoeLayer]:
+        """From here on, a layer's weights are plain tensors that hold this rank's experts."""
+        layers = find_moe_layers(model)
+        for module in (module for layer in layers for module in layer.experts.modules()):
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                if isinstance(parameter, DTensor):
+                    setattr(module, name, nn.Parameter(parameter.to_local(), requires_grad=False))
+        return [self._placed(layer) for layer in layers]
+
+    def _placed(self, layer: MoeLayer) -> MoeLayer:
+        shares = self.whole(layer).expert_count // layer.expert_count
+        return replace(layer, shares=shares, first_expert=dist.get_rank() % shares * layer.expert_count)

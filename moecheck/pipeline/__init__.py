@@ -1,0 +1,1 @@
+"""What run, record, accept, diff, selftest and resuming do."""
