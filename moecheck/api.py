@@ -59,6 +59,7 @@ def run(
     no_baseline: bool = False,
     keep_going: bool = False,
     allow_garbled: bool = False,
+    confirm_run_unsafe_code: bool = False,
     **target: Any,
 ) -> Result:
     if limit is not None and limit < 1:
@@ -68,6 +69,7 @@ def run(
         "limit": limit,
         "data": [f"{task}={os.fspath(path)}" for task, path in (data or {}).items()],
         "allow_garbled": allow_garbled,
+        "confirm_run_unsafe_code": confirm_run_unsafe_code,
     }
     verdict = gate.run(
         _recipe(recipe, target, flags),
@@ -81,8 +83,8 @@ def run(
     return _result(verdict)
 
 
-def diff(baseline: Place, run: Place, *, reference: Place | None = None) -> Result:
-    return _result(diffing.diff(Path(baseline), Path(run), _path(reference)))
+def diff(baseline: Place, run: Place, *, reference: Place | None = None, metric: str | None = None) -> Result:
+    return _result(diffing.diff(Path(baseline), Path(run), _path(reference), metric))
 
 
 def audit(*, layers: Sequence[int] | None = None, seed: int = 0, out: Place | None = None, **target: Any) -> Result:

@@ -35,6 +35,7 @@ def nightly(
     limit: o.Limit = None,
     data: o.Data = None,
     allow_garbled: o.AllowGarbled = False,
+    confirm_run_unsafe_code: o.UnsafeCode = False,
     as_json: o.Json = False,
 ) -> int:
     """Run every cell of a recipe's matrix, and add the results to a history."""
@@ -82,6 +83,7 @@ def _cells(context: typer.Context) -> list["Cell"]:
     given = {name: value for name, value in context.params.items() if value}
     # The target as it is written: what it defaults to depends on each cell's model.
     recipe = o.recipe_of(context).model_copy(update={"target": load_recipe(given["recipe"]).target})
-    others = as_flags({name: given.get(name) for name in ("only", "limit", "data", "allow_garbled")})
+    passed_on = ("only", "limit", "data", "allow_garbled", "confirm_run_unsafe_code")
+    others = as_flags({name: given.get(name) for name in passed_on})
     flags = {name: given[name] for name in Target.model_fields if name in given}
     return plan_cells(recipe, flags, ["run", given["recipe"], *others])

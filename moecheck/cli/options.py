@@ -35,6 +35,9 @@ Only = Annotated[str | None, Option(metavar="CHECK,...", help="Run these checks 
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Take the first N items of each task.")]
 Data = Annotated[list[str] | None, Option(metavar="TASK=PATH", help="A task's data from local files. Repeatable.")]
 AllowGarbled = Annotated[bool, Option("--allow-garbled", help="Accept a model that writes garbage when healthy.")]
+UnsafeCode = Annotated[
+    bool, Option("--confirm-run-unsafe-code", help="Let a task marked unsafe_code run what the model writes.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 

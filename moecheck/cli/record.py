@@ -20,6 +20,7 @@ def record(
     force: Annotated[bool, typer.Option("--force", help="Replace the baseline that is there.")] = False,
     dry_run: o.DryRun = False,
     allow_garbled: o.AllowGarbled = False,
+    confirm_run_unsafe_code: o.UnsafeCode = False,
     as_json: o.Json = False,
 ) -> int:
     """Measure a model that you trust, with its noise, and store it as the baseline."""

@@ -23,6 +23,7 @@ def run(
     resume: Annotated[bool, typer.Option("--resume", help="Go on from a broken-off run's finished items.")] = False,
     dry_run: o.DryRun = False,
     allow_garbled: o.AllowGarbled = False,
+    confirm_run_unsafe_code: o.UnsafeCode = False,
     as_json: o.Json = False,
 ) -> int:
     """Check a model against its baseline."""

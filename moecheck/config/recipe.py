@@ -4,6 +4,7 @@ import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from moecheck.config.matrix import Matrix
 from moecheck.config.settings import Settings
@@ -97,6 +98,7 @@ class Recipe(Settings):
     reasoning_end: str | None = Field(None, min_length=1)
     false_alarm_budget: float = Field(0.01, gt=0, lt=0.5)
     allow_garbled: bool = False
+    confirm_run_unsafe_code: SkipJsonSchema[bool] = False  # only the flag may set it
     fail_on_skipped: bool = False
     fail_on_unverified: bool = False
 

@@ -8,7 +8,7 @@ from moecheck.errors import UsageError
 from moecheck.store.folder import read_snapshot
 
 
-def diff(baseline: Path, run: Path, reference: Path | None = None) -> Verdict:
+def diff(baseline: Path, run: Path, reference: Path | None = None, metric: str | None = None) -> Verdict:
     for path in filter(None, (baseline, run, reference)):
         if not path.exists():
             raise UsageError(f"{path} does not exist. Check the path.")

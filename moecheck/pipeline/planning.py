@@ -36,7 +36,8 @@ def recipe_from(source: str | Mapping[str, Any] | None, flags: Mapping[str, Any]
     listed, recipe = recipe.checks, loading.with_checks(recipe, flags.get("only"))
     tasks = [name for name in dict.fromkeys([*listed, *recipe.checks]) if kind_of(name) == "task"]
     recipe = loading.with_task_flags(recipe, tasks, flags.get("limit"), flags.get("data") or [])
-    return recipe.model_copy(update={"allow_garbled": True}) if flags.get("allow_garbled") else recipe
+    switches = {name: True for name in ("allow_garbled", "confirm_run_unsafe_code") if flags.get(name)}
+    return recipe.model_copy(update=switches)
 
 
 def plan_checks(recipe: Recipe, engine: Engine, by_name: bool = False) -> dict[str, Plan]:
