@@ -44,7 +44,10 @@ def judge_check(name: str, baseline: Snapshot | None, run: Snapshot, reference: 
     elif not (header.complete or measured.records):
         result = CheckResult(name, "unfinished", otherwise="error")
     else:
-        result = find_check(header.kind).judge(name, measured, _context(name, baseline, run, reference))
+        context = _context(name, baseline, run, reference)
+        result = find_check(header.kind).judge(name, measured, context)
+        if context.recording:  # its pass claims only that the measurement is fit to be stored
+            result.could_fail = True
         if not header.complete:
             result.otherwise = "error"
             result.notes.append(
@@ -52,6 +55,8 @@ def judge_check(name: str, baseline: Snapshot | None, run: Snapshot, reference: 
             )
     if header.complete and result.status == "skipped" and run.manifest.fail_on_skipped:
         result.findings.append(Finding("The check was skipped, and the recipe has fail_on_skipped.", "skipped"))
+    if result.status == "skipped":
+        result.could_fail = False
     return result
 
 

@@ -49,15 +49,21 @@ class CheckResult:
     tables: list[Table] = field(default_factory=list)
     texts: list[SideBySide] = field(default_factory=list)
     otherwise: Status = "pass"  # the status when there is no finding
+    could_fail: bool = True  # False if a broken model would have passed too
 
     @property
     def status(self) -> Status:
         return "fail" if self.findings else self.otherwise
 
+    @property
+    def is_evidence(self) -> bool:
+        """It passed, and could have failed."""
+        return self.status == "pass" and self.could_fail
+
     def as_json(self) -> dict[str, Any]:
         findings = [{key: value for key, value in asdict(f).items() if value not in (None, [])} for f in self.findings]
         shown = {"tables": list(map(asdict, self.tables)), "texts": list(map(asdict, self.texts))}
-        head = {"name": self.name, "status": self.status, "summary": self.summary}
+        head = {"name": self.name, "status": self.status, "could_fail": self.could_fail, "summary": self.summary}
         return {**head, "metrics": self.metrics, "findings": findings, "notes": self.notes, **shown}
 
 
@@ -76,7 +82,16 @@ class Verdict:
         statuses = {check.status for check in self.checks}
         if "fail" in statuses:
             return "fail"
-        return "error" if "error" in statuses or "pass" not in statuses else "pass"
+        if "error" in statuses:
+            return "error"
+        return "pass" if any(check.is_evidence for check in self.checks) else "error"
+
+    def require_evidence(self) -> None:
+        """Refuse a run in which nothing went wrong, and nothing could have."""
+        if any(check.status in ("fail", "error") or check.is_evidence for check in self.checks):
+            return
+        reasons = (" ".join([f"{check.name}: {check.summary}.", *check.notes[:1]]) for check in self.checks)
+        raise UsageError(f"No check could be judged. {'; '.join(reasons)}")
 
     @property
     def exit_code(self) -> int:
