@@ -34,6 +34,38 @@ class KernelError(Exception):
         self.layer = layer
         self.tokens = tokens
 
+    def __reduce__(self) -> tuple:
+        return type(self), (str(self), self.layer, self.tokens)
+
+
+class Stopped(Exception):
+    """A process ended before its work did. What it had measured until then is still judged."""
+
+
+class Crashed(Stopped):
+    """It died, or exited, after code under test had run in it. Exit 1."""
+
+    def __init__(self, message: str, layer: int | None = None, tokens: int | None = None) -> None:
+        super().__init__(message)
+        self.layer = layer
+        self.tokens = tokens
+
+
+class Killed(Stopped, NoVerdict):
+    """By something other than the code under test."""
+
+
+class TimedOut(Stopped, NoVerdict):
+    """No one can tell a hang from slow work, so it is no verdict."""
+
+
+class Follower(SystemExit):
+    """Under torchrun, every rank but the first leaves with this: only rank 0 gives a verdict."""
+
+
+def raise_terminated(number: int, frame: object) -> None:
+    raise Terminated
+
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
     names = sorted(known)

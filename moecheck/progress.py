@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
+from moecheck.supervision.calls import heartbeat
+
 Advance = Callable[[int], None]
 Item = TypeVar("Item")
 
@@ -24,7 +26,16 @@ def progress(label: str, total: int | None = None) -> Iterator[Advance]:
         return
     with Progress(console=CONSOLE, transient=True, speed_estimate_period=600) as bar:
         task = bar.add_task(escape(label), total=total)
-        yield lambda steps: bar.advance(task, steps)
+
+        def advance(steps: int) -> None:
+            heartbeat()
+            bar.advance(task, steps)
+
+        yield advance
+
+
+def say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
 
 
 def unreported(steps: int) -> None:
@@ -42,12 +53,13 @@ class _PlainLines:
     def __init__(self, label: str, total: int | None) -> None:
         self.label, self.total, self.done = label, total, 0
         self.started = self.printed = time.monotonic()
-        print(f"{label} ...", file=sys.stderr, flush=True)
+        say(f"{label} ...")
 
     def advance(self, steps: int) -> None:
+        heartbeat()
         self.done += steps
         now = time.monotonic()
         if self.total and 0 < self.done < self.total and now - self.printed >= SECONDS_BETWEEN_LINES:
             self.printed = now
             left = (now - self.started) * (self.total - self.done) / self.done
-            print(f"{self.label}: {self.done / self.total:.0%}, about {left:.0f} s left", file=sys.stderr, flush=True)
+            say(f"{self.label}: {self.done / self.total:.0%}, about {left:.0f} s left")

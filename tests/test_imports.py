@@ -7,7 +7,9 @@ import pytest
 from moecheck.config.files import PACKAGE
 
 LEVELS = [
-    {"errors", "progress"},
+    {"errors"},
+    {"supervision"},
+    {"progress"},
     {"config"},
     {"store"},
     {"formats"},

@@ -13,6 +13,7 @@ from moecheck.engines.transformers.layers import Kernel, MoeLayer
 from moecheck.engines.transformers.memory import is_out_of_memory
 from moecheck.engines.transformers.user_kernel import lacks_library, not_installed
 from moecheck.errors import KernelError, NoVerdict, describe
+from moecheck.supervision.calls import kernel_call
 
 LayerCall = Callable[[MoeLayer, Tensor, Tensor, Tensor], Tensor]
 
@@ -48,7 +49,8 @@ class Dispatcher:
         self.log.made[layer.number] += 1
         self._inside = True
         try:
-            output = self.route(layer, hidden, index, weights)
+            with kernel_call(layer.number, len(hidden)):
+                output = self.route(layer, hidden, index, weights)
         except (Exception, SystemExit) as error:
             if lacks_library(error):
                 raise not_installed(self.name, error) from error

@@ -9,6 +9,7 @@ from types import ModuleType
 
 from moecheck.engines.transformers.layers import Kernel
 from moecheck.errors import NoVerdict, UsageError, describe, unknown_name
+from moecheck.supervision.calls import kernel_call
 
 # As the dynamic loaders of Linux and macOS put it, and torch.ops.load_library.
 NO_SHARED_LIBRARY = re.compile(r"cannot open shared object file|^dlopen\(|Could not load this library")
@@ -27,7 +28,8 @@ def not_installed(name: str, error: BaseException) -> NoVerdict:
 def import_kernel(name: str) -> Kernel:
     place, _, function = name.rpartition(":")
     try:
-        module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+        with kernel_call():
+            module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
     except UsageError:
         raise
     except (Exception, SystemExit) as error:

@@ -1,6 +1,5 @@
 """The ranks' own messages, on a process group apart from the model's."""
 
-import copyreg
 import os
 import sys
 from datetime import timedelta
@@ -20,10 +19,6 @@ _control: Any = None
 
 class SharedKernelError(KernelError):
     """Raised on every rank at the same place, so they are still in step."""
-
-
-for _kind in (KernelError, SharedKernelError):
-    copyreg.pickle(_kind, lambda error: (type(error), (str(error), error.layer, error.tokens)))
 
 
 def join(device: torch.device) -> None:
