@@ -9,7 +9,8 @@ import typer
 
 from moecheck.cli import accept, audit, backends, diff, garble, init, nightly, record, report, run, schema, selftest
 from moecheck.cli.exits import guarded, interruptible
-from moecheck.errors import Terminated
+from moecheck.cli.streams import make_streams_lenient
+from moecheck.errors import raise_terminated
 from moecheck.reports.command import invoked_as
 
 app = typer.Typer(
@@ -23,18 +24,16 @@ for module in (run, record, diff, accept, audit, garble, selftest, backends, nig
     app.command()(interruptible(getattr(module, module.__name__.rpartition(".")[2])))
 
 
-def invoke(arguments: Sequence[str]) -> int:
+def invoke(arguments: Sequence[str], isolated: bool = False) -> int:
+    """`isolated`: kernels run in a supervised child, as they do from a shell, and not in this process."""
     words = list(arguments) or ["--help"]
     with invoked_as(arguments):
-        return guarded(lambda: app(words, "moecheck", standalone_mode=False), "--json" in words)
+        return guarded(lambda: app(words, "moecheck", standalone_mode=False, obj=isolated), "--json" in words)
 
 
 def main() -> None:
     # torch reads this when it starts. With huge pages, gigabytes of weights load in half the time on Linux.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    signal.signal(signal.SIGTERM, _terminate)
-    sys.exit(invoke(sys.argv[1:]))
-
-
-def _terminate(number: int, frame: object) -> None:
-    raise Terminated
+    signal.signal(signal.SIGTERM, raise_terminated)
+    make_streams_lenient()
+    sys.exit(invoke(sys.argv[1:], isolated=os.name == "posix"))

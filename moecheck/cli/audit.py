@@ -3,7 +3,8 @@ from typing import Annotated
 import typer
 
 from moecheck.cli import options as o
-from moecheck.cli.exits import conclude, libraries_to_stderr
+from moecheck.cli.exits import conclude
+from moecheck.cli.streams import libraries_to_stderr
 from moecheck.cli.target_flags import with_target_flags
 from moecheck.errors import UsageError
 
@@ -16,14 +17,16 @@ def audit(
     layers: Layers = None,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the forced routing and the choice of rows.")] = 0,
     out: o.Out = None,
+    timeout: o.Timeout = None,
     as_json: o.Json = False,
 ) -> int:
-    """Hold every expert against an fp32 oracle, with no baseline."""
+    """Compare every expert with an fp32 oracle, with no baseline."""
     from moecheck.pipeline import gate
 
+    gate.remove_reports(out)
     settings, numbers = o.recipe_of(context), None if layers is None else _parse_layers(layers)
     with libraries_to_stderr():
-        verdict = gate.audit(settings, numbers, seed, out)
+        verdict = gate.audit(settings, numbers, seed, out, o.supervisor_of(context))
     return conclude(verdict, as_json)
 
 

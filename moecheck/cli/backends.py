@@ -1,5 +1,6 @@
 from moecheck.cli import options as o
-from moecheck.cli.exits import libraries_to_stderr, print_json
+from moecheck.cli.exits import print_json
+from moecheck.cli.streams import libraries_to_stderr
 
 
 def backends(as_json: o.Json = False) -> int:

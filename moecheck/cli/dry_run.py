@@ -1,19 +1,19 @@
 """--dry-run, for every command that has it."""
 
-from typing import TYPE_CHECKING
+import typer
 
-from moecheck.cli.exits import libraries_to_stderr, print_json
+from moecheck.cli import options as o
+from moecheck.cli.exits import print_json
+from moecheck.cli.streams import libraries_to_stderr
 
-if TYPE_CHECKING:
-    from moecheck.config.recipe import Recipe
 
-
-def show_dry_run(recipe: "Recipe", as_json: bool) -> int:
+def show_dry_run(context: typer.Context, as_json: bool) -> int:
     from moecheck.pipeline import gate
     from moecheck.reports.text import inert
 
+    recipe = o.recipe_of(context)
     with libraries_to_stderr():
-        commands = gate.dry_run(recipe)
+        commands = gate.dry_run(recipe, o.supervisor_of(context))
     if as_json:
         print_json({"target": {"requested": recipe.target.portable()}, "commands": commands})
     else:

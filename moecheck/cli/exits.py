@@ -5,14 +5,14 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import Any
 
 import typer
 
 from moecheck.compare.verdict import Verdict, giving_up
-from moecheck.errors import Terminated, UsageError
+from moecheck.errors import Crashed, NoVerdict, Terminated
 
 INTERRUPTED, TERMINATED = 130, 143
 
@@ -26,6 +26,8 @@ def guarded(command: Callable[[], int], as_json: bool) -> int:
         if isinstance(error.__cause__ or error, Terminated):
             return _give_up(TERMINATED, "Terminated.", as_json)
         return _give_up(INTERRUPTED, "Interrupted.", as_json)
+    except Crashed as crash:
+        return _give_up(1, str(crash), as_json)
     except Exception as error:
         return _give_up(*giving_up(error), as_json)
 
@@ -43,40 +45,33 @@ def interruptible(command: Callable[..., int]) -> Callable[..., int]:
     return wrapper
 
 
-@contextmanager
-def libraries_to_stderr() -> Iterator[None]:
-    """Kernels and libraries print, some of them from C, and standard output is for the verdict alone."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        _flush_c_streams()
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
 def conclude(verdict: Verdict, as_json: bool) -> int:
     from moecheck.reports.terminal import print_verdict
 
-    statuses = {check.status for check in verdict.checks}
-    if statuses == {"skipped"}:
-        reasons = "; ".join(
-            f"{check.name}: {' '.join([check.summary + '.', *check.notes[:1]])}" for check in verdict.checks
-        )
-        raise UsageError(f"No check could be judged. {reasons}")
-    if as_json:
-        print_json(verdict.as_json())
-    else:
-        print_verdict(verdict)
-    if _is_under_github():
-        from moecheck.reports.github import announce
+    verdict.require_evidence()
+    with printing_verdict(verdict.outcome):
+        if as_json:
+            print_json(verdict.as_json())
+        else:
+            print_verdict(verdict)
+        if _is_under_github():
+            from moecheck.reports.github import announce
 
-        announce(verdict, sys.stderr if as_json else sys.stdout)
+            announce(verdict, sys.stderr if as_json else sys.stdout)
     return verdict.exit_code
+
+
+@contextmanager
+def printing_verdict(outcome: str) -> Iterator[None]:
+    """A failure keeps its exit code even if it cannot be printed."""
+    try:
+        yield
+        sys.stdout.flush()
+    except OSError as error:
+        message = f"Cannot print the verdict, which is '{outcome}': {error.strerror}."
+        if outcome != "fail":
+            raise NoVerdict(message) from error
+        print(f"moecheck: {message}", file=sys.stderr)
 
 
 def print_json(document: dict[str, Any]) -> None:
@@ -84,25 +79,19 @@ def print_json(document: dict[str, Any]) -> None:
     print(re.sub(r"#(?=#\w*\[)", r"\\u0023", json.dumps(document, indent=1, default=str)))
 
 
-def _flush_c_streams() -> None:
-    import ctypes
-
-    if os.name == "posix":
-        ctypes.CDLL(None).fflush(None)
-
-
 def _give_up(code: int, message: str, as_json: bool) -> int:
     from moecheck.reports.text import for_log, inert_lines
 
     print(for_log(f"moecheck: {inert_lines(message)}"), file=sys.stderr)
     outcome = "fail" if code == 1 else "error"
-    if as_json:
-        target: dict[str, Any] = {"requested": {}, "ran": {}}
-        print_json({"verdict": outcome, "target": target, "checks": [], "error": message})
-    if _is_under_github():
-        from moecheck.reports.github import announce_giving_up
+    with suppress(OSError):
+        if as_json:
+            target: dict[str, Any] = {"requested": {}, "ran": {}}
+            print_json({"verdict": outcome, "target": target, "checks": [], "error": message})
+        if _is_under_github():
+            from moecheck.reports.github import announce_giving_up
 
-        announce_giving_up(outcome, message, sys.stderr if as_json else sys.stdout)
+            announce_giving_up(outcome, message, sys.stderr if as_json else sys.stdout)
     return code
 
 

@@ -6,7 +6,8 @@ import typer
 from typer import Option
 
 from moecheck.cli import options as o
-from moecheck.cli.exits import conclude, libraries_to_stderr
+from moecheck.cli.exits import conclude
+from moecheck.cli.streams import libraries_to_stderr
 from moecheck.cli.target_flags import with_target_flags
 from moecheck.errors import UsageError
 

@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from moecheck.errors import UsageError
+
 if TYPE_CHECKING:
     from moecheck.config.recipe import Recipe
+    from moecheck.supervision.supervisor import Supervisor
 
 RecipeName = Annotated[str | None, Argument(help="A YAML file, or quick (the default), gsm8k, full or incident-N.")]
 Model = Annotated[str | None, Option(metavar="ID_OR_DIR", help="A hub id or a folder. Default: Granite 3.1 1B-A400M.")]
@@ -38,6 +41,9 @@ AllowGarbled = Annotated[bool, Option("--allow-garbled", help="Accept a model th
 UnsafeCode = Annotated[
     bool, Option("--confirm-run-unsafe-code", help="Let a task marked unsafe_code run what the model writes.")
 ]
+Timeout = Annotated[
+    float | None, Option(metavar="SECONDS", help="For one call of the kernel, or its import. Default: 3600.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 
@@ -46,3 +52,13 @@ def recipe_of(context: typer.Context) -> "Recipe":
     from moecheck.pipeline.planning import recipe_from
 
     return recipe_from(context.params.get("recipe"), context.params)
+
+
+def supervisor_of(context: typer.Context) -> "Supervisor":
+    """`context.obj` is `invoke`'s `isolated`."""
+    from moecheck.supervision.supervisor import DEFAULT_TIMEOUT, Supervisor
+
+    timeout = context.params.get("timeout")
+    if timeout is not None and not timeout > 0:
+        raise UsageError("--timeout takes a number of seconds above 0, or inf for no limit.")
+    return Supervisor(isolated=context.obj, timeout=timeout or DEFAULT_TIMEOUT)

@@ -4,7 +4,8 @@ import typer
 
 from moecheck.cli import options as o
 from moecheck.cli.dry_run import show_dry_run
-from moecheck.cli.exits import conclude, libraries_to_stderr
+from moecheck.cli.exits import conclude
+from moecheck.cli.streams import libraries_to_stderr
 from moecheck.cli.target_flags import with_target_flags
 
 
@@ -24,17 +25,18 @@ def run(
     dry_run: o.DryRun = False,
     allow_garbled: o.AllowGarbled = False,
     confirm_run_unsafe_code: o.UnsafeCode = False,
+    timeout: o.Timeout = None,
     as_json: o.Json = False,
 ) -> int:
     """Check a model against its baseline."""
     from moecheck.pipeline import gate
 
-    settings = o.recipe_of(context)
     if dry_run:
-        return show_dry_run(settings, as_json)
+        return show_dry_run(context, as_json)
+    gate.remove_reports(out, baseline, reference)
     with libraries_to_stderr():
         verdict = gate.run(
-            settings,
+            o.recipe_of(context),
             baseline=baseline,
             reference=reference,
             out=out,
@@ -42,5 +44,6 @@ def run(
             keep_going=keep_going,
             resume=resume,
             by_name=only is not None,
+            supervisor=o.supervisor_of(context),
         )
     return conclude(verdict, as_json)

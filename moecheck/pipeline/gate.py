@@ -1,7 +1,9 @@
-"""One run from start to end: find the baseline, measure, judge, and store the snapshot with its reports."""
+"""One run from start to end: find the baseline, measure and judge under supervision, and store it with its reports."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from moecheck.checks.audit import AuditPlan
@@ -9,14 +11,34 @@ from moecheck.checks.judging import judge
 from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import AuditSettings, Recipe
 from moecheck.engines import open_engine
+from moecheck.engines.injecting import fault_is_dormant
 from moecheck.engines.protocol import Engine
 from moecheck.engines.serving import Served
-from moecheck.errors import NoVerdict, UsageError
+from moecheck.errors import NoVerdict, Stopped, UsageError
 from moecheck.pipeline import resuming, runner
 from moecheck.pipeline.planning import plan_checks
-from moecheck.reports.files import report_files
+from moecheck.pipeline.trail import Baseline, Trail
+from moecheck.progress import say
+from moecheck.reports.files import REPORTS, report_files
 from moecheck.store import folder, places
 from moecheck.store.snapshot import Manifest, Snapshot
+from moecheck.supervision.supervisor import IN_PROCESS, Send, Supervisor
+
+Judged = tuple[Snapshot, Verdict]
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What the supervised process is given."""
+
+    recipe: Recipe
+    out: Path
+    baseline: Baseline | None
+    looks_for_baseline: bool
+    reference: Snapshot | None
+    earlier: Snapshot | None  # to resume from
+    keep_going: bool
+    by_name: bool
 
 
 def run(
@@ -29,53 +51,85 @@ def run(
     keep_going: bool = False,
     resume: bool = False,
     by_name: bool = False,
+    supervisor: Supervisor = IN_PROCESS,
 ) -> Verdict:
+    out = out or (resuming.latest_unfinished(recipe) if resume else places.new_run_folder())
+    remove_reports(out, baseline, reference)
     if baseline and no_baseline:
         raise UsageError("--baseline and --no-baseline contradict each other. Drop one.")
-    out = out or (resuming.latest_unfinished(recipe) if resume else places.new_run_folder())
-    folder.check_destination(out, replace_baseline=False)
-    if out.resolve() in (place.resolve() for place in (baseline, reference) if place):
+    if _is_among(out, baseline, reference):
         raise UsageError("--out names the folder of the baseline or the reference, which no run changes. Name another.")
-    earlier = folder.read_snapshot(out) if resume and folder.is_snapshot(out) else None
-    stored, finer = (folder.read_snapshot(place) if place else None for place in (baseline, reference))
-    with opened(recipe, None if earlier else out) as engine:
-        if not (baseline or no_baseline or set(recipe.checks) == {"audit"}):
-            baseline = places.find_baseline(recipe.name, engine.ran())
-            stored = folder.read_snapshot(baseline)
-        plans = plan_checks(recipe, engine, by_name)
-        snapshot = runner.start_snapshot(recipe, engine, plans)
-        snapshot.manifest.environment["kernel"] = resuming.kernel_checksum(recipe.target.backend)
-        if earlier and earlier.measurements:
-            resuming.carry_over(earlier, snapshot)
-        with _saving(snapshot, engine, out) as checkpoints:
-            runner.Runner(engine, snapshot, stored, finer, keep_going, checkpoints.save_if_due).measure(plans)
-    verdict = judge(stored, snapshot, finer)
-    verdict.baseline = places.shown(baseline) if baseline else None
+    _check_out(out)
+    job = _Run(
+        recipe=recipe,
+        out=out,
+        baseline=Baseline(baseline, folder.read_snapshot(baseline)) if baseline else None,
+        looks_for_baseline=not (baseline or no_baseline or set(recipe.checks) == {"audit"}),
+        reference=folder.read_snapshot(reference) if reference else None,
+        earlier=resuming.read_earlier(out) if resume else None,
+        keep_going=keep_going,
+        by_name=by_name,
+    )
+    trail = Trail(recipe, job.reference)
+    snapshot, verdict = supervised(partial(_run, job), trail, supervisor)
+    verdict.baseline = places.shown(trail.baseline.folder) if trail.baseline else None
     verdict.reference = str(reference) if reference else None
-    snapshot.attachments = _logs(engine)
-    store(snapshot, verdict, stored, out)
+    stored = trail.baseline.snapshot if trail.baseline else None
+    store(resuming.with_kept_items(snapshot, job.earlier), verdict, stored, out)
     return verdict
 
 
-def audit(recipe: Recipe, layers: Sequence[int] | None, seed: int, out: Path | None) -> Verdict:
+def audit(
+    recipe: Recipe, layers: Sequence[int] | None, seed: int, out: Path | None, supervisor: Supervisor = IN_PROCESS
+) -> Verdict:
     """It is stored only if that was asked for, or if there is a failing call to keep."""
     recipe = recipe.model_copy(update={"checks": ["audit"], "audit": AuditSettings(seed=seed)})
     destination = out or places.new_run_folder()
-    folder.check_destination(destination, replace_baseline=False)
-    with opened(recipe) as engine:
-        if isinstance(engine, Served):
-            raise UsageError("The audit must reach inside the model, and a server does not let it. Drop --engine.")
-        snapshot = runner.measure(recipe, engine, {"audit": AuditPlan(recipe, engine, layers)}, None)
-    verdict = judge(None, snapshot)
-    if out or snapshot.measurements["audit"].attachments:
+    remove_reports(destination)
+    _check_out(destination)
+    snapshot, verdict = supervised(partial(_audit, recipe, layers), Trail(recipe), supervisor)
+    if out or any(measurement.attachments for measurement in snapshot.measurements.values()):
         store(snapshot, verdict, None, destination)
     return verdict
 
 
+def supervised(work: Callable[[Send], Judged], trail: Trail, supervisor: Supervisor) -> Judged:
+    """Every run, audit and recording comes through here: from the command line, from Python and from a night."""
+    try:
+        snapshot, verdict = supervisor.run(work, trail.note)
+    except Stopped as stopped:
+        snapshot, verdict = trail.run, trail.salvage(stopped)
+    verdict.require_evidence()
+    return snapshot, verdict
+
+
+def remove_reports(out: Path | None, *inputs: Path | None) -> None:
+    """The first thing that a command does, so that no way out leaves an earlier run's PASS there."""
+    if out and not _is_among(out, *inputs):
+        with suppress(NoVerdict):  # `_check_out` tells
+            folder.remove_attachments(out, REPORTS)
+
+
 def store(snapshot: Snapshot, verdict: Verdict, baseline: Snapshot | None, out: Path) -> None:
     verdict.snapshot = str(out)
-    snapshot.attachments |= report_files(verdict, snapshot, baseline)
-    folder.write_snapshot(snapshot, out)
+    attachments = snapshot.attachments | report_files(verdict, snapshot, baseline)
+    try:
+        folder.write_snapshot(replace(snapshot, attachments=attachments), out)
+    except NoVerdict as error:
+        if verdict.outcome != "fail":
+            raise
+        verdict.snapshot = None
+        verdict.notes.append(f"The run was not stored. {error}")
+
+
+def require_triggered(recipe: Recipe, engine: Engine, verdict: Verdict) -> None:
+    """A pass with a fault that never came into play would look like a miss, and prove nothing."""
+    if verdict.outcome == "error" or not recipe.target.inject or not fault_is_dormant(engine):
+        return
+    message = f"The injected fault '{recipe.target.inject}' never triggered"
+    if verdict.outcome == "pass":
+        raise UsageError(f"{message}, so nothing was tested. Widen its options, or run checks that reach it.")
+    verdict.notes.append(f"{message}, so it is not the cause of this failure.")
 
 
 @contextmanager
@@ -97,28 +151,81 @@ def keep_logs(recipe: Recipe, engine: Engine, out: Path | None = None) -> str | 
         return None
     out = out or places.new_run_folder()
     manifest = Manifest(recipe=recipe.name, requested=recipe.target.portable())
-    folder.write_snapshot(Snapshot(manifest, attachments=logs), out)
+    try:
+        folder.write_snapshot(Snapshot(manifest, attachments=logs), out)
+    except NoVerdict as error:
+        return f"The server's log was not kept. {error}"
     return f"The server's log is in {out}."
 
 
-def dry_run(recipe: Recipe) -> str:
+def dry_run(recipe: Recipe, supervisor: Supervisor = IN_PROCESS) -> str:
+    """Supervised too, since it imports the kernel."""
+    return f"{supervisor.run(partial(_commands, recipe))}\n# checks: {', '.join(recipe.checks)}"
+
+
+def _run(job: _Run, send: Send) -> Judged:
+    recipe, baseline = job.recipe, job.baseline
+    with opened(recipe, None if job.earlier else job.out) as engine:
+        if job.looks_for_baseline:
+            found = places.find_baseline(recipe.name, engine.ran())
+            baseline = Baseline(found, folder.read_snapshot(found))
+        if baseline:
+            send(baseline)
+        stored = baseline.snapshot if baseline else None
+        plans = plan_checks(recipe, engine, job.by_name)
+        snapshot = runner.start_snapshot(recipe, engine, plans)
+        snapshot.manifest.environment["kernel"] = resuming.kernel_checksum(recipe.target.backend)
+        if job.earlier:
+            resuming.carry_over(job.earlier, snapshot)
+        with _saving(snapshot, engine, job) as checkpoints:
+            runner.Runner(
+                engine, snapshot, stored, job.reference, job.keep_going, checkpoints.save_if_due, send
+            ).measure(plans)
+        verdict = judge(stored, snapshot, job.reference)
+        require_triggered(recipe, engine, verdict)
+    snapshot.attachments |= _logs(engine)
+    return snapshot, verdict
+
+
+def _audit(recipe: Recipe, layers: Sequence[int] | None, send: Send) -> Judged:
+    with opened(recipe) as engine:
+        if isinstance(engine, Served):
+            raise UsageError("The audit must reach inside the model, and a server does not let it. Drop --engine.")
+        snapshot = runner.measure(recipe, engine, {"audit": AuditPlan(recipe, engine, layers)}, None, send)
+        verdict = judge(None, snapshot)
+        require_triggered(recipe, engine, verdict)
+    return snapshot, verdict
+
+
+def _commands(recipe: Recipe, _: Send) -> str:
     with closing(open_engine(recipe.target)) as engine:
-        commands = engine.dry_run() if isinstance(engine, Served) else "# the model runs in moecheck's own process"
-    return f"{commands}\n# checks: {', '.join(recipe.checks)}"
+        return engine.dry_run() if isinstance(engine, Served) else "# the model runs in moecheck's own process"
+
+
+def _check_out(out: Path) -> None:
+    try:
+        folder.check_destination(out, replace_baseline=False)
+    except NoVerdict as error:
+        say(f"moecheck: {error} The run goes on, since a failure needs no folder. Any report there is an old one.")
 
 
 @contextmanager
-def _saving(snapshot: Snapshot, engine: Engine, out: Path) -> Iterator[resuming.Checkpoints]:
+def _saving(snapshot: Snapshot, engine: Engine, job: _Run) -> Iterator[resuming.Checkpoints]:
     def save() -> None:
-        snapshot.attachments = _logs(engine)
-        folder.write_snapshot(snapshot, out)
+        snapshot.attachments |= _logs(engine)
+        with suppress(NoVerdict):  # `store` tries again, and tells
+            folder.write_snapshot(resuming.with_kept_items(snapshot, job.earlier), job.out)
 
     checkpoints = resuming.Checkpoints(snapshot, save)
     try:
         yield checkpoints
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, UsageError):
         checkpoints.save()
         raise
+
+
+def _is_among(out: Path, *inputs: Path | None) -> bool:
+    return any(place and place.resolve() == out.resolve() for place in inputs)
 
 
 def _logs(engine: Engine) -> dict[str, bytes]:

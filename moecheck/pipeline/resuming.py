@@ -4,13 +4,14 @@ import hashlib
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from moecheck.config.recipe import Recipe
 from moecheck.errors import UsageError
 from moecheck.store import folder
 from moecheck.store.places import RUNS
-from moecheck.store.snapshot import Manifest, Snapshot
+from moecheck.store.snapshot import Manifest, Measurement, Snapshot
 
 MIN_SECONDS_BETWEEN_SAVES = 4
 MAX_TIME_FOR_SAVES = 0.05
@@ -46,6 +47,28 @@ def latest_unfinished(recipe: Recipe) -> Path:
         if is_unfinished and (manifest.recipe, manifest.requested) == (recipe.name, recipe.target.portable()):
             return place
     raise UsageError(f"There is no unfinished run of this recipe and target under {RUNS}. Name its folder with --out.")
+
+
+def read_earlier(out: Path) -> Snapshot | None:
+    """None if there is no finished item to go on from."""
+    if not folder.is_snapshot(out):
+        return None
+    earlier = folder.read_snapshot(out)
+    return earlier if _tasks(earlier) else None
+
+
+def with_kept_items(run: Snapshot, earlier: Snapshot | None) -> Snapshot:
+    """The run as it is stored: with the earlier one's tasks that it left out, or did not come to."""
+    if not earlier:
+        return run
+    if not run.measurements:
+        return earlier
+    others = {name: task for name, task in _tasks(earlier).items() if name not in run.measurements}
+    return replace(run, measurements=run.measurements | others)
+
+
+def _tasks(run: Snapshot) -> dict[str, Measurement]:
+    return {name: m for name, m in run.measurements.items() if m.header.kind == "task" and m.records}
 
 
 def kernel_checksum(backend: str | None) -> str | None:

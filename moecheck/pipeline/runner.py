@@ -1,6 +1,7 @@
 """Measures in chunks, judges between them, and stops early."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
@@ -13,9 +14,11 @@ from moecheck.compare.precision import arithmetic
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.engines.protocol import Engine
-from moecheck.errors import KernelError, NonFiniteReply, NoVerdict, UsageError, report_bug
+from moecheck.errors import Crashed, KernelError, NonFiniteReply, NoVerdict, UsageError, report_bug
+from moecheck.pipeline.trail import CRASH, Look, crash_interruption
 from moecheck.store.environment import describe_environment
 from moecheck.store.snapshot import Interruption, Manifest, Measurement, Snapshot
+from moecheck.supervision.supervisor import Send, ignore
 
 SKIPPED_AFTER_FAILURE = "skipped after a failure; --keep-going runs it"
 
@@ -30,50 +33,73 @@ class Runner:
     reference: Snapshot | None = None
     keep_going: bool = False
     at_look: Callable[[], None] = lambda: None
+    send: Send = ignore  # to the supervisor, which judges what it was sent if this process dies
 
     def measure(self, plans: Mapping[str, Plan]) -> None:
         run = self.run
         require_fit_to_judge(self.baseline, run, self.reference)
-        failed, obstacle = judge_what_ran(run.manifest, finished=False).status == "fail", None
+        self.send(Look(run.manifest, run.measurements))
+        failed = judge_what_ran(run.manifest, finished=False).status == "fail"
+        cut_short = None  # the check after which the engine can do no more
         for name, plan in plans.items():
             header = run.measurements[name].header
             if header.interruption:
                 continue
-            if obstacle:
-                header.interruption = Interruption(status="error", message=f"not run, since {obstacle} gave no verdict")
+            if cut_short:
+                header.interruption = Interruption(
+                    status="error", message=f"not run, since {cut_short} gave no verdict"
+                )
             elif failed and (header.kind == "task" or header.repeats) and not self.keep_going:
                 header.interruption = Interruption(status="skipped", message=SKIPPED_AFTER_FAILURE)
             else:
-                self._measure_check(name, plan)
-                run.manifest.ran = self.engine.ran()
+                self._measure_check(name, plan, failed)
                 status = self._judge(name).status
                 failed |= "fail" in (status, judge_what_ran(run.manifest, not header.interruption).status)
-                obstacle = name if status == "error" else None
+                if status == "error" or (header.interruption and header.interruption.cause == CRASH):
+                    cut_short = name
+            self.send(Look(run.manifest, {name: run.measurements[name]}))
 
-    def _measure_check(self, name: str, plan: Plan) -> None:
+    def _measure_check(self, name: str, plan: Plan, failed: bool) -> None:
         measurement = self.run.measurements[name]
         header = measurement.header
-        try:
+        with self._noting_errors(name, failed):
+            self.send(Look(self.run.manifest, {}, name))
             for _ in plan.measure(measurement):
                 self.at_look()
+                self.send(Look(self.run.manifest, {name: measurement}))
                 if not (self.keep_going or header.complete) and self._judge(name).findings:
                     break
+        with self._noting_errors(name, failed):
+            self.run.manifest.ran = self.engine.ran()
+
+    @contextmanager
+    def _noting_errors(self, name: str, failed: bool) -> Iterator[None]:
+        """A failure that was found already, by this check or an earlier one, outranks any error that follows it."""
+        header = self.run.measurements[name].header
+        interruption = None
+        try:
+            yield
         except KernelError as error:
             message = f"In layer {error.layer}, on {error.tokens} tokens, the backend {error}."
             place = {"layer": error.layer, "tokens": error.tokens}
-            header.interruption = Interruption(status="fail", message=message, cause="kernel raises", **place)
+            interruption = Interruption(status="fail", message=message, cause="kernel raises", **place)
+        except Crashed as crash:  # of a rank
+            interruption = crash_interruption(crash)
         except NonFiniteReply as error:
-            header.interruption = Interruption(status="fail", message=str(error), cause="non-finite")
-        except UsageError:
-            raise
+            interruption = Interruption(status="fail", message=str(error), cause="non-finite")
         except Exception as error:
-            # A failure that was already found, by this check or an earlier one, outranks the lack of a verdict.
-            if not self._has_failed(name):
-                message = str(error) if isinstance(error, NoVerdict) else report_bug(error)
-                header.interruption = Interruption(status="error", message=message)
+            if self._has_failed(name):
+                return
+            if isinstance(error, UsageError) and not failed:
+                raise
+            message = str(error) if isinstance(error, NoVerdict | UsageError) else report_bug(error)
+            interruption = Interruption(status="error", message=message)
+        if interruption and not header.interruption:
+            header.complete, header.interruption = False, interruption
 
     def _has_failed(self, name: str) -> bool:
-        return bool(self.run.measurements[name].records and self._judge(name).findings)
+        measurement = self.run.measurements[name]
+        return bool((measurement.records or measurement.header.interruption) and self._judge(name).findings)
 
     def _judge(self, name: str) -> CheckResult:
         return judge_check(name, self.baseline, self.run, self.reference)
@@ -94,16 +120,18 @@ def start_snapshot(
     return Snapshot(manifest, {name: Measurement(plan.header.model_copy(deep=True)) for name, plan in plans.items()})
 
 
-def measure(recipe: Recipe, engine: Engine, plans: Mapping[str, Plan], baseline: Snapshot | None) -> Snapshot:
+def measure(
+    recipe: Recipe, engine: Engine, plans: Mapping[str, Plan], baseline: Snapshot | None, send: Send = ignore
+) -> Snapshot:
     run = start_snapshot(recipe, engine, plans)
-    Runner(engine, run, baseline).measure(plans)
+    Runner(engine, run, baseline, send=send).measure(plans)
     return run
 
 
-def record(recipe: Recipe, engine: Engine, plans: Mapping[str, Plan]) -> tuple[Snapshot, Verdict]:
+def record(recipe: Recipe, engine: Engine, plans: Mapping[str, Plan], send: Send = ignore) -> tuple[Snapshot, Verdict]:
     """Measure a baseline with its noise. It is fit to be stored only if the verdict is a pass."""
     snapshot = start_snapshot(recipe, engine, plans, role="baseline")
-    Runner(engine, snapshot).measure(plans)
+    Runner(engine, snapshot, send=send).measure(plans)
     verdict = judge(None, snapshot)
     if verdict.outcome != "pass":
         return snapshot, verdict

@@ -1,43 +1,119 @@
-"""Measuring the gate itself: which check sees which fault, and does any cry wolf?"""
+"""Measuring the gate itself: which check sees which fault, and does any raise a false alarm?"""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from moecheck.checks.judging import judge
 from moecheck.checks.protocol import Plan
-from moecheck.compare.selftest import Outcome
+from moecheck.compare.selftest import Outcome, judge_outcomes
+from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
+from moecheck.engines import open_engine
 from moecheck.engines.auditing import Change, Injectable
+from moecheck.engines.injecting import fault_is_dormant
 from moecheck.engines.protocol import Engine
-from moecheck.errors import UsageError, unknown_name
+from moecheck.errors import Crashed, NoVerdict, Stopped, UsageError, unknown_name
 from moecheck.pipeline import runner
-from moecheck.progress import track
+from moecheck.pipeline.planning import plan_checks
+from moecheck.pipeline.trail import CRASH, Look, Trail, as_check
+from moecheck.progress import say, track
 from moecheck.store.snapshot import Snapshot
+from moecheck.supervision.supervisor import IN_PROCESS, Send, Supervisor
+
+CHECKS = ["audit", "replay", "golden"]
+
+
+@dataclass
+class Selftest:
+    verdict: Verdict  # on the target as it is, with a failed check if the work stopped short
+    outcomes: list[Outcome]
+
+    @property
+    def outcome(self) -> str:
+        of_changes = judge_outcomes(self.outcomes)
+        if self.verdict.outcome == "pass" or of_changes == "fail":
+            return of_changes
+        return self.verdict.outcome
+
+
+def selftest(
+    recipe: Recipe, names: Sequence[str], by_name: bool = False, supervisor: Supervisor = IN_PROCESS
+) -> Selftest:
+    """`names` are of faults, or 'harmless'; none means all. `by_name`: the recipe's checks were chosen with --only."""
+    recipe = recipe.model_copy(update={"checks": recipe.checks if by_name else CHECKS, "allow_garbled": True})
+    if recipe.target.inject or set(recipe.checks) - set(CHECKS):
+        raise UsageError(f"selftest injects its own faults, and runs only {', '.join(CHECKS)}. Drop the flag.")
+    trail = Trail(recipe)
+    verdicts: list[Verdict] = []
+    outcomes: list[Outcome] = []
+
+    def receive(news: Look | Verdict | Outcome) -> None:
+        if isinstance(news, Look):
+            trail.note(news)
+        elif isinstance(news, Verdict):
+            verdicts.append(news)
+        else:
+            outcomes.append(news)
+
+    try:
+        supervisor.run(partial(_selftest, recipe, names, by_name), receive)
+    except Stopped as stopped:
+        if not verdicts:
+            return Selftest(trail.salvage(stopped), [])
+        verdicts[0].checks.append(as_check(stopped))
+    except (UsageError, NoVerdict) as error:
+        if judge_outcomes(outcomes) != "fail":
+            raise
+        verdicts[0].checks.append(as_check(Stopped(str(error))))
+    return Selftest(verdicts[0], outcomes)
 
 
 def choose_changes(engine: Engine, baseline: Snapshot | None, names: Sequence[str]) -> list[Change]:
-    """`names` are of faults, or 'harmless'. None means all."""
     if not isinstance(engine, Injectable):
         raise UsageError("This engine cannot inject faults. Run selftest on the transformers engine.")
     changes = engine.changes(*_rare_pair(engine, baseline))
     known = [change.kind if change.harmless else change.name.partition(":")[0] for change in changes]
-    for name in set(names) - set(known):
-        raise unknown_name("fault", name, set(known))
+    if unknown := sorted(set(names) - set(known)):
+        raise unknown_name("fault", unknown[0], set(known))
     return [change for change, name in zip(changes, known, strict=True) if name in names or not names]
 
 
-def try_changes(
-    recipe: Recipe, engine: Engine, plans: Mapping[str, Plan], baseline: Snapshot, changes: Sequence[Change]
-) -> Iterator[Outcome]:
+def _selftest(recipe: Recipe, names: Sequence[str], by_name: bool, send: Send) -> None:
+    """Sends the verdict on the target as it is, and then each change's outcome."""
+    with closing(open_engine(recipe.target)) as engine:
+        choose_changes(engine, None, names)  # a wrong name is refused before the long work
+        plans = plan_checks(recipe, engine, by_name)
+        baseline, verdict = runner.record(recipe, engine, plans, send)
+        verdict.require_evidence()
+        if verdict.outcome != "pass":
+            verdict.notes.append("The target does not pass as it is, so no fault was tried.")
+            send(verdict)
+            return
+        send(verdict)
+        changes = choose_changes(engine, baseline, names)
+        for number, change in enumerate(track("selftest", changes), start=1):
+            outcome = _try_change(recipe, engine, plans, baseline, change)
+            say(f"[{number}/{len(changes)}] {change.name}: {outcome.result}")
+            send(replace(outcome, was_named=bool(names)))
+
+
+def _try_change(
+    recipe: Recipe, engine: Engine, plans: Mapping[str, Plan], baseline: Snapshot, change: Change
+) -> Outcome:
     assert isinstance(engine, Injectable)
-    for change in track("selftest", changes):
-        if change.obstacle:
-            yield Outcome(change, None)
-            continue
-        with engine.changed(change):
-            run = runner.measure(recipe, engine, plans, baseline)
-        yield Outcome(change, judge(baseline, run))
+    if change.obstacle:
+        return Outcome(change, None)
+    with engine.changed(change):
+        run = runner.measure(recipe, engine, plans, baseline)
+        is_dormant = fault_is_dormant(engine)
+    for measurement in run.measurements.values():
+        if (stop := measurement.header.interruption) and stop.cause == CRASH:  # a rank's, which is no catch
+            raise Crashed(stop.message, stop.layer, stop.tokens)
+    return Outcome(change, judge(baseline, run), is_dormant)
 
 
 def _rare_pair(engine: Engine, baseline: Snapshot | None) -> tuple[int, int]:

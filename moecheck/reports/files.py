@@ -12,7 +12,7 @@ from moecheck.reports.run_report import RunReport, decode, for_sharing
 from moecheck.store.folder import read_attachment, read_manifest
 from moecheck.store.snapshot import Snapshot
 
-VERDICT = "verdict.json"
+REPORTS = VERDICT, MARKDOWN, JUNIT, PAGE = "verdict.json", "verdict.md", "junit.xml", "report.html"
 
 
 def report_files(verdict: Verdict, run: Snapshot, baseline: Snapshot | None) -> dict[str, bytes]:
@@ -22,9 +22,9 @@ def report_files(verdict: Verdict, run: Snapshot, baseline: Snapshot | None) -> 
     report.baseline_from_here = _way_to_baseline(verdict)
     return {
         VERDICT: report.encode(),
-        "verdict.md": verdict_markdown(report).encode(),
-        "junit.xml": junit(report.verdict),
-        "report.html": run_page(report).encode(),
+        MARKDOWN: verdict_markdown(report).encode(),
+        JUNIT: junit(report.verdict),
+        PAGE: run_page(report).encode(),
     }
 
 

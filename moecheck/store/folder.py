@@ -1,14 +1,16 @@
 """A snapshot's folder: what may be written into it, and writing it."""
 
 import json
+from collections.abc import Collection
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
 from moecheck.config.files import LFS_POINTER
 from moecheck.errors import UsageError
 from moecheck.store import replacing
-from moecheck.store.atomic import locked, writing
-from moecheck.store.encoding import encode
+from moecheck.store.atomic import locked, write_atomically, writing
+from moecheck.store.encoding import encode, encode_manifest
 from moecheck.store.reading import is_snapshot, read_attachment, read_manifest, read_snapshot
 from moecheck.store.replacing import MANIFEST, NEXT
 from moecheck.store.snapshot import Snapshot
@@ -21,6 +23,7 @@ __all__ = [
     "read_attachment",
     "read_manifest",
     "read_snapshot",
+    "remove_attachments",
     "write_baseline",
     "write_snapshot",
 ]
@@ -60,6 +63,26 @@ def write_snapshot(snapshot: Snapshot, folder: Path) -> None:
         _settle(folder)
         replacing.commit(folder, files)
         _settle(folder)
+
+
+def remove_attachments(folder: Path, names: Collection[str]) -> None:
+    """From a run's snapshot, even a damaged one. A baseline, and a folder that is no snapshot, stay as they are."""
+    if not is_snapshot(folder):
+        return
+    manifest = None
+    with suppress(UsageError):
+        manifest = read_manifest(folder)
+    if manifest and manifest.role == "baseline":
+        return
+    with locked(folder), writing(folder):
+        _settle(folder)
+        # The files first: that takes no space.
+        for name in _own_files(folder, folder / MANIFEST) & set(names):
+            (folder / name).unlink()
+        if manifest and manifest.files.keys() & set(names):
+            fields = json.loads((folder / MANIFEST).read_bytes())
+            fields["files"] = {name: checksum for name, checksum in fields["files"].items() if name not in names}
+            write_atomically(folder / MANIFEST, encode_manifest(fields))
 
 
 def _settle(folder: Path) -> None:

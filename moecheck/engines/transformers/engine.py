@@ -136,8 +136,16 @@ class LocalEngine:
     @contextmanager
     def changed(self, change: Change) -> Iterator[None]:
         self._audited_scores.clear()
-        with making(change, self.deployment, self._variation):
-            yield
+        previous = self._injection
+        with making(change, self.deployment, self._variation) as injection:
+            self._injection = injection
+            try:
+                yield
+            finally:
+                self._injection = previous
+
+    def fault_is_dormant(self) -> bool:
+        return self._injection is not None and not self._injection.has_triggered
 
     def _start_audit(self, settings: AuditSettings) -> Any:
         return AuditRun(self.deployment, settings)

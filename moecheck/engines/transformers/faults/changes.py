@@ -25,7 +25,9 @@ def list_changes(deployment: Deployment, rare_layer: int, rare_expert: int) -> l
 
 
 @contextmanager
-def making(change: Change, deployment: Deployment, variation: Variation) -> Iterator[None]:
+def making(change: Change, deployment: Deployment, variation: Variation) -> Iterator[Injection | None]:
+    """Yields the injection, if the change is a fault."""
+    injection = None
     dispatcher, model, layers = deployment.dispatcher, deployment.model, deployment.layers
     with dispatcher.swapped(log=CallLog()), ExitStack() as stack:
         stack.callback(deployment.inspect_formats, layers)
@@ -36,6 +38,7 @@ def making(change: Change, deployment: Deployment, variation: Variation) -> Iter
         elif change.harmless:
             stack.enter_context(dispatcher.swapped(kernel=KERNEL_CHANGES[change.name](dispatcher.kernel)))
         else:
-            stack.enter_context(Injection(change.name, deployment).applied(model, layers, undo=True))
+            injection = Injection(change.name, deployment)
+            stack.enter_context(injection.applied(model, layers, undo=True))
         deployment.inspect_formats(layers)
-        yield
+        yield injection

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 @contextmanager
-def wrong_drafts(model: Any, strikes: Callable[[int], bool]) -> Iterator[None]:
+def wrong_drafts(model: Any, triggers: Callable[[int], bool]) -> Iterator[None]:
     """Each drafted token is the next one of the vocabulary. The model rejects them, so the output stays right."""
     build, vocabulary = model._get_candidate_generator, model.config.get_text_config().vocab_size
 
@@ -20,7 +20,7 @@ def wrong_drafts(model: Any, strikes: Callable[[int], bool]) -> Iterator[None]:
         def get_candidates(known: Tensor, **others: Any) -> tuple[Tensor, Any]:
             tokens, logits = sound(known, **others)
             tokens, count = tokens.clone(), known.shape[1]
-            if strikes(tokens.shape[1] - count):
+            if tokens.shape[1] > count and triggers(tokens.shape[1] - count):
                 tokens[:, count:] = (tokens[:, count:] + 1) % vocabulary
             return tokens, logits
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moecheck.engines.transformers.deployment import Deployment
@@ -14,18 +15,19 @@ from moecheck.engines.transformers.faults.catalogue import FAULTS
 from moecheck.engines.transformers.faults.in_weights import Victim
 from moecheck.engines.transformers.faults.trigger import Trigger
 from moecheck.engines.transformers.kernels import eager
-from moecheck.engines.transformers.layers import MoeLayer
+from moecheck.engines.transformers.layers import Kernel, MoeLayer
 from moecheck.errors import UsageError, unknown_name
 
 
 class Injection:
     def __init__(self, spec: str, deployment: Deployment) -> None:
-        """Refuses a fault that could not strike: it would look like one that the checks missed."""
+        """Refuses a fault that could not trigger: it would look like one that the checks missed."""
         name, _, options = spec.partition(":")
         if name not in FAULTS:
             raise unknown_name("fault", name, FAULTS)
         self.fault, self._deployment, skeleton = FAULTS[name], deployment, deployment.skeleton
         self._trigger = trigger = Trigger.parse(f"{self.fault.defaults},{options}")
+        self.has_triggered = False
         covered = [layer for layer in skeleton if trigger.covers(layer.number)]
         if not covered:
             obstacle: str | None = f"the MoE layers are {skeleton[0].number} to {skeleton[-1].number}"
@@ -35,6 +37,8 @@ class Injection:
             obstacle = "it is not a fault of one expert"
         elif self.fault.site == "weights" and (trigger.tokens or trigger.after or trigger.p < 1):
             obstacle = "a fault in the weights takes only layer and expert"
+        elif self.fault.site == "shared expert" and trigger.factor == 1:
+            obstacle = "a factor of 1 changes nothing"
         else:
             obstacle = self.fault.obstacle(covered[0], deployment)
         if obstacle:
@@ -56,31 +60,61 @@ class Injection:
                         stack.callback(layer.experts.load_state_dict, sound)
                     self._damage(layer)
             elif self.fault.site == "drafter":
-                stack.enter_context(self.fault.action(model, partial(self._trigger.strikes, covered[0].number)))
+                stack.enter_context(self.fault.action(model, partial(self._triggers, covered[0].number)))
             else:
                 find = in_block.find_router if self.fault.site == "router" else in_block.find_shared_expert
                 for layer in covered:
                     stack.enter_context(self._wrapped(find(layer), layer.number))
             yield
 
+    def _triggers(self, layer: int, tokens: int) -> bool:
+        triggers = self._trigger.triggers(layer, tokens)
+        self.has_triggered |= triggers
+        return triggers
+
     def _bypass(self, dispatcher: Dispatcher) -> Any:
         sound = dispatcher.route
 
         def route(layer: MoeLayer, *call: Tensor) -> Tensor:
-            strikes = self._trigger.strikes(layer.number, len(call[0]))
-            return eager(layer.experts, *call) if strikes else sound(layer, *call)
+            triggers = self._triggers(layer.number, len(call[0]))
+            return eager(layer.experts, *call) if triggers else sound(layer, *call)
 
         return route
 
     def _broken_kernel(self, dispatcher: Dispatcher, layers: Sequence[MoeLayer]) -> Any:
         sound, trigger = dispatcher.kernel, self._trigger
-        broken = self.fault.action(sound, trigger.factor)
+        broken = self._watched_fault(sound)
         if trigger.expert is not None:
             broken = in_kernel.for_one_expert(sound, broken, trigger.expert - layers[0].first_expert)
         number_of = {layer.experts: layer.number for layer in layers}
 
         def kernel(experts: Any, *call: Tensor) -> Tensor:
-            return (broken if trigger.strikes(number_of[experts], len(call[0])) else sound)(experts, *call)
+            return (broken if trigger.triggers(number_of[experts], len(call[0])) else sound)(experts, *call)
+
+        return kernel
+
+    def _watched_fault(self, correct: Kernel) -> Kernel:
+        """The broken kernel. It has triggered once it does anything but pass a call on, and the output back."""
+        passed_on: list[tuple[Any, list[Tensor]]] = []
+
+        def spy(experts: Any, *call: Tensor) -> Tensor:
+            output = correct(experts, *call)
+            if not self.has_triggered:
+                passed_on.append((experts, [*call, output.clone()]))
+            return output
+
+        broken = self.fault.action(spy, self._trigger.factor)
+
+        def kernel(experts: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+            output = broken(experts, hidden_states, topk_ids, topk_weights)
+            # The weights are all zero if the fault is of one expert, and no token was routed to it.
+            if not self.has_triggered and topk_weights.any():
+                whole = [hidden_states, topk_ids, topk_weights, output]
+                self.has_triggered = not any(
+                    module is experts and all(map(torch.equal, tensors, whole)) for module, tensors in passed_on
+                )
+            passed_on.clear()
+            return output
 
         return kernel
 
@@ -89,6 +123,7 @@ class Injection:
         for expert in range(layer.expert_count):
             if self._trigger.expert in (None, layer.first_expert + expert):
                 self.fault.action(Victim(layer, expert, self._deployment.form, original))
+                self.has_triggered = True
 
     @contextmanager
     def _wrapped(self, module: Any, number: int) -> Iterator[None]:
@@ -96,8 +131,8 @@ class Injection:
 
         def forward(hidden: Tensor, *others: Any, **named: Any) -> Any:
             bound = partial(sound, hidden, *others, **named)
-            strikes = self._trigger.strikes(number, hidden.shape[:-1].numel())
-            return self.fault.action(bound, self._trigger.factor) if strikes else bound()
+            triggers = self._triggers(number, hidden.shape[:-1].numel())
+            return self.fault.action(bound, self._trigger.factor) if triggers else bound()
 
         module.forward = forward
         try:

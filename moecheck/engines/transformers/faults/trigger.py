@@ -1,4 +1,4 @@
-"""When a fault strikes, from the options of `--inject NAME:key=value,...`."""
+"""When a fault triggers, from the options of `--inject NAME:key=value,...`."""
 
 import math
 import random
@@ -39,7 +39,7 @@ class Trigger:
     def covers(self, layer: int) -> bool:
         return _within(layer, self.layer)
 
-    def strikes(self, layer: int, tokens: int) -> bool:
+    def triggers(self, layer: int, tokens: int) -> bool:
         self._calls += 1
         due = self.covers(layer) and _within(tokens, self.tokens) and self._calls > self.after
         return due and self._random.random() < self.p

@@ -39,6 +39,10 @@ class RankEngine(LocalEngine):
             ran["mismatches"].append({"message": message, "cause": "not tensor-parallel"})
         return ran
 
+    def fault_is_dormant(self) -> bool:
+        """A fault of one expert triggers only on the rank that holds it."""
+        return all(group.collect(super().fault_is_dormant()))
+
     def _measure_split(self) -> dict[str, int]:
         """From the shapes of what this rank holds."""
         weights = self.model.parameters()

@@ -15,7 +15,7 @@ from moecheck.engines.transformers.engine import LocalEngine
 from moecheck.engines.transformers.ranks.layout import rank_count, require_splittable, under_torchrun
 from moecheck.engines.transformers.ranks.processes import Ranks
 from moecheck.engines.transformers.source import ModelSource
-from moecheck.errors import UsageError
+from moecheck.errors import Follower, UsageError
 from moecheck.progress import Advance, progress, unreported
 
 
@@ -42,7 +42,7 @@ def _follow(target: Target) -> None:
         serve(target, None)
     except Exception as error:
         print(f"moecheck, rank {os.environ['RANK']}: {explain(error)}", file=sys.stderr)
-    raise SystemExit(0)
+    raise Follower(0)
 
 
 class RanksProxy(LocalEngine):
@@ -104,3 +104,8 @@ class RanksProxy(LocalEngine):
     def changed(self, change: Change) -> Iterator[None]:
         with closing(self._ranks.stream("changed", change)) as context:
             yield next(context)
+
+    def fault_is_dormant(self) -> bool:
+        if not self._is_loaded:
+            return super().fault_is_dormant()
+        return not self._ranks.failure and self._ranks.ask("fault_is_dormant")
