@@ -1,5 +1,6 @@
 # One backend breaks on one format: Mistral Large 3 in NVFP4 on SGLang's TRT-LLM MoE path.
 # Needs 4 Blackwell GPUs, and has not been run. Record with --backend flashinfer_cutlass, and then run as it is.
+# The format is read from the model's params.json. Pass --no-baseline to gate on the published score alone.
 target:
   engine: sglang
   model: mistralai/Mistral-Large-3-675B-Instruct-2512-NVFP4

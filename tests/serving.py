@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 
 STAND_IN = Path(__file__).with_name("stand_in_server.py")
+RECORDINGS = Path(__file__).with_name("recordings")
+LOGS = RECORDINGS / "logs"
 TASK = {"gsm8k": {"data": "builtin", "limit": 12, "shots": 0, "max_tokens": 6}}
 
 

@@ -4,6 +4,8 @@ vLLM 0.32, SGLang 1.0.1 and TensorRT-LLM's main branch. Each refuses what the re
 """
 
 import argparse
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -32,15 +34,21 @@ class Vllm:
 
     def __init__(self, arguments):
         flags = (
-            "--moe-backend",
             "--quantization",
             "--dtype",
             "--tensor-parallel-size",
             "--api-key",
             "--kv-cache-dtype",
         )
-        self.args = args = parser("model", *flags, switches=["--enable-expert-parallel"]).parse_args(arguments)
-        self.model = args.model
+        made = parser("model", *flags, switches=["--enable-expert-parallel"])
+        made.add_argument("--moe-backend", choices=[*self.NAMES, "humming", "flashinfer_cutlass"])
+        self.args = args = made.parse_args(arguments)
+        self.model, self.version = args.model, "0.32.0"
+        if recorded := os.environ.get("RECORDED_LOG"):
+            self.version = Path(recorded).name.split("-")[1] + ".0"
+            sys.stdout.buffer.write(Path(recorded).read_bytes())
+            sys.stdout.flush()
+            return
         print(f"INFO [api_utils.py:286] non-default args: { {k: v for k, v in vars(args).items() if v} }")
         print(
             f"INFO [core.py:134] Initializing a V1 LLM engine (v0.32.0) with config: model='{args.model}', "
@@ -62,14 +70,17 @@ class Vllm:
         if path == "/metrics":
             return f'vllm:spec_decode_num_accepted_tokens_total{{engine="0"}} {model.accepted}.0\n' * model.drafts
         card = {"id": "served", "root": self.model, "max_model_len": 4096}
-        return {"/v1/models": {"data": [card]}, "/version": {"version": "0.32.0"}}[path]
+        return {"/v1/models": {"data": [card]}, "/version": {"version": self.version}}[path]
 
     def post(self, path, body, model):
         if (path, body["model"]) != ("/v1/completions", "served"):
             raise KeyError(path)
         if max(body.get("logprobs") or 0, body.get("prompt_logprobs") or 0) > 20 or len(body.get("stop", [])) > 4:
             raise Refused("greater than max allowed")
-        replies = model.generate(body["prompt"], body["max_tokens"], body.get("stop"), body.get("ignore_eos"))
+        # What a request leaves out is taken from the model's generation_config.json.
+        default = float(os.environ.get("PENALTY", 0))
+        penalty = body.get("presence_penalty", default) + body.get("frequency_penalty", default)
+        replies = model.generate(body["prompt"], body["max_tokens"], body.get("stop"), body.get("ignore_eos"), penalty)
         return {"choices": [self._choice(i, reply, body, model) for i, reply in enumerate(replies)][::-1]}
 
     def _choice(self, index, reply, body, model):
@@ -95,7 +106,7 @@ class Vllm:
 
 class Sglang:
     SAMPLING = {"max_new_tokens", "stop", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
-    SAMPLING |= {"ignore_eos", "sampling_seed"}
+    SAMPLING |= {"ignore_eos", "sampling_seed", "presence_penalty", "frequency_penalty"}
 
     def __init__(self, arguments):
         made = parser("--model-path", "--quantization", "--dtype", "--tp-size", "--ep-size")
@@ -128,7 +139,9 @@ class Sglang:
     def _reply(self, reply, start, body, model):
         info = {"finish_reason": {"type": reply.finish}} | ({"spec_verify_ct": reply.steps - 1} if model.drafts else {})
         sides = {"input": (reply.prompt[start + 1 :], reply.prompt_rows[start:]), "output": (reply.tokens, reply.rows)}
-        for side, (tokens, rows) in sides.items() if body.get("return_logprob") and model.sends_logprobs else ():
+        if not (body.get("return_logprob") and model.sends_logprobs):
+            sides = {}
+        for side, (tokens, rows) in sides.items():
             pairs, opens = list(zip(tokens, rows, strict=False)), side == "input" and start < len(reply.prompt)
             info[f"{side}_token_logprobs"] = [[None, t, None] for t in reply.prompt[start : start + opens]]
             info[f"{side}_token_logprobs"] += [[float(row[token]), token, None] for token, row in pairs]
@@ -148,7 +161,7 @@ class Trtllm:
         backend = options.get("moe_config", {}).get("backend", "AUTO")
         print("[TensorRT-LLM] TensorRT LLM version: 1.4.0")
         if backend == "TRTLLM":
-            print("[TRT-LLM] [W] That backend needs quantized weights. Using CutlassFusedMoE instead.")
+            print("[TRT-LLM] [W] MoE backend TRTLLM cannot serve this layer (bf16); running CutlassFusedMoE instead.")
         print(
             f"[TRT-LLM] [I] LLM Args:\nmodel='{args.model}' tensor_parallel_size={args.tp_size or 1} "
             f"dtype='{options.get('dtype', 'auto')}' moe_expert_parallel_size={args.ep_size} "
@@ -164,6 +177,8 @@ class Trtllm:
             raise KeyError(path)
         if body.keys() - self.FIELDS or "model" not in body:
             raise Refused(f"Extra inputs are not permitted: {body.keys() - self.FIELDS}")
+        if model.drafts and body.get("logprobs"):
+            raise Refused("The following output options are not supported with speculative decoding: logprobs.")
         replies = model.generate(body["prompt"], body["max_tokens"], body.get("stop"), body.get("ignore_eos"))
         return {"choices": [self._choice(index, reply, body, model) for index, reply in enumerate(replies)]}
 

@@ -50,20 +50,23 @@ class Model:
     def text(self, *tokens):
         return self._tokenizer.decode(tokens, skip_special_tokens=False)
 
-    def generate(self, prompts, max_tokens, stops, ignore_end):
+    def generate(self, prompts, max_tokens, stops, ignore_end, penalty=0.0):
         if any(not 0 <= token < self._network.config["vocab_size"] for prompt in prompts for token in prompt):
             raise Refused("Token id is out of vocabulary")
         scale = {"scaled": 1.05, "nan": np.nan}.get(self.fault, 1.0) * float(os.environ.get("ROUTED_SCALE", 1))
         in_decode = 1.5 if self.fault == "batch of 3" and len(prompts) == 3 else scale
-        return [self._reply(prompt, max_tokens, stops or [], ignore_end, scale, in_decode) for prompt in prompts]
+        return [
+            self._reply(prompt, max_tokens, stops or [], ignore_end, scale, in_decode, penalty) for prompt in prompts
+        ]
 
-    def _reply(self, prompt, max_tokens, stops, ignore_end, scale, in_decode):
+    def _reply(self, prompt, max_tokens, stops, ignore_end, scale, in_decode, penalty):
         cache = {}
         reply = Reply(prompt, self._network.logprobs(prompt, cache, scale), [], [])
         row = reply.prompt_rows[-1]
         for step in range(max_tokens):
             cheats = self._drafter == "cheating" and step == 2
-            reply.tokens.append(int(row.argmin() if cheats else row.argmax()))
+            penalized = row - penalty * np.isin(np.arange(len(row)), reply.tokens)
+            reply.tokens.append(int(row.argmin() if cheats else penalized.argmax()))
             reply.rows.append(row)
             if (reply.tokens[-1] == END and not ignore_end) or any(stop in self.text(*reply.tokens) for stop in stops):
                 reply.finish = "stop"

@@ -54,6 +54,13 @@ def test_a_transformers_baseline_judges_it(moecheck, recipe, checkpoint, run):
     assert result.causes("ran") == ["another quantization"]
 
 
+def test_a_value_that_it_refuses_is_the_callers_mistake(moecheck, recipe):
+    Path("any.gguf").touch()
+    target = {"engine": "llamacpp", "model": "any.gguf", "server": {"args": ["--cache-type-k", "q9"]}}
+    result = moecheck("run", recipe(target=target), "--no-baseline")
+    assert result.code == 2 and "cache type: q9" in result.err
+
+
 def test_a_file_that_is_no_model(moecheck):
     Path("notes.gguf").write_text("not a model")
     result = moecheck("run", "--engine", "llamacpp", "--model", "notes.gguf", "--no-baseline")

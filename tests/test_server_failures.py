@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from serving import TASK, journal, survivors, target, wait_for
+from serving import LOGS, TASK, journal, survivors, target, wait_for
 
 from moecheck.store.folder import read_snapshot
 
@@ -53,6 +53,29 @@ def test_a_failed_start_shows_the_real_cause_and_keeps_the_log(moecheck, task_re
     assert result.code == 125 and "says: ValueError: this kernel does not support" in result.err
     assert "root cause above" in Path("r/server.log").read_text()
     wait_for(lambda: not survivors())
+
+
+@pytest.mark.parametrize(
+    ("output", "code", "words"),
+    [
+        ((LOGS / "vllm-0.26-mistyped-backend.log").read_bytes(), 2, "invalid choice: 'tritton' (choose from 'aiter'"),
+        (b"  Value error, Unknown moe_backend='tritton'. Expected one of ['auto'].", 2, "Expected one of ['auto']"),
+        (b"  Value error, Unknown quantization method: fp9. Must be one of ['awq'].", 2, "method: fp9"),
+        (b"sglang serve: error: unrecognized arguments: --tp-sise 2", 2, "--tp-sise"),
+        (b"Error: No such option: --tp-size", 2, "--tp-size"),
+        (b"1 validation error for TorchLlmArgs\nmoe_config.backend\n  Input should be 'AUTO' or", 2, "be 'AUTO'"),
+        (b'error while handling argument "--cache-type-k": Unsupported cache type: q9', 2, "cache type: q9"),
+        (b'error while handling argument "--device": invalid device: CUDA0', 125, "invalid device: CUDA0"),
+        (b"RuntimeError: CUDA error: invalid argument", 125, "CUDA error"),
+        (b"RuntimeError: CUDA error: invalid argument: in a kernel", 125, "CUDA error"),
+        ((LOGS / "vllm-0.35-bf16-triton.log").read_bytes() + b"ValueError: no memory", 125, "says: ValueError: no m"),
+    ],
+    ids=range(11),
+)
+def test_a_refused_argument_is_the_callers_mistake(moecheck, task_recipe, output, code, words):
+    Path("output").write_bytes(output)
+    result = moecheck("run", task_recipe(server={"command": ["sh", "-c", "cat output; exit 2"]}), *FLAGS)
+    assert result.code == code and words in result.err
 
 
 def test_a_server_that_never_gets_ready(moecheck, task_recipe):

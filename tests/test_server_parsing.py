@@ -1,24 +1,24 @@
-"""Servers' logs and replies, piece by piece."""
+"""Servers' replies and failures, piece by piece."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from serving import LOGS, RECORDINGS
 
 from moecheck.compare.divergence import kl_by_token
 from moecheck.config.target import Target
 from moecheck.engines.protocol import ScoreRequest
-from moecheck.engines.server import llamacpp, log, vllm
-from moecheck.engines.server.dialect import Facts
+from moecheck.engines.server import failures, llamacpp, vllm
 from moecheck.engines.server.redaction import Redactor
 from moecheck.engines.server.replies import as_logprobs
 from moecheck.errors import NoVerdict
 
-WIRE = Path(__file__).parents[2] / "shared/data/wire"
-recorded = pytest.mark.skipif(not WIRE.is_dir(), reason="the recorded replies are not beside the checkout")
+
+def recorded(name):
+    return json.loads((RECORDINGS / "replies" / name).read_bytes())
 
 
 @pytest.mark.parametrize(
@@ -40,19 +40,42 @@ def test_vllms_names_for_its_backends(asked, seen, same):
     assert vllm.Vllm.is_backend(asked, seen) == same
 
 
-@recorded
-def test_recorded_vllm_logs():
-    variants = dict(part.split("\n", 1) for part in (WIRE / "vllm_startup_variants.log").read_text().split("## ")[1:])
-    assert "does not support current device cpu" in log.causes(variants["flashinfer"])[0]
-    assert "Model Runner V2" in log.causes(variants["routed_experts"])[0]
-    healthy, facts = (WIRE / "vllm_startup.log").read_text(), Facts()
-    vllm.Vllm.read_log(None, healthy, facts)
-    assert (set(facts.backends), facts.dtype, log.causes(healthy)) == ({"CPU"}, "float32", [])
+def test_recorded_vllm_failures():
+    log = (LOGS / "vllm-0.32-cpu-failures.log").read_bytes().decode()
+    starts = dict(part.split("\n", 1) for part in log.split("## ")[1:])
+    expected = {
+        "flashinfer": "does not support current device cpu",
+        "fp8": "static_scaled_fp8_quant",
+        "experts_int8": "No Int8 MoE backend",
+        "routed_experts": "Model Runner V2",
+        "tp2_ep": "cancelled",
+    }
+    for name, text in starts.items():
+        assert expected[name] in failures.causes(text)[0] and not failures.refused_argument(text)
 
 
-@recorded
-def test_recorded_vllm_replies():
-    exchange = json.loads((WIRE / "vllm_prompt_logprobs.json").read_text())
+@pytest.mark.parametrize("name", ["vllm-0.32-cpu-two-starts", "vllm-0.32-int4-marlin", "vllm-0.35-fp8-cutlass"])
+def test_a_healthy_start_has_no_cause_of_failure(name):
+    assert failures.causes((LOGS / f"{name}.log").read_bytes().decode()) == []
+
+
+def test_the_recordings_keep_their_carriage_returns():
+    assert b"\r" in (LOGS / "sglang-0.5.17-block-fp8-triton.log").read_bytes()
+
+
+def test_a_recorded_vllm_batch():
+    choices = recorded("vllm_batch_generate.json")["response"]["choices"]
+    assert [vllm._completion(choice, 1).tokens for choice in choices] == [[322, 28882, 18600], [2716, 297, 32]]
+
+
+def test_a_recorded_llamacpp_reply():
+    reply = recorded("llamacpp_completion_n_probs.json")["response"]
+    top, chosen = llamacpp._aligned(reply["completion_probabilities"], reply["tokens"])[0]
+    assert len(top) == 3 and top[0] == (203, chosen)
+
+
+def test_a_recorded_vllm_reply_with_prompt_logprobs():
+    exchange = recorded("vllm_prompt_logprobs.json")
     choice, request = exchange["response"]["choices"][0], ScoreRequest(exchange["request"]["prompt"])
     scored = vllm._prompt_logprobs(choice, request, 2)
     assert scored.top_ids[0].tolist() == [444, 8984] and scored.chosen[0] == pytest.approx(-11.23259)

@@ -8,8 +8,9 @@ from pathlib import Path
 import httpx
 import pytest
 import yaml
-from serving import STAND_IN, TASK, journal, target, wait_for
+from serving import LOGS, STAND_IN, TASK, journal, target, wait_for
 
+from moecheck.config.loading import load_recipe
 from moecheck.engines.server.process import free_port
 
 ENGINES = ["vllm", "sglang", "trtllm"]
@@ -126,6 +127,24 @@ def test_what_ran_comes_from_the_log(served, engine, flags, ran, causes):
     assert (result.causes("ran") if result.code else []) == causes
 
 
+@pytest.mark.parametrize(("backend", "code"), [("triton", 0), ("humming", 1)])
+def test_the_exit_code_on_a_real_log_of_the_newest_vllm(served, backend, code):
+    flags = ["--backend", backend, "--dtype", "bf16", "--only", "golden", "--no-baseline"]
+    env, golden = {"RECORDED_LOG": str(LOGS / "vllm-0.35-bf16-triton.log")}, {"batch_sizes": [6], "max_tokens": 2}
+    result = served("vllm", *flags, env=env, golden=golden, fail_on_unverified=True)
+    assert (result.code, result.json["target"]["ran"]["backend"]) == (code, "TRITON")
+
+
+def test_the_models_own_penalties_are_switched_off(served):
+    result = served("vllm", "--only", "golden", env={"PENALTY": "2"})
+    assert (result.code, result.check("golden")["metrics"]["parted"]) == (0, 0)
+
+
+def test_a_tensorrt_llm_that_drafts_cannot_do_golden(served):
+    result = served("trtllm", "--only", "golden", env={"DRAFTER": "good"})
+    assert result.code == 125 and "Leave golden out" in result.check("golden")["summary"]
+
+
 def test_a_recipe_can_watch_the_log(served):
     result = served("vllm", "--only", "replay", server={"log_has": ["vendor kernel"], "log_lacks": ["falling back"]})
     assert result.causes("ran") == ["log differs"] * 2
@@ -201,6 +220,11 @@ def test_this_path_imports_no_torch(moecheck, recipe, model):
 def test_the_incidents_recipes_print_their_commands(moecheck, number, expected):
     result = moecheck("run", f"incident-{number}", "--dry-run")
     assert result.code == 0 and expected in result.out and not list(Path().iterdir())
+
+
+def test_the_incidents_recipes_ask_only_for_what_their_engines_do():
+    assert "golden" not in load_recipe("incident-4").checks
+    assert load_recipe("incident-3").target.server.log_lacks == ["is not imported correctly"]
 
 
 def test_a_dry_run_is_a_script_without_secrets(moecheck, recipe):

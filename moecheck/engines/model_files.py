@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from huggingface_hub import constants, errors, hf_hub_download
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
 from moecheck.errors import NoVerdict, UsageError, describe
 
@@ -24,7 +24,8 @@ def model_file(model: str, name: str, revision: str | None = None) -> Path | Non
             f"{model} is no folder, and the hub has no such model that you may read. Check --model, or log in."
         ) from error
     except errors.LocalEntryNotFoundError as error:
-        if name != "config.json":  # the model is in the cache, and this file is not part of it
+        # The model is in the cache, and this file is not part of it. Mistral's have params.json for config.json.
+        if name != "config.json" or isinstance(try_to_load_from_cache(model, "params.json", revision=revision), str):
             return None
         if constants.HF_HUB_OFFLINE:
             raise UsageError(f"{model} is no folder and is not in the cache, and HF_HUB_OFFLINE is set.") from error

@@ -1,8 +1,32 @@
-"""A checkpoint's quantization, named from its config.json alone, so that every engine names it alike."""
+"""One name for each precision, so that every engine and every checkpoint family names it alike."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+# Servers' and torch's spellings. A method that rounds a model's weights otherwise, as fp8_per_channel, keeps its name.
+ALIASES = {
+    "fp8": ("fp8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz", "fp8_per_tensor"),
+    "fp8_e5m2": ("float8_e5m2",),
+    "fp8-block": ("fp8_per_block",),
+    "int8": ("experts_int8", "int8_per_channel_weight_only", "w8a8_int8"),
+    "nvfp4": ("modelopt_fp4", "nvfp4_per_token", "nvfp4_online"),
+    "mxfp4": ("gpt_oss_mxfp4",),
+}
+UNQUANTIZED = {"none", "auto", "float32", "float16", "bfloat16", "fp32", "fp16", "bf16", "f32", "f16"}
+# ModelOpt's quant_algo: weights, activations.
+MODELOPT = {
+    "fp8": ("fp8", "fp8"),
+    "fp8_per_channel_per_token": ("fp8", "fp8"),
+    "fp8_pb_wo": ("fp8-block", "fp8"),
+    "fp8_block_scales": ("fp8-block", "fp8"),
+    "mxfp8": ("mxfp8", "mxfp8"),
+    "nvfp4": ("nvfp4", "nvfp4"),
+    "w4a16_nvfp4": ("nvfp4", None),
+    "w4a16_awq": ("int4", None),
+    "w4a8_awq": ("int4", "fp8"),
+    "w8a16": ("int8", None),
+}
 
 
 @dataclass(frozen=True)
@@ -10,30 +34,55 @@ class StoredFormat:
     quant: str = "none"  # of the experts' weights; a --quant name where there is one
     activations: str | None = None
     kv_cache: str | None = None
+    method: str = field(default="", compare=False)  # the checkpoint's own word for it
+
+
+def format_name(spelling: str | None) -> str | None:
+    """The name of a format of weights, activations or KV cache. None if it is no quantization."""
+    name = (spelling or "none").lower()
+    if name in UNQUANTIZED:
+        return None
+    return next((known for known, aliases in ALIASES.items() if name in aliases), name)
 
 
 def stored_format(quantization_config: Mapping[str, Any] | None) -> StoredFormat:
+    """What a checkpoint's configuration says of its quantization."""
     config = quantization_config or {}
-    method = str(config.get("quant_method", "")).lower()
-    kv_cache = _name(config["kv_cache_scheme"]) if isinstance(config.get("kv_cache_scheme"), Mapping) else None
+    method = str(config.get("quant_algo") or config.get("quant_method") or "").lower()
+    quant, activations = _weights_and_activations(config, method)
+    return StoredFormat(quant, activations, _kv_cache(config), method)
+
+
+def _weights_and_activations(config: Mapping[str, Any], method: str) -> tuple[str, str | None]:
     stated = (config.get("config_groups") or {}).values()
     if groups := [group for group in stated if isinstance(group, Mapping) and group.get("weights")]:
         group = min(groups, key=_distance_from_experts)
         activations = group.get("input_activations")
-        return StoredFormat(_name(group["weights"], True), _name(activations) if activations else None, kv_cache)
-    if method == "fp8":
-        return StoredFormat("fp8-block" if config.get("weight_block_size") else "fp8", "fp8", kv_cache)
+        return _scheme_name(group["weights"], is_weights=True), _scheme_name(activations) if activations else None
+    if config.get("qformat_weight") == "fp8_e4m3":  # Mistral's params.json
+        return "fp8-block" if config.get("qscheme_weight") == "BLOCK" else "fp8", "fp8"
+    if method == "fp8" and config.get("weight_block_size"):
+        return "fp8-block", "fp8"
     if method in ("awq", "gptq"):
-        return StoredFormat(f"int{config.get('bits', 4)}", None, kv_cache)
-    return StoredFormat(str(config.get("quant_algo") or method or "none").lower(), None, kv_cache)
+        return f"int{config.get('bits', 4)}", None
+    return MODELOPT.get(method, (method or "none", None))
+
+
+def _kv_cache(config: Mapping[str, Any]) -> str | None:
+    scheme = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
+    if isinstance(scheme, Mapping):
+        return _scheme_name(scheme)
+    return format_name(scheme) if isinstance(scheme, str) else None
 
 
 def _distance_from_experts(group: Mapping[str, Any]) -> int:
     targets = str(group.get("targets")).replace("shared_expert", "")
-    return 0 if "expert" in targets else 1 if "Linear" in targets else 2
+    if "expert" in targets:
+        return 0
+    return 1 if "Linear" in targets else 2
 
 
-def _name(arguments: Mapping[str, Any], is_weights: bool = False) -> str:
+def _scheme_name(arguments: Mapping[str, Any], is_weights: bool = False) -> str:
     bits = arguments.get("num_bits", 8)
     if arguments.get("type", "int") == "int":
         return f"int{bits}"

@@ -10,10 +10,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from moecheck.config.target import Target
-from moecheck.engines.server import log as logs
+from moecheck.engines.server import failures
 from moecheck.engines.server.client import Client
 from moecheck.engines.server.dialect import Dialect
 from moecheck.engines.server.launch import plan_launch
+from moecheck.engines.server.log import ServerLog, Start
 from moecheck.engines.server.process import LOOPBACK, ServerProcess
 from moecheck.engines.server.redaction import Redactor
 from moecheck.errors import NoVerdict, UsageError, describe
@@ -28,22 +29,30 @@ class Connection:
         self.launch = None if target.url else plan_launch(target, kind)
         self.redactor = Redactor(target)
         self._lifetime = ExitStack()
-        self._log_path = Path(target.server_log) if target.server_log else None
-        self._last_log: str | None = None
-        self._quiet_length = 0  # of the log when the server was ready: errors before that did no harm
+        self._log = self._watch(Path(target.server_log), kind.log_start) if target.server_log else None
+        self._final_log: tuple[Start, str] | None = None  # of a server that was stopped, whose file is gone
+        self._ready_at = 0  # the log's size when the server was ready: errors before that did no harm
         self._process: ServerProcess | None = None
 
     @cached_property
     def dialect(self) -> Dialect:
-        self.log()  # a wrong path is refused at once
+        self.last_start()  # a wrong path is refused at once
+        model = self._kind.load_model(self._target)
         client = self._start() if self.launch else self._client(str(self._target.url))
-        self._quiet_length = len(self._raw_log() or "")
+        self._ready_at = self._log.size() if self._log else 0
         with self.explaining():
-            return self._kind(self._target, client)
+            return self._kind(self._target, client, model)
 
-    def log(self) -> str | None:
-        text = self._raw_log()
-        return None if text is None else self.redactor.portable(text)
+    def last_start(self) -> Start | None:
+        if self._final_log:
+            return self._final_log[0]
+        return self._log.last_start() if self._log else None
+
+    def log_text(self) -> str | None:
+        """Without secrets and local paths."""
+        if self._final_log:
+            return self._final_log[1]
+        return self.redactor.portable(self._log.text()) if self._log else None
 
     def close(self) -> None:
         self._lifetime.close()
@@ -63,7 +72,7 @@ class Connection:
     def _explained(self, message: str) -> str:
         if self._process and self._process.has_exited():
             message += " It has exited."
-        if causes := logs.causes((self._raw_log() or "")[self._quiet_length :]):
+        if self._log and (causes := failures.causes(self._log.since(self._ready_at))):
             message += f" Its log says: {' | '.join(causes)}"
         return self.redactor.portable(message)
 
@@ -71,8 +80,9 @@ class Connection:
         assert self.launch
         folder = Path(self._lifetime.enter_context(tempfile.TemporaryDirectory(prefix="moecheck-")))
         process = self._process = ServerProcess(self.launch.command_in(folder), self.launch.env, folder / "server.log")
-        self._log_path = folder / "server.log"
-        self._lifetime.callback(self._keep_log)
+        # Each of its processes may print the line that marks a start, and all are this one.
+        self._log = self._watch(folder / "server.log", first_line=None)
+        self._lifetime.callback(self._keep_log, self._log)
         self._lifetime.callback(process.stop)
         client, patience = self._client(self.launch.url), self._target.server.start_timeout
         deadline = time.monotonic() + patience
@@ -86,10 +96,12 @@ class Connection:
         process.has_exited()
         return client
 
-    def _not_started(self, how: str) -> NoVerdict:
-        log = self.log() or ""
-        reason = " | ".join(logs.causes(log)) or logs.last_line(log) or "nothing"
-        return NoVerdict(f"{self._target.engine} {how}. Its log says: {reason}")
+    def _not_started(self, how: str) -> NoVerdict | UsageError:
+        engine, log = self._target.engine, self.log_text() or ""
+        if complaint := failures.refused_argument(log):
+            return UsageError(f"{engine} refused its arguments: {complaint}\nCorrect the flag, or the recipe's target.")
+        reason = " | ".join(failures.causes(log)) or failures.last_line(log) or "nothing"
+        return NoVerdict(f"{engine} {how}. Its log says: {reason}")
 
     def _client(self, url: str) -> Client:
         server = self._target.server
@@ -103,8 +115,9 @@ class Connection:
         self._lifetime.callback(client.close)
         return client
 
-    def _raw_log(self) -> str | None:
-        return logs.read_log(self._log_path) if self._log_path else self._last_log
+    def _watch(self, path: Path, first_line: str | None) -> ServerLog:
+        server = self._target.server
+        return ServerLog(path, self._kind.log_keywords, [*server.log_has, *server.log_lacks], first_line)
 
-    def _keep_log(self) -> None:
-        self._last_log, self._log_path = self._raw_log(), None
+    def _keep_log(self, log: ServerLog) -> None:
+        self._final_log, self._log = (log.last_start(), self.redactor.portable(log.text())), None

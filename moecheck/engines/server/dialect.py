@@ -2,55 +2,50 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
 from moecheck.config.target import SERVED_MODEL, Target
 from moecheck.engines.protocol import GenerateRequest, Logprobs, ScoreRequest, Tokenizer
 from moecheck.engines.server.client import Client
+from moecheck.engines.server.facts import Facts
 from moecheck.engines.server.model import ModelFiles
 from moecheck.engines.server.replies import Completion
 from moecheck.engines.server.tokenizer import FileTokenizer
 from moecheck.errors import NoVerdict, UsageError
+from moecheck.formats.names import StoredFormat
 
 MAX_STOPS = 4  # vLLM refuses more; the rest are cut from the reply
 OPTIONS_FILE = "{options}"  # in a command, where the path of the options' file goes
+NO_PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
-@dataclass
-class Facts:
-    """What a server says of itself, through its endpoints and its log. None: it does not say."""
-
-    model: str | None = None
-    name: str | None = None  # what a request must call the model
-    version: str | None = None
-    context_length: int | None = None
-    slots: int | None = None  # requests that it can decode together
-    dtype: str | None = None
-    quant: str | None = None
-    activations: str | None = None
-    kv_cache: str | None = None
-    device: str | None = None
-    tp: int | None = None
-    ep: int | None = None
-    speculative: str | None = None
-    backends: list[str] = field(default_factory=list)  # seen to run
-    backend_setting: str | None = None  # what it resolved the flag to, which it may still depart from in silence
-    expert_formats: list[str] = field(default_factory=list)
-    lines: list[str] = field(default_factory=list)  # of the log, as evidence
+@dataclass(frozen=True)
+class ServedModel:
+    files: ModelFiles
+    tokenizer: FileTokenizer
 
 
 class Dialect(ABC):
     program: ClassVar[tuple[str, ...]]
     api_key_env: ClassVar[str]
+    checked_version: ClassVar[str | None]  # the newest release whose log is known
     log_start: ClassVar[str]  # in the first lines of each start, since a log may hold several
-    scoring_obstacle: ClassVar[str | None] = None
+    log_keywords: ClassVar[tuple[str, ...]]  # `read_log` gets only the lines that have one
+    scoring_unsupported_reason: ClassVar[str | None] = None
     takes: ClassVar[frozenset[str]]  # the target's fields that have a flag here
 
-    def __init__(self, target: Target, client: Client) -> None:
-        self.target, self.client = target, client
+    def __init__(self, target: Target, client: Client, model: ServedModel | None) -> None:
+        self.target, self.client, self._named_model = target, client, model
         self.facts = client.run(self.describe)
+
+    @staticmethod
+    def load_model(target: Target) -> ServedModel | None:
+        """Called before the server starts, which can take half an hour. None if the server must say what it has."""
+        if target.model == SERVED_MODEL:
+            return None
+        return _with_tokenizer(ModelFiles(target.model, target.revision), target)
 
     @staticmethod
     @abstractmethod
@@ -78,41 +73,50 @@ class Dialect(ABC):
         """With the count of steps."""
 
     async def score(self, batch: Sequence[ScoreRequest], top_k: int) -> list[Logprobs]:
-        raise NoVerdict(str(self.scoring_obstacle))
+        raise NoVerdict(str(self.scoring_unsupported_reason))
 
     @staticmethod
     def is_backend(asked: str, seen: str) -> bool:
         return asked.lower() == seen.lower()
 
-    @cached_property
+    @property
     def files(self) -> ModelFiles | None:
-        return self._hub_files
+        return self.model.files
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.files.config if self.files else {}
+
+    @property
+    def stored(self) -> StoredFormat:
+        return self.files.stored if self.files else StoredFormat()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return self.file_tokenizer
-
-    @cached_property
-    def file_tokenizer(self) -> FileTokenizer:
-        other = self.target.server.tokenizer
-        return FileTokenizer(ModelFiles(other, None) if other else self._hub_files)
+        return self.model.tokenizer
 
     @cached_property
     def end_tokens(self) -> set[int]:
-        end = self.file_tokenizer.end_token
-        return self._hub_files.end_tokens | (set() if end is None else {end})
+        end = self.model.tokenizer.end_token
+        return self.model.files.end_tokens | (set() if end is None else {end})
 
     @cached_property
-    def _hub_files(self) -> ModelFiles:
-        if self.target.model != SERVED_MODEL:
-            return ModelFiles(self.target.model, self.target.revision)
+    def model(self) -> ServedModel:
+        if self._named_model:
+            return self._named_model
         try:
-            return ModelFiles(str(self.facts.model), self.target.revision)
+            files = ModelFiles(str(self.facts.model), self.target.revision)
         except UsageError as error:
             way_out = "Name its hub id or a folder with its tokenizer with --model."
             raise UsageError(
                 f"The server has {self.facts.model}, which cannot be found from here. {way_out}"
             ) from error
+        return _with_tokenizer(files, self.target)
+
+
+def _with_tokenizer(files: ModelFiles, target: Target) -> ServedModel:
+    other = target.server.tokenizer
+    return ServedModel(files, FileTokenizer(ModelFiles(other, None) if other else files))
 
 
 def flags(pairs: dict[str, Any]) -> list[str]:

@@ -34,7 +34,7 @@ class ServerEngine:
     @property
     def context_length(self) -> int:
         dialect = self._dialect
-        stated = dialect.files.config.get("max_position_embeddings") if dialect.files else None
+        stated = dialect.config.get("max_position_embeddings")
         # One token less, since a server must have room to write one after a text that it scores.
         return dialect.facts.context_length - 1 if dialect.facts.context_length else stated or 2**20
 
@@ -96,16 +96,16 @@ class ServerEngine:
     def ran(self) -> dict[str, Any]:
         dialect = self._dialect
         with self._connection.explaining():
-            return Evidence(dialect, self._connection.log()).ran(self._widest_batch)
+            return Evidence(dialect, self._connection.last_start(), self._connection.redactor).ran(self._widest_batch)
 
     def close(self) -> None:
         self._connection.close()
 
     def scoring_obstacle(self) -> str | None:
-        return self._kind.scoring_obstacle
+        return self._kind.scoring_unsupported_reason
 
     def logs(self) -> dict[str, bytes]:
-        log = self._connection.log()
+        log = self._connection.log_text()
         return {} if log is None else {LOG_FILE: log.encode()}
 
     def dry_run(self) -> str:

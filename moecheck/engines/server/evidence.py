@@ -1,36 +1,36 @@
-"""What ran on a server: its own words, held against what was asked for."""
+"""What ran on a server: its own words, compared with what was asked for."""
 
 import re
-from dataclasses import replace
+from copy import deepcopy
 from pathlib import Path, PurePath
 from typing import Any
 
 from moecheck.config.target import DTYPES, SERVED_MODEL
-from moecheck.engines.server.dialect import Dialect, Facts
-from moecheck.formats.names import StoredFormat
+from moecheck.engines.server.dialect import Dialect
+from moecheck.engines.server.log import Start
+from moecheck.engines.server.precision import formats_that_ran, is_quant
+from moecheck.engines.server.redaction import Redactor
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-LINES_KEPT, LINE_LENGTH = 8, 300
-AUTOMATIC = (None, "auto")
+MAX_LINES, MAX_LINE_LENGTH = 8, 300
 
 
 class Evidence:
-    def __init__(self, dialect: Dialect, log: str | None) -> None:
-        self._dialect, self._target, self._log = dialect, dialect.target, log
-        self._facts = replace(dialect.facts, lines=[])
+    def __init__(self, dialect: Dialect, log: Start | None, redactor: Redactor) -> None:
+        self._dialect, self._target, self._log, self._redactor = dialect, dialect.target, log, redactor
+        self._facts = deepcopy(dialect.facts)
         if log:
-            dialect.read_log(log[max(log.rfind(dialect.log_start), 0) :], self._facts)
-        self._config = dialect.files.config if dialect.files else {}
-        self._stored = dialect.files.stored if dialect.files else StoredFormat()
+            dialect.read_log("\n".join(log.lines), self._facts)
         self._mismatches: list[dict[str, str]] = []
         self._unverified: list[str] = []
+        self._notes = self._facts.notes
 
     def ran(self, widest_batch: int) -> dict[str, Any]:
-        facts = self._facts
-        shape = {"architecture": self._config.get("model_type"), "hidden_size": self._config.get("hidden_size")}
+        facts, config = self._facts, self._dialect.config
+        shape = {"architecture": config.get("model_type"), "hidden_size": config.get("hidden_size")}
         ran = {
             "engine": self._target.engine,
-            "engine_version": facts.version,
+            "engine_version": self._version(),
             **self._model(),
             **{key: value for key, value in shape.items() if value},
             "dtype": self._dtype(),
@@ -43,8 +43,22 @@ class Evidence:
         self._look_for_phrases()
         if facts.slots and widest_batch > facts.slots:
             self._unverified.append(f"batch sizes over {facts.slots}")
-        lines = [line[-LINE_LENGTH:] for line in dict.fromkeys(facts.lines)][:LINES_KEPT]
-        return ran | {"evidence": lines, "unverified": self._unverified, "mismatches": self._mismatches}
+        lines = list(dict.fromkeys(facts.lines))[:MAX_LINES]
+        return ran | {
+            "evidence": [self._redactor.portable(line)[:MAX_LINE_LENGTH] for line in lines],
+            "unverified": self._unverified,
+            "mismatches": self._mismatches,
+            "notes": self._notes,
+        }
+
+    def _version(self) -> str | None:
+        engine, version, checked = self._target.engine, self._facts.version, self._dialect.checked_version
+        risk = "If its log has changed, a fallback can go unseen."
+        if checked is None:
+            self._notes.append(f"moecheck was checked against the source of {engine}, and against no release. {risk}")
+        elif _release(version) > _release(checked):
+            self._notes.append(f"{engine} {version} is newer than {checked}, the last one that was checked. {risk}")
+        return version
 
     def _model(self) -> dict[str, Any]:
         target, served, files = self._target, str(self._facts.model), self._dialect.files
@@ -58,52 +72,53 @@ class Evidence:
         return {"model": target.portable()["model"], "revision": files.revision if files and not target.url else None}
 
     def _dtype(self) -> str:
-        asked, seen = self._target.dtype, self._facts.dtype
+        asked, seen, config = self._target.dtype, self._facts.dtype, self._dialect.config
         if asked and seen and asked != seen:
             self._mismatch("dtype", asked, seen, "another dtype")
         if seen in DTYPES.values():
             return str(seen)
-        if self._target.url:
+        stored = config.get("dtype") or config.get("torch_dtype")
+        # Left to themselves, servers run a float32 checkpoint in 16 bits, of either kind.
+        presumed = asked or (stored if stored in ("bfloat16", "float16") else None)
+        if self._target.url or not presumed:
             self._unverified.append("dtype")
-        # Left to themselves, servers run a float32 checkpoint in 16 bits.
-        stored = self._config.get("dtype") or self._config.get("torch_dtype")
-        return asked or ("bfloat16" if stored == "bfloat16" else "float16")
+        return presumed or "float16"
 
     def _backend(self) -> str | None:
         asked, facts = self._target.backend, self._facts
         seen = list(dict.fromkeys(facts.backends))
-        setting = [facts.backend_setting] if facts.backend_setting and not _is_automatic(facts.backend_setting) else []
+        if facts.backend_doubt:
+            self._notes.append(facts.backend_doubt)
         if asked and not _is_automatic(asked):
-            others = [name for name in seen or setting if not self._dialect.is_backend(asked, name)]
+            suspects = seen or [facts.backend_setting or "auto"]
+            others = [name for name in suspects if not (_is_automatic(name) or self._dialect.is_backend(asked, name))]
             if others:
                 self._mismatch("backend", asked, ", ".join(others), "backend fell back")
                 return ", ".join(others)
-        if not seen:
+        if facts.backend_doubt or not seen:
             self._unverified.append("backend")
         return ", ".join(seen) or None
 
     def _quantization(self) -> dict[str, Any]:
-        asked, facts, stored = self._target.quant, self._facts, self._stored
-        names = [name for name in (stored.quant, facts.quant) if name and name != "none"]
-        is_known = bool(names or facts.quant)
-        quant = names[0] if names else "none" if is_known else asked
-        if facts.expert_formats and set(facts.expert_formats) == {"Unquantized"} and {quant, asked} != {"none"}:
-            self._mismatch(
-                "quantization", asked if quant == "none" else quant, "unquantized experts", "left unquantized"
-            )
-        elif is_known and "quant" in self._target.model_fields_set and not _is_quant(asked, names, facts):
+        asked, facts, stored = self._target.quant, self._facts, self._dialect.stored
+        formats = formats_that_ran(asked, facts, stored)
+        quant = formats.weights or "none"
+        is_known = bool(facts.quant) or stored.quant != "none"
+        if set(facts.expert_formats) == {"none"} and {quant, asked} != {"none"}:
+            self._mismatch("quantization", formats.weights or asked, "unquantized experts", "left unquantized")
+        elif is_known and "quant" in self._target.model_fields_set and not is_quant(asked, facts, stored):
             self._mismatch("quantization", asked, quant, "another quantization")
-        elif not is_known and (asked != "none" or facts.activations):
+        elif not is_known and (asked != "none" or formats.activations):
             self._unverified.append("quantization")
-        activations = facts.activations or stored.activations or ("fp8" if quant.startswith("fp8") else None)
-        if quant != "none" or activations:
+        if (formats.weights or formats.activations) and not facts.activations:
             self._unverified.append("activation precision")
-        kv_cache = stored.kv_cache if facts.kv_cache in AUTOMATIC else facts.kv_cache
+        if not facts.kv_cache:
+            self._unverified.append("KV cache precision")
         return {
             "quant": quant,
-            "quantization": None if quant == "none" else "real",
-            "activations": activations,
-            "kv_cache": None if kv_cache in (*DTYPES, *DTYPES.values()) else kv_cache,
+            "quantization": "real" if formats.weights else None,
+            "activations": formats.activations,
+            "kv_cache": formats.kv_cache,
         }
 
     def _ranks(self, name: str) -> int:
@@ -115,30 +130,32 @@ class Evidence:
         return seen or asked
 
     def _look_for_phrases(self) -> None:
-        server, log = self._target.server, (self._log or "").lower()
-        if self._log is None:
-            self._unverified += ["log_has and log_lacks"] * bool(server.log_has or server.log_lacks)
+        server, log = self._target.server, self._log
+        if log is None:
+            if server.log_has or server.log_lacks:
+                self._unverified.append("log_has and log_lacks")
             return
-        problems = [f"lacks '{phrase}'" for phrase in server.log_has if phrase.lower() not in log]
-        problems += [f"has '{phrase}'" for phrase in server.log_lacks if phrase.lower() in log]
+        problems = [f"lacks '{phrase}'" for phrase in server.log_has if phrase not in log.phrases]
+        problems += [f"has '{phrase}'" for phrase in server.log_lacks if phrase in log.phrases]
         self._mismatches += [{"message": f"The server's log {text}.", "cause": "log differs"} for text in problems]
+        # Where one start ends and the next one's imports begin cannot be told.
+        if earlier := [phrase for phrase in server.log_lacks if phrase in log.earlier_phrases - log.phrases]:
+            self._unverified.append("log_lacks")
+            self._notes.append(f"The log has '{earlier[0]}' before its last start. Give each start a log of its own.")
 
     def _mismatch(self, subject: str, asked: object, seen: object, cause: str) -> None:
         self._mismatches.append({"message": f"Asked for {subject} {asked}, but the server ran {seen}.", "cause": cause})
 
 
 def _is_automatic(backend: str) -> bool:
-    return backend.lower() in AUTOMATIC
+    return backend.lower() == "auto"
 
 
 def _is_hub_id(name: str) -> bool:
     return bool(HUB_ID.fullmatch(name)) and not Path(name).exists() and not name.endswith(".gguf")
 
 
-def _is_quant(asked: str, names: list[str], facts: Facts) -> bool:
-    """A server may refine a method's name, as awq to awq_marlin."""
-    if asked == "none":
-        return not names
-    wanted = asked.lower().replace("-", "_")
-    seen = (name.lower().replace("-", "_") for name in (*names, *facts.expert_formats))
-    return any(f"{name}_".startswith(f"{wanted}_") for name in seen)
+def _release(version: str | None) -> list[int]:
+    """0.35.0rc1+cpu is [0, 35, 0], and llama.cpp's b9222-3c585b3 is [9222]."""
+    numbers = re.match(r"[bv]?(\d+(?:\.\d+){0,2})", str(version))
+    return [int(number) for number in numbers[1].split(".")] if numbers else []

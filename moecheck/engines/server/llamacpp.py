@@ -1,6 +1,5 @@
 """llama.cpp. It has no prompt logprobs, so a text is scored by forcing one token at a time."""
 
-import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -8,18 +7,18 @@ from typing import Any
 
 from moecheck.config.target import Target
 from moecheck.engines.protocol import GenerateRequest, Logprobs, ScoreRequest, Tokenizer, Tokens
-from moecheck.engines.server.dialect import Dialect, Facts, flags, in_order, sampling, stops
+from moecheck.engines.server import llamacpp_log
+from moecheck.engines.server.dialect import NO_PENALTIES, Dialect, flags, in_order, sampling, stops
 from moecheck.engines.server.engine import ServerEngine
+from moecheck.engines.server.facts import Facts
 from moecheck.engines.server.llamacpp_tokenizer import ServerTokenizer
-from moecheck.engines.server.log import last_value
 from moecheck.engines.server.replies import Completion, Position, as_logprobs, finish_of, require
 from moecheck.errors import UsageError
 
-CACHE_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
-DTYPES = {name: dtype for dtype, name in CACHE_TYPES.items()}
+CACHE_TYPES = {dtype: name for name, dtype in llamacpp_log.DTYPES.items()}
 DEFAULTS = {"--parallel": 16, "--kv-unified": True, "--ctx-size": 32768, "--verbosity": 4, "--offline": True}
 FINISHES = {"eos": "stop", "word": "stop", "limit": "length"}
-NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0}
+NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0} | NO_PENALTIES
 FIELDS = ["index", "tokens", "content", "stop_type", "completion_probabilities", "timings"]
 FORCE = 1000  # as a bias; the logprobs are from before it
 WIDE_LIST = 1000
@@ -32,19 +31,26 @@ def open_engine(target: Target) -> ServerEngine:
 class Llamacpp(Dialect):
     program = ("llama-server",)
     api_key_env = "LLAMA_API_KEY"
-    log_start = "system_info:"
+    checked_version = "b9222"
+    log_start, log_keywords = llamacpp_log.FIRST_LINE, llamacpp_log.KEYWORDS
     # The quantization is the file's, so --quant only states what is expected.
     takes = frozenset({"backend", "quant", "dtype"})
+
+    @staticmethod
+    def load_model(target: Target) -> None:
+        """The GGUF file has it all, and the server reads it."""
 
     @staticmethod
     def arguments(target: Target) -> list[str]:
         if not Path(target.model).is_file():
             raise UsageError(f"llama.cpp runs a GGUF file, and {target.model} is no file. Name one with --model.")
         cache = CACHE_TYPES.get(target.dtype or "")
+        device = "none" if (target.backend or "").lower() == "cpu" else target.backend
         return flags(
             {
                 "--model": target.model,
-                "--device": "none" if (target.backend or "").lower() == "cpu" else target.backend,
+                "--device": device,
+                "--fit": None if device in (None, "none") else "off",  # it moves experts to the CPU to make room
                 "--cache-type-k": cache,
                 "--cache-type-v": cache,
                 "--flash-attn": "off" if cache == "f32" else None,  # it computes in 16 bits
@@ -55,6 +61,7 @@ class Llamacpp(Dialect):
     async def describe(self) -> Facts:
         self._props = props = await self.client.json("/props")
         size = (await self.client.json("/v1/models"))["data"][0]["meta"]
+        self._embedding_values = size["n_vocab"] * size["n_embd"]
         bits = 8 * size["size"] / size["n_params"]
         drafter = props["default_generation_settings"]["params"].get("speculative.types", "none")
         return Facts(
@@ -63,27 +70,18 @@ class Llamacpp(Dialect):
             context_length=props["default_generation_settings"]["n_ctx"],
             slots=props["total_slots"],
             # It quantizes the activations too, to multiply them with quantized weights.
-            activations="int8" if bits < 15 else None,
+            presumed_activations="int8" if bits < 15 else None,
             speculative=None if drafter == "none" else drafter,
         )
 
     def read_log(self, log: str, facts: Facts) -> None:
-        """These lines need --verbosity 4."""
-        buffers = list(re.finditer(r"([A-Za-z]+\d*)\w* model buffer size.*", log))
-        facts.backends = [line[1] for line in buffers if line[1] not in ("CPU", "AMX")] or ["CPU"] * bool(buffers)
-        facts.device = ", ".join(dict.fromkeys(facts.backends)).replace("CPU", "cpu") or None
-        weights = (last_value(r"file type += (?:all )?([\w -]+)", log) or "").strip().lower()
-        cache = last_value(r", K \((\w+)\):", log)
-        facts.lines += [f"file type = {weights}"] * bool(weights) + [line[0] for line in buffers[-1:]]
-        facts.quant = "none" if weights in DTYPES else re.sub(r" - (.).*", r"_\1", weights) or None
-        facts.dtype = DTYPES[weights] if weights in ("f16", "bf16") else DTYPES.get(cache or "")
-        facts.kv_cache = None if cache in DTYPES else cache
+        llamacpp_log.read(log, facts, self._embedding_values)
 
     @staticmethod
     def is_backend(asked: str, seen: str) -> bool:
         return seen.lower() in asked.lower().replace("none", "cpu").split(",")
 
-    @cached_property
+    @property
     def files(self) -> None:
         """The GGUF file has it all."""
 

@@ -1,20 +1,18 @@
 """SGLang. It reports the backend that it resolved, but a layer may still take Triton without a word."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from moecheck.config.target import Target
 from moecheck.engines.protocol import GenerateRequest, Logprobs, ScoreRequest
-from moecheck.engines.server.dialect import Dialect, Facts, chosen_quant, flags, sampling, several, stops
+from moecheck.engines.server import sglang_log
+from moecheck.engines.server.dialect import NO_PENALTIES, Dialect, chosen_quant, flags, sampling, several, stops
 from moecheck.engines.server.engine import ServerEngine
-from moecheck.engines.server.log import last_value
+from moecheck.engines.server.facts import Facts
 from moecheck.engines.server.replies import Completion, Position, as_logprobs, finish_of, require
 
-FALLBACK = re.compile(r"^.*using (?:the )?triton (?:MoE )?runner.*", re.MULTILINE)
-# Only the Triton kernel looks for such a file.
-TRITON_RAN = re.compile(r"Using (?:default )?MoE kernel config|use MoE kernel config from")
-NEUTRAL = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+# Otherwise --preferred-sampling-params decides these.
+NEUTRAL = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} | NO_PENALTIES
 DTYPES = {"half": "float16", "float": "float32", "auto": None}
 
 
@@ -25,7 +23,8 @@ def open_engine(target: Target) -> ServerEngine:
 class Sglang(Dialect):
     program = ("sglang", "serve")
     api_key_env = "SGLANG_API_KEY"
-    log_start = "server_args="
+    checked_version = "1.0.1"
+    log_start, log_keywords = sglang_log.FIRST_LINE, sglang_log.KEYWORDS
     takes = frozenset({"revision", "backend", "quant", "dtype", "device", "tp", "ep", "trust_remote_code"})
 
     @staticmethod
@@ -63,11 +62,11 @@ class Sglang(Dialect):
         )
 
     def read_log(self, log: str, facts: Facts) -> None:
-        facts.quant = facts.quant or last_value(r"Load weight end\..*\bquant=([\w-]+)", log)
-        # A draft model may use Triton whatever the main model does.
-        lines = FALLBACK.findall(log) + ([] if facts.speculative else TRITON_RAN.findall(log))
-        facts.lines += lines
-        facts.backends = ["triton"] if lines else []
+        sglang_log.read(log, facts, self.stored)
+
+    @staticmethod
+    def is_backend(asked: str, seen: str) -> bool:
+        return sglang_log.is_backend(asked, seen)
 
     async def score(self, batch: Sequence[ScoreRequest], top_k: int) -> list[Logprobs]:
         body = {

@@ -1,8 +1,10 @@
-"""A model's tokenizer.json behind the Tokenizer protocol."""
+"""A model's tokenizer files behind the Tokenizer protocol."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -10,23 +12,20 @@ import tokenizers
 from moecheck.config.files import read_text
 from moecheck.engines import chat
 from moecheck.engines.protocol import Tokens
+from moecheck.engines.server import vocabularies
 from moecheck.engines.server.model import ModelFiles
 from moecheck.errors import UsageError, describe
+
+WAY_OUT = "Name a hub id or folder with a tokenizer.json under target.server.tokenizer in a recipe."
 
 
 class FileTokenizer:
     def __init__(self, files: ModelFiles) -> None:
-        way_out = "Name a hub id or folder that has one under target.server.tokenizer in a recipe."
-        if not (path := files.path("tokenizer.json")):
-            raise UsageError(f"{files.name} has no tokenizer.json. {way_out}")
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises no narrower class
-            raise UsageError(f"Cannot read tokenizer.json of {files.name} ({describe(error)}). {way_out}") from error
+        config = files.json("tokenizer_config.json")
+        self._tokenizer, default_tokens = _load(files, config)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        config = files.json("tokenizer_config.json")
-        self._named_tokens = {
+        self._named_tokens = default_tokens | {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in config.items()
             if name.endswith("_token") and isinstance(token, str | dict)
@@ -77,6 +76,28 @@ class FileTokenizer:
 
     def _named(self, name: str) -> int | None:
         return self._tokenizer.token_to_id(self._named_tokens.get(name, ""))
+
+
+def _load(files: ModelFiles, config: Mapping[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    """With the named tokens that its format implies."""
+    if path := files.path("tokenizer.json"):
+        with _reading(path, files):
+            return tokenizers.Tokenizer.from_file(str(path)), {}
+    if path := files.path("tekken.json"):
+        with _reading(path, files):
+            return vocabularies.from_tekken(path), vocabularies.TEKKEN_NAMED_TOKENS
+    if vocabularies.is_kimi(config) and (path := files.path("tiktoken.model")):
+        with _reading(path, files):
+            return vocabularies.from_kimi(path, config), {}
+    raise UsageError(f"{files.name} has no tokenizer.json, no tekken.json and no tiktoken.model of Kimi's. {WAY_OUT}")
+
+
+@contextmanager
+def _reading(path: Path, files: ModelFiles) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the library raises no narrower class
+        raise UsageError(f"Cannot read {path.name} of {files.name} ({describe(error)}). {WAY_OUT}") from error
 
 
 def _default_template(stated: str | list[dict[str, str]] | None) -> str | None:

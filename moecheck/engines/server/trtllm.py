@@ -1,18 +1,18 @@
 """TensorRT-LLM. It gives logprobs only for tokens that it writes, and keys them by text."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from moecheck.config.target import Target
 from moecheck.engines.protocol import GenerateRequest
-from moecheck.engines.server.dialect import OPTIONS_FILE, Dialect, Facts, flags, in_order, sampling, several, stops
+from moecheck.engines.server import trtllm_log
+from moecheck.engines.server.dialect import OPTIONS_FILE, Dialect, flags, in_order, sampling, several, stops
 from moecheck.engines.server.engine import ServerEngine
-from moecheck.engines.server.log import last_value
+from moecheck.engines.server.facts import Facts
 from moecheck.engines.server.replies import Completion, Entry, as_logprobs, finish_of, require
-from moecheck.errors import UsageError
+from moecheck.errors import NoVerdict, UsageError
 
-FALLBACK = re.compile(r"^.*(?:Using (\w+)FusedMoE instead|[Ff]alling back to (\w+)FusedMoE).*", re.MULTILINE)
+REFUSES_LOGPROBS = "not supported with speculative decoding"
 
 
 def open_engine(target: Target) -> ServerEngine:
@@ -22,8 +22,9 @@ def open_engine(target: Target) -> ServerEngine:
 class Trtllm(Dialect):
     program = ("trtllm-serve",)
     api_key_env = "TRTLLM_API_KEY"
-    log_start = "TensorRT LLM version:"
-    scoring_obstacle = "TensorRT-LLM's server gives no prompt logprobs; golden carries the comparison"
+    checked_version = None
+    log_start, log_keywords = trtllm_log.FIRST_LINE, trtllm_log.KEYWORDS
+    scoring_unsupported_reason = "TensorRT-LLM's server gives no prompt logprobs; golden carries the comparison"
     # It takes the quantization from the checkpoint, so --quant only states what is expected.
     takes = frozenset({"revision", "backend", "quant", "dtype", "tp", "ep", "trust_remote_code"})
 
@@ -50,24 +51,24 @@ class Trtllm(Dialect):
 
     async def describe(self) -> Facts:
         name = (await self.client.json("/v1/models"))["data"][0]["id"]
-        drafter = (self.target.server.options.get("speculative_config") or {}).get("decoding_type")
         version = (await self.client.json("/version"))["version"]
-        return Facts(model=name, name=name, version=version, speculative=drafter)
+        options = self.target.server.options
+        drafter = (options.get("speculative_config") or {}).get("decoding_type")
+        kv_cache = (options.get("kv_cache_config") or {}).get("dtype")
+        return Facts(model=name, name=name, version=version, speculative=drafter, kv_cache=kv_cache)
 
     def read_log(self, log: str, facts: Facts) -> None:
-        fallbacks = list(FALLBACK.finditer(log))
-        facts.lines += [line[0] for line in fallbacks]
-        facts.backends = [(line[1] or line[2]).upper() for line in fallbacks]
-        arguments = last_value(r"LLM Args:\n(.*)", log) or ""
-        facts.backend_setting = last_value(r"moe_config=MoeConfig\(backend='(\w+)'", arguments)
-        facts.dtype = last_value(r"(?<!, )\bdtype='(b?float\d+)'", arguments)
-        facts.speculative = last_value(r"speculative_config=(\w+)DecodingConfig", arguments) or facts.speculative
-        for fact, name in (("tp", "tensor_parallel_size"), ("ep", "moe_expert_parallel_size")):
-            if size := last_value(rf"\b{name}=(\d+)", arguments):
-                setattr(facts, fact, int(size))
+        trtllm_log.read(log, facts, self.config.get("num_hidden_layers"))
 
     async def complete(self, batch: Sequence[GenerateRequest], top_k: int = 0) -> list[Completion]:
-        return [self._completion(choice, top_k) for choice in await self._choices(batch, top_k)]
+        try:
+            choices = await self._choices(batch, top_k)
+        except NoVerdict as error:
+            if REFUSES_LOGPROBS not in str(error):
+                raise
+            way_out = "Leave golden out, or run it on a server without the drafter."
+            raise NoVerdict(f"TensorRT-LLM gives no logprobs while it drafts. {way_out}") from error
+        return [self._completion(choice, top_k) for choice in choices]
 
     async def speculate(self, request: GenerateRequest) -> tuple[Completion, int]:
         (choice,) = await self._choices([request], 0)
@@ -103,7 +104,7 @@ class Trtllm(Dialect):
         """Tokens with one text overwrite each other, so the list is sure only down to the first such text."""
         entries: list[Entry] = []
         for text, value in by_text.items():
-            ids = self.file_tokenizer.ids_by_text.get(text, [])
+            ids = self.model.tokenizer.ids_by_text.get(text, [])
             if chosen[0] in ids and chosen[1] == value:
                 entries.append(chosen)
             elif len(ids) == 1:

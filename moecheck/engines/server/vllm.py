@@ -6,19 +6,25 @@ from typing import Any
 
 from moecheck.config.target import Target
 from moecheck.engines.protocol import GenerateRequest, Logprobs, ScoreRequest
-from moecheck.engines.server.dialect import Dialect, Facts, chosen_quant, flags, in_order, sampling, several, stops
+from moecheck.engines.server import vllm_backends, vllm_log
+from moecheck.engines.server.dialect import (
+    NO_PENALTIES,
+    Dialect,
+    chosen_quant,
+    flags,
+    in_order,
+    sampling,
+    several,
+    stops,
+)
 from moecheck.engines.server.engine import ServerEngine
-from moecheck.engines.server.log import last_value
+from moecheck.engines.server.facts import Facts
 from moecheck.engines.server.replies import Completion, Position, as_logprobs, finish_of, require
 from moecheck.errors import UsageError
 
-FORMATS = "Unquantized|Fp8|NvFp4|Mxfp4|MxFp8|W4A8 Int8|W4A8|Int8|WNA16"
-BACKEND_LINE = re.compile(rf"Using '?([\w ]+?)'? ({FORMATS}|Humming) MoE backend.*")
-# Words that the log adds to a backend's name for one of its variants.
-VARIANTS = {"vllm", "rocm", "batched", "mxfp4", "mxfp8", "bf16", "fp8", "int4", "w8a8"}
 ACCEPTED = re.compile(r"^vllm:spec_decode_num_accepted_tokens_total(?:\{.*\})? (\S+)$", re.MULTILINE)
 # Otherwise the model's generation_config.json decides these.
-NEUTRAL = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+NEUTRAL = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} | NO_PENALTIES
 
 
 def open_engine(target: Target) -> ServerEngine:
@@ -28,7 +34,8 @@ def open_engine(target: Target) -> ServerEngine:
 class Vllm(Dialect):
     program = ("vllm", "serve")
     api_key_env = "VLLM_API_KEY"
-    log_start = "non-default args"
+    checked_version = "0.35.0"
+    log_start, log_keywords = vllm_log.FIRST_LINE, vllm_log.KEYWORDS
     takes = frozenset({"revision", "backend", "quant", "dtype", "tp", "ep", "trust_remote_code"})
 
     @staticmethod
@@ -60,30 +67,11 @@ class Vllm(Dialect):
         )
 
     def read_log(self, log: str, facts: Facts) -> None:
-        lines = list(BACKEND_LINE.finditer(log))
-        facts.lines += [line[0] for line in lines]
-        facts.expert_formats = [line[2] for line in lines]
-        # Layers that a checkpoint leaves unquantized, such as an MTP head, choose a backend of their own.
-        quantized = [line for line in lines if line[2] != "Unquantized"]
-        facts.backends = ["humming" if line[2] == "Humming" else line[1] for line in quantized or lines]
-        config = last_value(r"Initializing a V1 LLM engine.*", log) or ""
-        settings = dict(re.findall(r" (\w+)=(?:torch\.)?([\w.-]+),", config)[::-1])
-        facts.dtype = settings.get("dtype") or last_value(r"non-default args.*'dtype': '(b?float\d+)'", log)
-        facts.speculative = last_value(r"SpeculativeConfig\(method='(\w+)'", config) or facts.speculative
-        if config:
-            facts.quant = settings["quantization"].replace("None", "none")
-            facts.kv_cache, facts.device = settings.get("kv_cache_dtype"), settings.get("device_config")
-            facts.tp = int(settings["tensor_parallel_size"])
-        if ranks := last_value(r"\[EP Rank \d+/(\d+)\]", log):
-            facts.ep = int(ranks)
-        elif config and "'enable_expert_parallel': True" not in log and self.log_start in log:
-            facts.ep = 1
+        vllm_log.read(log, facts)
 
     @staticmethod
     def is_backend(asked: str, seen: str) -> bool:
-        wanted = [word for word in asked.lower().split("_") if word not in ("mega", "afp8")]
-        extra = (VARIANTS | ({"triton"} if wanted == ["aiter"] else set())) - set(wanted)
-        return "".join(wanted) == "".join(word for word in re.split("[ _]", seen.lower()) if word not in extra)
+        return vllm_backends.is_backend(asked, seen)
 
     async def score(self, batch: Sequence[ScoreRequest], top_k: int) -> list[Logprobs]:
         body = {"temperature": 0.0, "max_tokens": 1, "prompt_logprobs": top_k}
