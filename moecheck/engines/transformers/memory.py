@@ -1,7 +1,8 @@
 """How much memory a device has left, and how it says that there is none."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -9,13 +10,41 @@ import torch
 from moecheck.errors import NoVerdict
 
 GIB = 2**30
+OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+CGROUP_V2 = "memory.max", "memory.current", ("active_file", "inactive_file")
 
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return psutil.virtual_memory().available
+    return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """In a container or a Slurm job, the machine's free memory is not this process's to take."""
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            root, files = CGROUPS, CGROUP_V2
+        elif "memory" in controllers.split(","):
+            root, files = CGROUPS / "memory", CGROUP_V1
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        # Each ancestor's limit holds too, and a container may see its own group as the root.
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # no such group, or a limit of "max"
+                yield _room_in(root / group, *files)
+
+
+def _room_in(group: Path, limit: str, usage: str, page_cache: tuple[str, str]) -> int:
+    room = int((group / limit).read_text()) - int((group / usage).read_text())
+    with suppress(OSError):
+        counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        room += sum(int(counts.get(name, 0)) for name in page_cache)  # which is given up on demand
+    return max(room, 0)
 
 
 def require_memory(needed: int, *devices: torch.device) -> None:
