@@ -62,6 +62,7 @@ def run(
     confirm_run_unsafe_code: bool = False,
     **target: Any,
 ) -> Result:
+    gate.remove_reports(_path(out), _path(baseline), _path(reference))
     if limit is not None and limit < 1:
         raise UsageError("limit must be 1 or more.")
     flags = {
@@ -88,12 +89,13 @@ def diff(baseline: Place, run: Place, *, reference: Place | None = None, metric:
 
 
 def audit(*, layers: Sequence[int] | None = None, seed: int = 0, out: Place | None = None, **target: Any) -> Result:
+    gate.remove_reports(_path(out))
     return _result(gate.audit(_recipe(None, target, {}), layers, seed, _path(out)))
 
 
 def _recipe(source: Place | Mapping[str, Any] | None, target: dict[str, Any], flags: dict[str, Any]) -> Recipe:
-    for name in target.keys() - Target.model_fields.keys():
-        raise unknown_name("argument", name, Target.model_fields)
+    if unknown := sorted(target.keys() - Target.model_fields.keys()):
+        raise unknown_name("argument", unknown[0], Target.model_fields)
     given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in target.items()}
     if callable(given.get("backend")):
         given["backend"] = _name_of(given["backend"])
@@ -112,4 +114,5 @@ def _path(place: Place | None) -> Path | None:
 
 
 def _result(verdict: Verdict) -> Result:
+    verdict.require_evidence()  # a diff does not pass through the gate
     return Result(verdict.as_json(), verdict_text(verdict))

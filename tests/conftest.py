@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -17,7 +18,7 @@ import pytest
 import yaml
 from hypothesis import settings
 
-from moecheck.cli import invoke
+from moecheck.cli import invoke, main
 
 # A job in the background of a script inherits an ignored SIGINT, and so would the runs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -55,6 +56,31 @@ def moecheck(capfd, tmp_path, monkeypatch):
         code = invoke([str(argument) for argument in arguments])
         return Result(code, *capfd.readouterr())
 
+    return call
+
+
+@pytest.fixture
+def shell(capfd, tmp_path, monkeypatch):
+    """The command line as a shell starts it, but forked, so that it need not import torch again."""
+    import killing
+
+    monkeypatch.chdir(tmp_path)
+
+    def start(*arguments, before=lambda: None):
+        def program():
+            sys.argv = ["moecheck", *map(str, arguments)]
+            sys.stdout, sys.stderr = (open(number, "w", closefd=False) for number in (1, 2))  # noqa: SIM115
+            before()
+            main()
+
+        return killing.start(program)
+
+    def call(*arguments, **options):
+        capfd.readouterr()
+        code = killing.finish(start(*arguments, **options))
+        return Result(code, *capfd.readouterr())
+
+    call.start = start
     return call
 
 

@@ -90,7 +90,7 @@ def test_five_nights_name_the_cell_that_broke_and_its_night(moecheck, recipe, tm
 
 
 def test_a_segfault_or_a_hang_costs_one_cell(moecheck, night, tmp_path, monkeypatch):
-    monkeypatch.setattr("moecheck.nightly.child.SECONDS_TO_STOP", 1)
+    monkeypatch.setattr("moecheck.supervision.family.SECONDS_TO_STOP", 1)
     names = ["segfaults", "hangs", "exits_with_success", "ruins_the_weights"]
     overrides = [{"where": {"backend": unruly("hangs")}, "timeout": 6}]
     result = moecheck("nightly", night(backend=[*map(unruly, names), "eager"], overrides=overrides), *NIGHT, "--json")
@@ -99,7 +99,7 @@ def test_a_segfault_or_a_hang_costs_one_cell(moecheck, night, tmp_path, monkeypa
     assert [(check["status"], check["metrics"]["kind"]) for check in found.values()] == [
         ("fail", "crashed"),
         ("error", "timed out"),
-        ("error", "crashed"),
+        ("fail", "crashed"),
         ("fail", "numerics changed"),
         ("pass", ""),
     ]
@@ -109,7 +109,7 @@ def test_a_segfault_or_a_hang_costs_one_cell(moecheck, night, tmp_path, monkeypa
     servers = (tmp_path / "servers.txt").read_text().split()
     wait_for(lambda: len(servers) == 2 and all(map(is_gone, servers)))
     suite = ElementTree.parse(Path(result.json["snapshot"], "junit.xml")).getroot()
-    assert [suite.get(name) for name in ("tests", "failures", "errors")] == ["5", "2", "2"]
+    assert [suite.get(name) for name in ("tests", "failures", "errors")] == ["5", "3", "1"]
 
 
 @pytest.mark.slow
@@ -195,6 +195,29 @@ def test_a_night_is_not_resumed_once_the_kernel_has_changed(moecheck, night, tmp
     assert "another recipe, kernel" in moecheck(*arguments, "--night", interrupted.night).err
     assert moecheck(*arguments).code == 0
     assert [result.status for result in read_history(tmp_path / "history")] == ["pending", "pass"]
+
+
+def test_a_night_is_not_resumed_once_a_module_in_another_folder_has_changed(moecheck, night, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/fast_path.py").write_text("from user_kernels import sound as forward")
+    (tmp_path / "mine.py").write_text("import sys; sys.path.append('lib')\nfrom fast_path import forward")
+    arguments = ["nightly", night(backend=["mine.py:forward", unruly("waits_to_be_let_go")]), *NIGHT]
+    (tmp_path / "hold").touch()
+    first = in_background(*arguments)
+    wait_for((tmp_path / "waiting").exists)
+    first.kill()
+    wait_for(lambda: (pid := (tmp_path / "waiting").read_text()) and is_gone(pid))
+    (tmp_path / "hold").unlink()
+    (tmp_path / "lib/fast_path.py").write_text("from user_kernels import expert_5_dead as forward")
+    assert moecheck(*arguments).code == 1
+    first.join()
+
+
+def test_a_cell_that_is_killed_keeps_the_failure_that_it_had_found(moecheck, night, monkeypatch):
+    monkeypatch.setenv("MOMENT", "tokens <= 16")
+    monkeypatch.setenv("FACTOR", "2")
+    path = night(backend=f"{TESTS / 'crashing_kernels.py'}:is_killed")
+    assert moecheck("nightly", path, *NIGHT, "--only", "replay,golden").code == 1
 
 
 def test_accepted_steps_that_add_up_show_as_drift(moecheck, night, tmp_path):

@@ -4,12 +4,15 @@ import json
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import checkpoints
 import psutil
 import pytest
 
 from moecheck.engines.protocol import GenerateRequest
+
+CRASHING = Path(__file__).with_name("crashing_kernels.py")
 
 slow = pytest.mark.slow  # each run starts two more processes, which import torch
 
@@ -18,7 +21,7 @@ slow = pytest.mark.slow  # each run starts two more processes, which import torc
 def no_rank_is_left():
     before = set(psutil.Process().children())
     yield
-    assert not [child for child in set(psutil.Process().children()) - before if "ranks" in str(child.cmdline())]
+    assert not [child for child in set(psutil.Process().children()) - before if "supervision" in str(child.cmdline())]
 
 
 @pytest.fixture
@@ -92,11 +95,27 @@ def test_a_rank_that_dies_ends_the_run_with_125(audit, kernel, monkeypatch, rank
 
 
 @slow
+@pytest.mark.parametrize(("name", "rank"), [("c_exit", 0), ("segfaults", 1)])
+def test_a_crash_on_a_rank_is_a_failure(audit, monkeypatch, name, rank):
+    monkeypatch.setenv("MOMENT", f"rank == {rank} and call == 1")
+    result = audit("--ep", "2", "--backend", f"{CRASHING}:{name}")
+    (finding,) = result.check("audit")["findings"]
+    assert (result.code, finding["layers"]) == (1, [1]) and f"rank {rank}" in finding["message"]
+
+
+@slow
+def test_a_deadlock_on_a_rank_times_out(shell, model, monkeypatch):
+    monkeypatch.setenv("MOMENT", "rank == 1 and call == 1")
+    result = shell("audit", "--model", model(), "--ep", "2", "--backend", f"{CRASHING}:deadlocks", "--timeout", "15")
+    assert result.code == 125 and "No progress for 15 s in layer 1" in result.out
+
+
+@slow
 def test_ranks_do_not_outlive_a_moecheck_that_is_killed(model, kernel, tmp_path):
     command = ["audit", "--model", model(), "--ep", "2", "--backend", kernel("stalls")]
     with subprocess.Popen([sys.executable, "-m", "moecheck", *command], stderr=subprocess.PIPE, cwd=tmp_path) as run:
         next(line for line in run.stderr if b"stalling" in line)
-        ranks = psutil.Process(run.pid).children()
+        ranks = [p for p in psutil.Process(run.pid).children(recursive=True) if "supervision" in str(p.cmdline())]
         run.kill()
         run.communicate(timeout=60)  # the ranks hold the pipe until they end
     assert len(ranks) == 2
@@ -115,14 +134,18 @@ def test_experts_that_were_not_sharded_fail(audit, tmp_path):
 
 
 @slow
-def test_under_torchrun_rank_0_alone_gives_the_verdict(int8, tmp_path):
+@pytest.mark.parametrize("crashes", [False, True])
+def test_under_torchrun_rank_0_alone_gives_the_verdict(int8, tmp_path, monkeypatch, crashes):
+    monkeypatch.setenv("MOMENT", f"{crashes} and rank == 1")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     torchrun = ["torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", port]
     command = [sys.executable, "-m", *torchrun, "-m", "moecheck", "run", *int8, "--tp", "2"]
+    command += ["--backend", f"{CRASHING}:segfaults"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=300)
     verdict = json.loads(done.stdout)
-    assert (done.returncode, verdict["verdict"], verdict["target"]["ran"]["ep"]) == (0, "pass", 2), done.stderr
+    assert (done.returncode, verdict["verdict"]) == ((1, "fail") if crashes else (0, "pass")), done.stderr
+    assert verdict["target"]["ran"]["ep"] == 2 and ("rank 1 died of SIGSEGV" in done.stdout) == crashes
 
 
 @pytest.mark.parametrize(

@@ -36,4 +36,4 @@ def main() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     signal.signal(signal.SIGTERM, raise_terminated)
     make_streams_lenient()
-    sys.exit(invoke(sys.argv[1:], isolated=os.name == "posix"))
+    sys.exit(invoke(sys.argv[1:], isolated=True))

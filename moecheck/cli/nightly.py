@@ -42,13 +42,13 @@ def nightly(
     """Run every cell of a recipe's matrix, and add the results to a history."""
     from moecheck.nightly import night as running
     from moecheck.nightly.here import run_here
-    from moecheck.nightly.inputs import fingerprint
+    from moecheck.nightly.inputs import night_fingerprint
     from moecheck.nightly.ledger import open_night
     from moecheck.reports.history.tonight import night_verdict
-    from moecheck.reports.junit import junit
-    from moecheck.store.atomic import write_atomically
     from moecheck.store.places import RUNS, safe_name
 
+    if out:
+        running.remove_junit(out)
     for flag, name in (("--job", job), ("--night", night)):
         if name is not None and safe_name(name) != name:
             raise UsageError(f"{flag} becomes a folder's name. Use letters, digits and . + - _ only.")
@@ -64,14 +64,14 @@ def nightly(
             stack.enter_context(on_ray.connected(ray))
             run = on_ray.run_on_ray
         axes = {cell.name: cell.axes for cell in cells}
-        ledger = stack.enter_context(open_night(history, job, night, axes, fingerprint(cells)))
+        ledger = stack.enter_context(open_night(history, job, night, axes, night_fingerprint(cells)))
         notes = running.record_missing(cells, run) if record_missing else []
         out = out or RUNS / job / ledger.folder.name
         running.run_cells(cells, run, ledger, out)
     results = list(ledger.results.values())
     verdict = night_verdict(history, results, out)
     verdict.notes = [*notes, *verdict.notes]
-    write_atomically(out / "junit.xml", junit(verdict))
+    running.write_junit(verdict, out)
     code = conclude(verdict, as_json)
     return 2 if code == 125 and any(result.is_broken and result.exit_code == 2 for result in results) else code
 

@@ -1,16 +1,13 @@
 """The files of this machine that a cell reads."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from moecheck.config.paths import TASK_FILE_ENDINGS, split_path
 from moecheck.config.recipe import Recipe
 from moecheck.nightly.cells import Cell
-from moecheck.store.environment import describe_environment
+from moecheck.pipeline.fingerprint import checksums, fingerprint
 from moecheck.store.snapshot import digest
-
-LARGEST_HASHED = 2**24  # bytes; weights are told apart by their size and time
 
 
 def with_paths(recipe: Recipe, change: Callable[[str], str]) -> Recipe:
@@ -55,17 +52,9 @@ def files_in(path: Path) -> list[Path]:
     return sorted(file for file in found if file.is_file() and not {"__pycache__", ".git"} & set(file.parts))
 
 
-def fingerprint(cells: Sequence[Cell]) -> str:
-    """A night is resumed only while this stays the same: results of two different things must not pass for one."""
-    inputs = sorted({path for cell in cells for path in inputs_of(cell)})
-    contents = [_content(file) for path in inputs for file in files_in(path)]
-    environment = describe_environment()
+def night_fingerprint(cells: Sequence[Cell]) -> str:
+    """A run's, over every cell, with the recipes and all that they read."""
+    inputs = {path for cell in cells for path in inputs_of(cell)}
+    files = checksums(file for path in inputs for file in files_in(path))
     recipes = [cell.recipe.model_dump() for cell in cells]
-    return digest([recipes, contents, environment["libraries"], environment["git_commit"]])
-
-
-def _content(file: Path) -> str:
-    status = file.stat()
-    if status.st_size > LARGEST_HASHED:
-        return f"{status.st_size} {status.st_mtime_ns}"
-    return hashlib.sha256(file.read_bytes()).hexdigest()
+    return digest([fingerprint([cell.recipe.target for cell in cells]), recipes, files])

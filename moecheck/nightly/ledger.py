@@ -1,5 +1,6 @@
 """A night's place in the history: a new one, or the one that was interrupted."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from filelock import FileLock, Timeout
 from moecheck.errors import UsageError
 from moecheck.store.atomic import LOCK, locked, write_atomically, writing
 from moecheck.store.history import RESULTS, Result, read_history, read_night, verdict_file, write_night
+from moecheck.store.loaded_code import LOADED_CODE, changed_file, encode_checksums
 
 # Later than this, what an interrupted night saw is no longer tonight's news.
 RESUMED_WITHIN = timedelta(hours=12)
@@ -25,6 +27,13 @@ class Ledger:
 
     def is_pending(self, cell: str) -> bool:
         return self.results[cell].status == "pending"
+
+    def note_loaded_code(self, checksums: Mapping[str, str]) -> None:
+        """Before the cell's result. What a Ray node loaded from its own disk cannot be checked from here."""
+        known = _loaded_code(self.folder)
+        merged = {name: checksum for name, checksum in checksums.items() if Path(name).is_file()} | known
+        if merged != known:
+            write_atomically(self.folder / LOADED_CODE, encode_checksums(merged))
 
     def add(self, cell: str, fields: Mapping[str, Any], verdict: bytes | None) -> Result:
         result = self.results[cell] = self.results[cell].model_copy(update={**fields, "finished": datetime.now(UTC)})
@@ -55,6 +64,8 @@ def open_night(
         results = read_night(folder)
         if results[0].fingerprint != fingerprint or {result.cell for result in results} != set(cells):
             raise UsageError(f"{folder} was run with another recipe, kernel, commit or library. Give another --night.")
+        if file := changed_file(_loaded_code(folder)):
+            raise UsageError(f"{folder} was run with another {file}, which a kernel loaded. Give another --night.")
         yield Ledger(folder, {result.cell: result for result in results})
 
 
@@ -64,10 +75,20 @@ def _interrupted(history: Path, job: str, fingerprint: str) -> str | None:
     nights = reversed(dict.fromkeys(result.night for result in alike))
     name = next((night for night in nights if not _is_running(history / job / night)), None)
     results = [result for result in alike if result.night == name]
-    if any(result.status == "pending" for result in results):
-        last_seen = max(result.finished or result.started for result in results)
-        return name if datetime.now(UTC) - last_seen < RESUMED_WITHIN else None
-    return None
+    if not name or not any(result.status == "pending" for result in results):
+        return None
+    last_seen = max(result.finished or result.started for result in results)
+    if datetime.now(UTC) - last_seen >= RESUMED_WITHIN or changed_file(_loaded_code(history / job / name)):
+        return None
+    return name
+
+
+def _loaded_code(night: Path) -> dict[str, str]:
+    path = night / LOADED_CODE
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"{path} is damaged. Restore it, or remove that night's folder.") from error
 
 
 def _new_name(job: Path) -> str:

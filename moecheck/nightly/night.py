@@ -1,18 +1,24 @@
 """One night from start to end."""
 
-import sys
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 
+from moecheck.compare.verdict import Verdict
+from moecheck.errors import NoVerdict
 from moecheck.nightly.cells import Cell
 from moecheck.nightly.isolation import Work
 from moecheck.nightly.ledger import Ledger
 from moecheck.nightly.work import Outcome, check_cell, record_cell
-from moecheck.reports.files import VERDICT
+from moecheck.pipeline.gate import remove_reports
+from moecheck.pipeline.resuming import loaded_code_of
+from moecheck.progress import say
+from moecheck.reports.files import JUNIT, VERDICT
 from moecheck.reports.history.kinds import CANNOT_RUN
+from moecheck.reports.junit import junit
 from moecheck.reports.text import inert
 from moecheck.store import folder, places
+from moecheck.store.atomic import write_atomically, writing
 from moecheck.store.history import cell_stem
 from moecheck.store.snapshot import Manifest, Snapshot
 
@@ -26,18 +32,36 @@ def run_cells(cells: Sequence[Cell], run: Run, ledger: Ledger, out: Path) -> Non
     done = len(cells) - len(waiting)
     if done:
         _say(f"Resuming {ledger.folder}: {done} of {len(cells)} cells are done.")
+    remove_junit(out)
+    for cell in waiting:
+        remove_reports(out / cell_stem(cell.name))
     for cell in waiting:
         folder.check_destination(out / cell_stem(cell.name), replace_baseline=False)
     with closing(run(check_cell, waiting)) as outcomes:
         for number, (cell, outcome) in enumerate(outcomes, start=done + 1):
             place = out / cell_stem(cell.name)
             if outcome.snapshot or folder.is_snapshot(place):  # an earlier night's must not pass for this one's
-                folder.write_snapshot(outcome.snapshot or Snapshot(Manifest()), place)
+                with _unless_failing(outcome.fields["status"]):
+                    folder.write_snapshot(outcome.snapshot or Snapshot(Manifest()), place)
+            if outcome.snapshot:
+                ledger.note_loaded_code(loaded_code_of(outcome.snapshot))
             if cell.expected_unavailable and outcome.fields.get("kind") == CANNOT_RUN:
                 outcome.fields["status"] = "skipped"
             files = outcome.snapshot.attachments if outcome.snapshot else {}
             result = ledger.add(cell.name, outcome.fields, files.get(VERDICT))
             _say(f"[{number}/{len(cells)}] {cell.name}: {result.kind or result.status} ({result.seconds:.0f} s)")
+
+
+def remove_junit(out: Path) -> None:
+    """An earlier night's. A single run's is removed only by a run, with its other reports."""
+    if out.is_dir() and not folder.is_snapshot(out):
+        with writing(out):
+            (out / JUNIT).unlink(missing_ok=True)
+
+
+def write_junit(verdict: Verdict, out: Path) -> None:
+    with _unless_failing(verdict.outcome):
+        write_atomically(out / JUNIT, junit(verdict))
 
 
 def record_missing(cells: Sequence[Cell], run: Run) -> list[str]:
@@ -64,5 +88,16 @@ def _keep(cell: Cell, outcome: Outcome) -> str | None:
     return f"Recorded {baseline} on {cell.name}."
 
 
+@contextmanager
+def _unless_failing(outcome: str) -> Iterator[None]:
+    """A folder that cannot be written is no verdict, unless there is a failure to tell."""
+    try:
+        yield
+    except NoVerdict as error:
+        if outcome != "fail":
+            raise
+        _say(f"moecheck: {error}")
+
+
 def _say(line: str) -> None:
-    print(inert(line), file=sys.stderr, flush=True)
+    say(inert(line))

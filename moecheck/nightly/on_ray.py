@@ -1,8 +1,9 @@
 """Cells spread over a Ray cluster."""
 
 import os
+import sys
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -61,7 +62,8 @@ def needs(cell: Cell, cluster_has_gpus: bool) -> tuple[int, int]:
     target, allowance = cell.recipe.target, cell.allowance
     ranks = 1 if target.url else max(target.tp, target.ep)
     on_gpu = not target.url and (cluster_has_gpus if target.device in (None, "auto") else target.device != "cpu")
-    return ranks * on_gpu if allowance.gpus is None else allowance.gpus, allowance.cpus or ranks
+    gpus = ranks if on_gpu else 0
+    return gpus if allowance.gpus is None else allowance.gpus, allowance.cpus or ranks
 
 
 def _on_worker(work: Work, cell: Cell, folder: Path, commit: str | None, *parcels: Parcel) -> Outcome:
@@ -69,9 +71,12 @@ def _on_worker(work: Work, cell: Cell, folder: Path, commit: str | None, *parcel
         os.environ[COMMIT_VARIABLE] = commit
     with TemporaryDirectory(prefix="moecheck-") as name:
         root = Path(name)
-        under(root, folder).mkdir(parents=True, exist_ok=True)
-        # Not forked: a worker is full of threads.
-        return run_isolated(work, unpack(cell, list(parcels), root), fork=False, folder=under(root, folder))
+        start = under(root, folder)
+        start.mkdir(parents=True, exist_ok=True)
+        cell = unpack(cell, list(parcels), root)
+        sys.path.insert(0, str(start))  # ahead of a stale copy that the node may have at the sender's own path
+        with chdir(start):
+            return run_isolated(work, cell, fork=False)  # a worker is full of threads
 
 
 def _outcome(done: Any) -> Outcome:

@@ -11,7 +11,7 @@ from moecheck.nightly.cells import Cell
 from moecheck.nightly.inputs import files_in, inputs_of, with_paths
 from moecheck.store import places
 
-LARGEST_PARCEL = 2**29  # bytes
+MAX_PARCEL = 2**29  # bytes
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def ready_to_send(cell: Cell) -> tuple[Cell, list[Path]]:
 
 def pack(path: Path) -> Parcel:
     files = files_in(path)
-    if sum(file.stat().st_size for file in files) > LARGEST_PARCEL:
+    if sum(file.stat().st_size for file in files) > MAX_PARCEL:
         return Parcel(path, None)
     return Parcel(path, {file: file.read_bytes() for file in files})
 

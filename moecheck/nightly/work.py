@@ -1,23 +1,29 @@
-"""What a cell's own process does."""
+"""What is done for a cell."""
 
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from moecheck.checks.judging import judge
 from moecheck.compare.verdict import CheckResult, Verdict
+from moecheck.config.recipe import Recipe
 from moecheck.engines import open_engine
+from moecheck.errors import UsageError
 from moecheck.nightly.cells import Cell
-from moecheck.nightly.summary import figures_of, summarize
+from moecheck.nightly.summary import figures_of, summarize, without_verdict
 from moecheck.pipeline import gate, runner
 from moecheck.pipeline.accepting.proposal import comparable_part
 from moecheck.pipeline.planning import plan_checks
+from moecheck.pipeline.trail import CRASH, STOPPED, Trail
 from moecheck.reports.command import invoked_as
+from moecheck.reports.history.kinds import CRASHED, TIMED_OUT
 from moecheck.reports.text import inert
 from moecheck.store import folder, places
 from moecheck.store.first_baseline import first_folder
 from moecheck.store.snapshot import Snapshot, digest
+from moecheck.supervision.supervisor import Send, Supervisor
 
 
 @dataclass
@@ -26,11 +32,15 @@ class Outcome:
     snapshot: Snapshot | None = None
 
 
-def check_cell(cell: Cell, out: Path) -> Outcome:
+class _HasBaseline(UsageError):
+    """So there is none to record."""
+
+
+def check_cell(cell: Cell, out: Path, supervisor: Supervisor) -> Outcome:
     with invoked_as(cell.command):
-        verdict = gate.run(cell.recipe, out=out, keep_going=True)
+        verdict = gate.run(cell.recipe, out=out, keep_going=True, in_a_night=True, supervisor=supervisor)
     run = with_all_files(out)
-    fields = summarize(verdict)
+    fields = _summarize(verdict)
     if verdict.baseline:
         baseline = places.find_baseline(cell.recipe.name, verdict.ran)
         manifest = folder.read_manifest(baseline)
@@ -42,20 +52,38 @@ def check_cell(cell: Cell, out: Path) -> Outcome:
     return Outcome(fields, run)
 
 
-def record_cell(cell: Cell, out: Path) -> Outcome:
+def record_cell(cell: Cell, out: Path, supervisor: Supervisor) -> Outcome:
     """With a snapshot only if its baseline is missing, and it is fit to be one."""
-    recipe = cell.recipe
-    with closing(open_engine(recipe.target)) as engine:
-        if places.look_for_baseline(recipe.name, engine.ran()):
-            return Outcome()
-        snapshot, verdict = runner.record(recipe, engine, plan_checks(recipe, engine))
-    return Outcome(summarize(verdict), snapshot if verdict.outcome == "pass" else None)
+    try:
+        snapshot, verdict = gate.supervised(partial(_record_if_missing, cell.recipe), Trail(cell.recipe), supervisor)
+    except _HasBaseline:
+        return Outcome()
+    return Outcome(_summarize(verdict), snapshot if verdict.outcome == "pass" else None)
 
 
 def with_all_files(out: Path) -> Snapshot:
     snapshot = folder.read_snapshot(out)
     snapshot.attachments = {name: folder.read_attachment(out, name) for name in snapshot.manifest.files}
     return snapshot
+
+
+def _record_if_missing(recipe: Recipe, send: Send) -> gate.Judged:
+    with closing(open_engine(recipe.target)) as engine:
+        if places.look_for_baseline(recipe.name, engine.ran()):
+            raise _HasBaseline
+        return runner.record(recipe, engine, plan_checks(recipe, engine), send)
+
+
+def _summarize(verdict: Verdict) -> dict[str, Any]:
+    """A cell that was cut short has a kind of its own, which `expect_unavailable` does not excuse."""
+    fields = summarize(verdict)
+    for check in verdict.checks:
+        if check.findings and check.findings[0].cause == CRASH:
+            return fields | without_verdict(1, CRASHED, check.findings[0].message)
+        if STOPPED in check.metrics and verdict.outcome == "error":
+            kind = TIMED_OUT if check.metrics[STOPPED] == TIMED_OUT else CRASHED
+            return fields | without_verdict(125, kind, check.summary)
+    return fields
 
 
 def _add_drift(fields: dict[str, Any], verdict: Verdict, against_first: list[CheckResult]) -> None:

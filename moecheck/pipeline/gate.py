@@ -8,6 +8,7 @@ from pathlib import Path
 
 from moecheck.checks.audit import AuditPlan
 from moecheck.checks.judging import judge
+from moecheck.checks.registry import kind_of
 from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import AuditSettings, Recipe
 from moecheck.engines import open_engine
@@ -16,11 +17,14 @@ from moecheck.engines.protocol import Engine
 from moecheck.engines.serving import Served
 from moecheck.errors import NoVerdict, Stopped, UsageError
 from moecheck.pipeline import resuming, runner
+from moecheck.pipeline.fingerprint import has_user_kernel
 from moecheck.pipeline.planning import plan_checks
-from moecheck.pipeline.trail import Baseline, Trail
+from moecheck.pipeline.resuming import FINGERPRINT
+from moecheck.pipeline.trail import Baseline, Look, Trail
 from moecheck.progress import say
 from moecheck.reports.files import REPORTS, report_files
 from moecheck.store import folder, places
+from moecheck.store.loaded_code import LOADED_CODE, LoadedCode, encode_checksums
 from moecheck.store.snapshot import Manifest, Snapshot
 from moecheck.supervision.supervisor import IN_PROCESS, Send, Supervisor
 
@@ -37,6 +41,7 @@ class _Run:
     looks_for_baseline: bool
     reference: Snapshot | None
     earlier: Snapshot | None  # to resume from
+    is_resumable: bool
     keep_going: bool
     by_name: bool
 
@@ -51,6 +56,7 @@ def run(
     keep_going: bool = False,
     resume: bool = False,
     by_name: bool = False,
+    in_a_night: bool = False,
     supervisor: Supervisor = IN_PROCESS,
 ) -> Verdict:
     out = out or (resuming.latest_unfinished(recipe) if resume else places.new_run_folder())
@@ -67,6 +73,7 @@ def run(
         looks_for_baseline=not (baseline or no_baseline or set(recipe.checks) == {"audit"}),
         reference=folder.read_snapshot(reference) if reference else None,
         earlier=resuming.read_earlier(out) if resume else None,
+        is_resumable=resume or in_a_night or any(kind_of(name) == "task" for name in recipe.checks),
         keep_going=keep_going,
         by_name=by_name,
     )
@@ -164,7 +171,7 @@ def dry_run(recipe: Recipe, supervisor: Supervisor = IN_PROCESS) -> str:
 
 
 def _run(job: _Run, send: Send) -> Judged:
-    recipe, baseline = job.recipe, job.baseline
+    recipe, baseline, loaded = job.recipe, job.baseline, LoadedCode()
     with opened(recipe, None if job.earlier else job.out) as engine:
         if job.looks_for_baseline:
             found = places.find_baseline(recipe.name, engine.ran())
@@ -174,13 +181,13 @@ def _run(job: _Run, send: Send) -> Judged:
         stored = baseline.snapshot if baseline else None
         plans = plan_checks(recipe, engine, job.by_name)
         snapshot = runner.start_snapshot(recipe, engine, plans)
-        snapshot.manifest.environment["kernel"] = resuming.kernel_checksum(recipe.target.backend)
+        if job.is_resumable:
+            snapshot.manifest.environment[FINGERPRINT] = resuming.conditions(recipe.target, snapshot.manifest.ran)
         if job.earlier:
             resuming.carry_over(job.earlier, snapshot)
-        with _saving(snapshot, engine, job) as checkpoints:
-            runner.Runner(
-                engine, snapshot, stored, job.reference, job.keep_going, checkpoints.save_if_due, send
-            ).measure(plans)
+            loaded.checksums = resuming.loaded_code_of(job.earlier)
+        with _saving(job, snapshot, engine, loaded, send) as at_look:
+            runner.Runner(engine, snapshot, stored, job.reference, job.keep_going, at_look, send).measure(plans)
         verdict = judge(stored, snapshot, job.reference)
         require_triggered(recipe, engine, verdict)
     snapshot.attachments |= _logs(engine)
@@ -210,18 +217,32 @@ def _check_out(out: Path) -> None:
 
 
 @contextmanager
-def _saving(snapshot: Snapshot, engine: Engine, job: _Run) -> Iterator[resuming.Checkpoints]:
-    def save() -> None:
-        snapshot.attachments |= _logs(engine)
-        with suppress(NoVerdict):  # `store` tries again, and tells
-            folder.write_snapshot(resuming.with_kept_items(snapshot, job.earlier), job.out)
+def _saving(job: _Run, run: Snapshot, engine: Engine, loaded: LoadedCode, send: Send) -> Iterator[Callable[[], None]]:
+    """Yields what is to be done at each look, so that the run can be resumed."""
 
-    checkpoints = resuming.Checkpoints(snapshot, save)
+    def note_loaded_code() -> None:
+        if job.is_resumable and has_user_kernel(job.recipe.target) and loaded.update():
+            run.attachments[LOADED_CODE] = encode_checksums(loaded.checksums)
+            send(Look(run.manifest, {}, attachments={LOADED_CODE: run.attachments[LOADED_CODE]}))
+
+    def save() -> None:
+        note_loaded_code()
+        run.attachments |= _logs(engine)
+        with suppress(NoVerdict):  # `store` tries again, and tells
+            folder.write_snapshot(resuming.with_kept_items(run, job.earlier), job.out)
+
+    def at_look() -> None:
+        note_loaded_code()
+        checkpoints.save_if_due()
+
+    checkpoints = resuming.Checkpoints(run, save)
+    note_loaded_code()
     try:
-        yield checkpoints
+        yield at_look
     except (KeyboardInterrupt, UsageError):
         checkpoints.save()
         raise
+    note_loaded_code()
 
 
 def _is_among(out: Path, *inputs: Path | None) -> bool:

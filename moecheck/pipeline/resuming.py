@@ -1,20 +1,25 @@
 """Saving a run while it goes, and going on from one that broke off."""
 
-import hashlib
-import sys
+import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from moecheck.config.recipe import Recipe
+from moecheck.config.target import Target
 from moecheck.errors import UsageError
+from moecheck.pipeline.fingerprint import fingerprint
 from moecheck.store import folder
+from moecheck.store.loaded_code import LOADED_CODE, changed_file
 from moecheck.store.places import RUNS
-from moecheck.store.snapshot import Manifest, Measurement, Snapshot
+from moecheck.store.snapshot import Manifest, Measurement, Snapshot, digest
 
 MIN_SECONDS_BETWEEN_SAVES = 4
 MAX_TIME_FOR_SAVES = 0.05
+FINGERPRINT = "fingerprint"  # in a manifest's environment
+EVIDENCE = ("model", "revision", "engine_version", "backend", "dtype", "quant", "activations", "kv_cache", "tp", "ep")
 
 
 class Checkpoints:
@@ -54,7 +59,9 @@ def read_earlier(out: Path) -> Snapshot | None:
     if not folder.is_snapshot(out):
         return None
     earlier = folder.read_snapshot(out)
-    return earlier if _tasks(earlier) else None
+    if LOADED_CODE in earlier.manifest.files:
+        earlier.attachments[LOADED_CODE] = folder.read_attachment(out, LOADED_CODE)
+    return earlier if any(task.records for task in _tasks(earlier).values()) else None
 
 
 def with_kept_items(run: Snapshot, earlier: Snapshot | None) -> Snapshot:
@@ -68,33 +75,33 @@ def with_kept_items(run: Snapshot, earlier: Snapshot | None) -> Snapshot:
 
 
 def _tasks(run: Snapshot) -> dict[str, Measurement]:
-    return {name: m for name, m in run.measurements.items() if m.header.kind == "task" and m.records}
+    return {name: m for name, m in run.measurements.items() if m.header.kind == "task"}
 
 
-def kernel_checksum(backend: str | None) -> str | None:
-    """Of the file of a user's kernel, which may be edited with no commit. The engine has imported it by now."""
-    place = (backend or "").rpartition(":")[0]
-    path = Path(getattr(sys.modules.get(place), "__file__", None) or place)
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.is_file() else None
+def conditions(target: Target, ran: Mapping[str, Any]) -> dict[str, str]:
+    """With what only the engine can tell: a hub model's commit, and how a server that is attached to was started."""
+    return fingerprint([target]) | {f"the {key} that ran": digest(ran.get(key)) for key in EVIDENCE}
+
+
+def loaded_code_of(run: Snapshot) -> dict[str, str]:
+    return json.loads(run.attachments.get(LOADED_CODE, b"{}"))
 
 
 def carry_over(earlier: Snapshot, run: Snapshot) -> None:
     """Takes the tasks' finished items, if it is sure that this run would measure them the same way."""
-    before, after = _conditions(earlier.manifest), _conditions(run.manifest)
-    for key in after:
-        if before.get(key) != after[key]:
-            raise UsageError(f"Cannot resume: {key} was {before.get(key)} and is now {after[key]}. Drop --resume.")
-    for name, measurement in run.measurements.items():
-        old = earlier.measurements.get(name)
-        if old and old.records and measurement.header.kind == "task":
+    before, after = earlier.manifest.environment.get(FINGERPRINT), run.manifest.environment[FINGERPRINT]
+    if not isinstance(before, dict):
+        raise UsageError(
+            "Cannot resume: the run was stored with no fingerprint, as by an earlier release, so nothing says that the "
+            "weights and the kernel are the same. Finish it with that release, or drop --resume."
+        )
+    if changed := [name for name in after | before if before.get(name) != after.get(name)]:
+        raise UsageError(f"Cannot resume after a change of {', '.join(changed)}. Drop --resume.")
+    if file := changed_file(loaded_code_of(earlier)):
+        raise UsageError(f"Cannot resume after a change of {file}, which the kernel loaded. Drop --resume.")
+    for name, old in _tasks(earlier).items():
+        if old.records and (measurement := run.measurements.get(name)):
             if old.header.protocol != measurement.header.protocol or old.header.gate != measurement.header.gate:
                 raise UsageError(f"Cannot resume: the items or settings of {name} have changed. Drop --resume.")
             measurement.records = old.records
             measurement.header.about["in_order"] = old.header.about.get("in_order")
-
-
-def _conditions(manifest: Manifest) -> dict[str, object]:
-    ran = {f"the {key} that ran": manifest.ran.get(key) for key in ("revision", "engine_version", "dtype", "quant")}
-    environment = manifest.environment
-    code = {"the git commit": environment.get("git_commit"), "the kernel's checksum": environment.get("kernel")}
-    return manifest.requested | ran | environment.get("libraries", {}) | code

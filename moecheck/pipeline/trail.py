@@ -1,15 +1,16 @@
 """What the supervising process is told of a run as it goes, and the verdict that it gives if the run stops short."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from moecheck.checks.judging import judge
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.config.recipe import Recipe
-from moecheck.errors import Crashed, Stopped
+from moecheck.errors import Crashed, Killed, Stopped, TimedOut
 from moecheck.store.snapshot import Interruption, Manifest, Measurement, Snapshot
 
 CRASH = "crash"  # a finding's cause
+STOPPED = "stopped"  # among the metrics of a check that was cut short: how
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Look:
     manifest: Manifest
     measurements: dict[str, Measurement]  # those that have changed
     check: str | None = None  # that is being measured
+    attachments: dict[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -38,23 +40,29 @@ class Trail:
             return
         self.run.manifest = news.manifest
         self.run.measurements |= news.measurements
+        self.run.attachments |= news.attachments
         self._check = news.check or self._check
 
     def salvage(self, stopped: Stopped) -> Verdict:
         """Never a pass. It marks `run` as well, which is then no pass for `diff` or `accept` either."""
         if not self._check:
             return Verdict(self.run.manifest.requested, self.run.manifest.ran, [as_check(stopped)])
-        found = next(check for check in self._judge().checks if check.name == self._check).findings
+        self.run.manifest.ran.pop("calls", None)  # the count is from before this check
         self._mark_unmeasured()
-        if found and not isinstance(stopped, Crashed):  # a failure outranks the lack of a verdict
-            verdict = self._judge()
-            verdict.notes.append(str(stopped))
-            return verdict
-        header = self.run.measurements[self._check].header
-        header.complete, header.interruption = False, _interruption(stopped)
         verdict = self._judge()
-        next(check for check in verdict.checks if check.name == self._check).findings += found
+        found = self._result(verdict).findings
+        if found and not isinstance(stopped, Crashed):  # a failure outranks the lack of a verdict
+            verdict.notes.append(str(stopped))
+        else:
+            header = self.run.measurements[self._check].header
+            header.complete, header.interruption = False, _interruption(stopped)
+            verdict = self._judge()
+            self._result(verdict).findings += found
+        self._result(verdict).metrics[STOPPED] = _how(stopped)
         return verdict
+
+    def _result(self, verdict: Verdict) -> CheckResult:
+        return next(check for check in verdict.checks if check.name == self._check)
 
     def _mark_unmeasured(self) -> None:
         names = list(self.run.measurements)
@@ -72,17 +80,21 @@ class Trail:
 def as_check(stopped: Stopped) -> CheckResult:
     """For a process that stopped outside any check."""
     if not isinstance(stopped, Crashed):
-        return CheckResult("process", str(stopped), otherwise="error")
+        return CheckResult("process", str(stopped), {STOPPED: _how(stopped)}, otherwise="error")
     finding = Finding(str(stopped), CRASH)
     if stopped.layer is not None:
         finding.layers = [stopped.layer]
     if stopped.tokens is not None:
         finding.token_counts = [stopped.tokens]
-    return CheckResult("process", "the backend failed", findings=[finding])
+    return CheckResult("process", "the backend failed", {STOPPED: _how(stopped)}, [finding])
 
 
 def crash_interruption(crash: Crashed) -> Interruption:
     return Interruption(status="fail", message=str(crash), cause=CRASH, layer=crash.layer, tokens=crash.tokens)
+
+
+def _how(stopped: Stopped) -> str:
+    return {Crashed: "crashed", TimedOut: "timed out", Killed: "killed"}.get(type(stopped), "gave up")
 
 
 def _interruption(stopped: Stopped) -> Interruption:

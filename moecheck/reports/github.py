@@ -13,7 +13,7 @@ from moecheck.reports.run_report import for_sharing
 from moecheck.reports.text import for_log, inert
 
 MAX_ANNOTATIONS = 10  # GitHub shows no more of a step's errors
-LONGEST_SUMMARY = 1_000_000  # bytes; GitHub drops a summary of over 1 MiB whole
+MAX_SUMMARY = 1_000_000  # bytes; GitHub drops a summary of over 1 MiB whole
 
 Annotation = tuple[str, str, str]  # level, title, message
 
@@ -45,7 +45,7 @@ def _publish(summary: str, annotations: Iterable[Annotation], log: TextIO) -> No
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with Path(path).open("a", encoding="utf-8") as file:
-                file.write(summary.encode()[:LONGEST_SUMMARY].decode(errors="ignore") + "\n")
+                file.write(summary.encode()[:MAX_SUMMARY].decode(errors="ignore") + "\n")
         except OSError as error:  # the verdict stands without it
             print(f"moecheck: Cannot write the step summary: {error.strerror}.", file=sys.stderr)
 

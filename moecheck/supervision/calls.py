@@ -2,6 +2,7 @@
 
 import mmap
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -43,6 +44,7 @@ class CallRecord:
 
 
 _own = CallRecord()
+KERNEL_IMPORTS: set[str] = set()  # the modules that were first imported within a `kernel_call`
 
 
 def own_record() -> CallRecord:
@@ -57,11 +59,13 @@ def share_record(descriptor: int) -> None:
 @contextmanager
 def kernel_call(layer: int = UNKNOWN, tokens: int = UNKNOWN) -> Iterator[None]:
     """Marks code under test: a crash names this call, and --timeout limits it. With no layer, it is an import."""
-    outer = _own.read()
+    outer, modules = _own.read(), len(sys.modules)
     _own.write(RUNNING, layer, tokens)
     try:
         yield
     finally:
+        if len(sys.modules) > modules:
+            KERNEL_IMPORTS.update(list(sys.modules)[modules:])
         if outer.state == RUNNING:
             _own.write(RUNNING, outer.layer, outer.tokens)
         else:

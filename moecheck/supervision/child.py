@@ -9,12 +9,13 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from moecheck.errors import Crashed, Killed, Stopped, Terminated, raise_terminated
 from moecheck.supervision import calls
@@ -26,13 +27,15 @@ FAULTS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP", "SIGSYS
 FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
 LIBRARIES = (str(Path(os.__file__).parent), str(Path(__file__).parents[1]), "site-packages", "dist-packages")
 MAX_STACK_BYTES = 2**16
+SECONDS_BETWEEN_LOOKS = 0.5
 
 Main = Callable[[Connection], None]
 
 
 class Child:
-    def __init__(self, main: Main, fork: bool, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, main: Main, fork: bool, env: Mapping[str, str] | None = None, name: str = "the process") -> None:
         """Calls `main` with the other end of `pipe`. Without `fork` it is pickled for a new interpreter, with `env`."""
+        self._name = name
         self._stack = tempfile.TemporaryFile()  # noqa: SIM115
         self.pipe, far_end = Pipe()
         with far_end, tempfile.TemporaryFile() as record:
@@ -44,6 +47,22 @@ class Child:
         with suppress(OSError):
             self.pipe.send(None if fork else main)
 
+    def receive(self, seconds: float) -> Any:
+        """The next thing that it sends. Raises TimeoutError, or Stopped if it ends first."""
+        deadline = time.monotonic() + seconds
+        while True:
+            if self.family.has_exited():
+                self.family.kill()  # a process that it forked would hold the pipe open
+            if self.pipe.poll(min(seconds, SECONDS_BETWEEN_LOOKS)):
+                try:
+                    return self.pipe.recv()
+                except (EOFError, OSError):
+                    raise self.cause_of_death() from None
+            if self.family.is_killed:
+                raise self.cause_of_death()
+            if time.monotonic() >= deadline:
+                raise TimeoutError
+
     def close(self) -> None:
         self.pipe.close()
         try:
@@ -51,20 +70,21 @@ class Child:
         finally:
             self._stack.close()
 
-    def cause_of_death(self, who: str = "The process") -> Stopped:
+    def cause_of_death(self) -> Stopped:
         """For a child that has ended, or closed its pipe, before its work was done."""
         self.family.wait(SECONDS_TO_STOP)
         self.family.kill()
         code, call = self.family.leader.poll() or 0, self.calls.read()
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        who = self._name.capitalize()
         if code < 0 and name not in FAULTS:
             hint = " The system does that when memory runs out." if name == "SIGKILL" else ""
-            return Killed(f"{who} was killed from outside by {name}{call.in_words()}.{hint}")
+            return Killed(f"{who} died (signal {-code}: {name}, from outside){call.in_words()}.{hint}")
         how = f"died of {name}{self.last_line()}" if code < 0 else f"exited with code {code} before the verdict"
         if call.state == calls.NOT_YET:
             return Killed(f"{who} {how}. No kernel had run in it, so this is a bug in moecheck or a library.")
         layer, tokens = (None if number == calls.UNKNOWN else number for number in (call.layer, call.tokens))
-        return Crashed(f"Crash{call.in_words()}: {who.lower()} {how}.", layer, tokens)
+        return Crashed(f"Crash{call.in_words()}: {self._name} {how}.", layer, tokens)
 
     def last_line(self) -> str:
         """Where a fault or SIGTERM found it: the innermost line of the user's code, or else the innermost of all."""

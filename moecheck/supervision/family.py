@@ -38,6 +38,10 @@ class Family:
         )
         self.has_exited()
 
+    @property
+    def is_killed(self) -> bool:
+        return self._watchdog.returncode is not None
+
     def has_exited(self) -> bool:
         """Whether the leader has. Also notes its descendants, which can be found only while it lives."""
         has_exited = self.leader.poll() is not None
@@ -72,7 +76,7 @@ class Family:
             self.kill()
 
     def kill(self) -> None:
-        if self._watchdog.returncode is not None:  # done already, and the numbers may be others' by now
+        if self.is_killed:
             return
         self.has_exited()
         self._signal(signal.SIGKILL)
@@ -91,6 +95,8 @@ class Family:
                 self._watchdog.stdin.write(f"{' '.join(map(str, groups))}\n".encode())
 
     def _signal(self, number: signal.Signals) -> None:
+        if self.is_killed:  # its numbers may be others' by now
+            return
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.leader.pid, number)
         for member in self._members:

@@ -1,6 +1,7 @@
 """Does work that runs a kernel, so that whatever the kernel does, someone is left to give the verdict."""
 
 import math
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -12,14 +13,13 @@ from typing import Any, TypeVar
 
 from moecheck.errors import Crashed, Follower, KernelError, NoVerdict, Stopped, TimedOut, UsageError, report_bug
 from moecheck.supervision import calls
-from moecheck.supervision.child import CAN_FORK, Child, flush_streams
+from moecheck.supervision.child import CAN_FORK, SECONDS_BETWEEN_LOOKS, Child, flush_streams
 from moecheck.supervision.exit_guard import guarding_exits
 from moecheck.supervision.family import SECONDS_TO_STOP
 
 DEFAULT_TIMEOUT = 3600
 # A GPU's hang shows after the call has returned, where moecheck's own work needs time too.
 MIN_TIMEOUT_BETWEEN_CALLS = 60
-SECONDS_BETWEEN_LOOKS = 0.5
 NEWS, RESULT, ERROR = range(3)
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class Supervisor:
 
     def run(self, work: Callable[[Send], T], receive: Send = ignore) -> T:
         """Returns or raises as `work` does, or raises Stopped. What `work` sends on the way goes to `receive`."""
-        if not self.isolated:
+        if not self.isolated or os.name != "posix":
             with guarding_exits():
                 return work(receive)
         with closing(Child(partial(_serve, work), self.fork)) as child:
@@ -53,20 +53,14 @@ class Supervisor:
         started = changed = time.monotonic()
         call = child.calls.read()
         while True:
-            # The pipe does not tell of a death while a process that the kernel forked holds it open.
-            has_exited = child.family.has_exited()
-            if has_exited:
-                child.family.kill()
-            if child.pipe.poll(0 if has_exited else SECONDS_BETWEEN_LOOKS):
-                try:
-                    kind, value = child.pipe.recv()
-                except (EOFError, OSError):
-                    raise child.cause_of_death() from None
+            try:
+                kind, value = child.receive(SECONDS_BETWEEN_LOOKS)
+            except TimeoutError:
+                pass
+            else:
                 if kind != NEWS:
                     return kind, value
                 receive(value)
-            elif has_exited:
-                raise child.cause_of_death()
             now, latest = time.monotonic(), child.calls.read()
             if latest != call:
                 call, changed = latest, now

@@ -2,22 +2,15 @@
 
 import os
 import shutil
-import signal
 import socket
 import subprocess
-import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from moecheck.errors import NoVerdict
+from moecheck.supervision.family import Family
 
 LOOPBACK = "127.0.0.1"
-SECONDS_TO_LEAVE = 10
-# Its read ends when moecheck does, even by kill -9.
-WATCHDOG = 'read _; kill -s KILL -- "-$0"'
 
 
 def free_port() -> int:
@@ -39,7 +32,7 @@ class ServerProcess:
         environment["PATH"] = f"{Path(program).absolute().parent}{os.pathsep}{search_path}"
         with log.open("wb") as output:
             try:
-                self._process = subprocess.Popen(
+                process = subprocess.Popen(
                     [program, *command[1:]],
                     env=environment,
                     stdin=subprocess.DEVNULL,
@@ -49,50 +42,10 @@ class ServerProcess:
                 )
             except OSError as error:
                 raise NoVerdict(f"Cannot start {command[0]}: {error.strerror}.") from error
-        self._watchdog = subprocess.Popen(
-            ["/bin/sh", "-c", WATCHDOG, str(self._process.pid)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        self._family: set[psutil.Process] = set()
+        self._family = Family(process)
 
     def has_exited(self) -> bool:
-        """Also notes the workers: one that has left the group can be found only while its parent lives."""
-        if self._process.poll() is not None:
-            return True
-        with suppress(psutil.Error):
-            leader = psutil.Process(self._process.pid)
-            self._family |= {leader, *leader.children(recursive=True)}
-        return False
+        return self._family.has_exited()
 
     def stop(self) -> None:
-        try:
-            self.has_exited()
-            self._signal(signal.SIGTERM)
-            self._wait()
-        finally:
-            self._signal(signal.SIGKILL)
-            self._watchdog.communicate()
-            self._process.wait()
-            self._wait()
-
-    def _signal(self, number: signal.Signals) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, number)
-        for member in self._family:
-            with suppress(psutil.Error):
-                member.send_signal(number)
-
-    def _wait(self) -> None:
-        deadline = time.monotonic() + SECONDS_TO_LEAVE
-        while any(map(_is_alive, self._family)) and time.monotonic() < deadline:
-            time.sleep(0.02)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+        self._family.stop()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from moecheck.errors import KernelError
+from moecheck.errors import KernelError, NoVerdict
 
 RENDEZVOUS = "MOECHECK_RENDEZVOUS"  # a file's URL. Without it, torchrun's variables say where to meet
 # Ranks wait on this group while nothing is asked of them.
@@ -19,6 +19,10 @@ _control: Any = None
 
 class SharedKernelError(KernelError):
     """Raised on every rank at the same place, so they are still in step."""
+
+
+class LostRank(NoVerdict):
+    """The echo, on the ranks that are left, of one that is gone."""
 
 
 def join(device: torch.device) -> None:

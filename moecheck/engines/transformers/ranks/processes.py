@@ -1,34 +1,27 @@
 """Starting the ranks' processes, asking them things, and noticing at once when one is gone."""
 
-import os
-import signal
-import subprocess
-import sys
 import tempfile
 from collections.abc import Generator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from functools import partial
 from itertools import count
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from moecheck.config.target import Target
-from moecheck.engines.transformers.ranks.group import RENDEZVOUS, SharedKernelError
+from moecheck.engines.transformers.ranks import torchrun, worker
+from moecheck.engines.transformers.ranks.group import RENDEZVOUS, LostRank, SharedKernelError
 from moecheck.engines.transformers.ranks.layout import rank_count, under_torchrun
-from moecheck.errors import NoVerdict
+from moecheck.errors import Crashed, NoVerdict, Stopped
+from moecheck.store.loaded_code import note_loaded_on_a_rank
+from moecheck.supervision import calls
+from moecheck.supervision.child import SECONDS_BETWEEN_LOOKS, Child
 
 SECONDS_TO_LEAVE = 30
-
-
-@dataclass(frozen=True)
-class Command:
-    method: str  # of the engine
-    arguments: tuple
-    stream: int | None  # if so, asks for that stream's next item
-    ended: list[int]  # streams to close first
+SECONDS_TO_DIE = 2  # a rank that exits closes its sockets before it is gone
 
 
 class Ranks:
@@ -36,26 +29,30 @@ class Ranks:
 
     def __init__(self, target: Target) -> None:
         self._stack = ExitStack()
-        self._processes: dict[Connection, subprocess.Popen] = {}
+        self._ranks: list[Child] = []
+        self._calls: list[calls.Call] = []
         self._handles = count()
         self._ended: list[int] = []
         self.failure: Exception | None = None
         for settings in [{}] if under_torchrun() else self._settings(rank_count(target)):
-            self._start(target, settings)
-        self._leader = next(iter(self._processes))
+            rank = Child(partial(worker.main, target), fork=False, env=settings, name=f"rank {len(self._ranks)}")
+            self._stack.callback(rank.close)
+            self._stack.callback(rank.family.kill)
+            self._ranks.append(rank)
+        self._leader = self._ranks[0].pipe
 
     def ask(self, method: str, *arguments: Any, stream: int | None = None) -> Any:
         if self.failure:
             raise self.failure
         ended, self._ended = self._ended, []
         with suppress(OSError):  # a dead leader shows below
-            self._leader.send(Command(method, arguments, stream, ended))
-        ready = wait(list(self._processes))
-        # A death comes first: the errors of the other ranks are its echo.
-        answers = [self._receive(pipe) for pipe in self._processes if pipe in ready]
+            self._leader.send(worker.Command(method, arguments, stream, ended))
+        answers: list[Any] = []
+        while not answers:
+            answers = self._answers(SECONDS_BETWEEN_LOOKS)
         errors = [answer for answer in answers if isinstance(answer, Exception)]
         if fatal := [error for error in errors if not isinstance(error, SharedKernelError)]:
-            self.failure = self.failure or fatal[0]
+            self.failure = self._first_cause(fatal)
             self.close()
             raise self.failure
         if errors:
@@ -88,28 +85,34 @@ class Ranks:
         }
         return [common | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(size)]
 
-    def _start(self, target: Target, settings: dict[str, str]) -> None:
-        ours, theirs = Pipe()
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "moecheck.engines.transformers.ranks.worker", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=2,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | settings | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # Ctrl-C is for this process, which then ends them
-            )
-        self._stack.enter_context(ours)
-        self._stack.enter_context(process)
-        self._stack.callback(process.kill)
-        self._processes[ours] = process
-        ours.send(target)
+    def _answers(self, seconds: float) -> list[Any]:
+        """With a death as an error."""
+        ready = wait([rank.pipe for rank in self._ranks], seconds)
+        self._relay_calls()
+        answers = []
+        for rank in self._ranks:
+            if rank.pipe in ready or (not ready and rank.family.has_exited()):
+                try:
+                    answer, loaded = rank.receive(seconds)
+                except Stopped as death:
+                    answer, loaded = death, set()
+                answers.append(answer)
+                note_loaded_on_a_rank(loaded)
+        return answers
 
-    def _receive(self, pipe: Connection) -> Any:
-        try:
-            return pipe.recv()
-        except (EOFError, OSError):
-            rank, code = list(self._processes).index(pipe), self._processes[pipe].wait()
-            how = f"signal {-code}: {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
-            self.failure = NoVerdict(f"Rank {rank} died ({how}). Look above for its output, and at the free memory.")
-            return self.failure
+    def _relay_calls(self) -> None:
+        """To this process's own supervisor, whose time-out then covers the ranks."""
+        before, self._calls = self._calls, [rank.calls.read() for rank in self._ranks]
+        call = next((call for call in self._calls if call.state == calls.RUNNING), self._calls[0])
+        if self._calls != before and call.state != calls.NOT_YET:
+            calls.own_record().write(call.state, call.layer, call.tokens)
+
+    def _first_cause(self, errors: list[Exception]) -> Exception:
+        """A death comes first: the errors of the other ranks are its echo."""
+        if all(isinstance(error, LostRank) for error in errors):
+            if under_torchrun():
+                return torchrun.posted_crash() or errors[0]
+            errors = errors + [answer for answer in self._answers(SECONDS_TO_DIE) if isinstance(answer, Stopped)]
+        deaths = [error for error in errors if isinstance(error, Stopped)]
+        # A rank may abort on losing another, so a kill from outside outranks a crash.
+        return min(deaths, key=lambda death: isinstance(death, Crashed), default=errors[0])

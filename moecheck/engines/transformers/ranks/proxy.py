@@ -1,9 +1,10 @@
 """The engine that the checks see when there are ranks. It holds no weights, and passes the work on."""
 
+import math
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 from moecheck.config.recipe import AuditSettings
@@ -12,11 +13,13 @@ from moecheck.engines.auditing import AuditReport, Change
 from moecheck.engines.protocol import GenerateRequest, Generation, ScoreRequest, Scores
 from moecheck.engines.speculating import Speculated
 from moecheck.engines.transformers.engine import LocalEngine
+from moecheck.engines.transformers.ranks import torchrun, worker
 from moecheck.engines.transformers.ranks.layout import rank_count, require_splittable, under_torchrun
 from moecheck.engines.transformers.ranks.processes import Ranks
 from moecheck.engines.transformers.source import ModelSource
-from moecheck.errors import Follower, UsageError
-from moecheck.progress import Advance, progress, unreported
+from moecheck.errors import Crashed, Follower, Stopped, UsageError
+from moecheck.progress import Advance, progress, say, unreported
+from moecheck.supervision.child import Child
 
 
 def open_ranks(target: Target) -> "RanksProxy | None":
@@ -36,12 +39,16 @@ def open_ranks(target: Target) -> "RanksProxy | None":
 
 def _follow(target: Target) -> None:
     """Leaves with 0 whatever happens: rank 0 notices a loss, and torchrun would end it before it gave the verdict."""
-    from moecheck.engines.transformers.ranks.worker import explain, serve
-
-    try:
-        serve(target, None)
-    except Exception as error:
-        print(f"moecheck, rank {os.environ['RANK']}: {explain(error)}", file=sys.stderr)
+    name = f"rank {os.environ['RANK']}"
+    with closing(Child(partial(worker.main, target), fork=False, name=name)) as rank:
+        try:
+            error, _ = rank.receive(math.inf)
+        except Stopped as death:
+            error = death
+        if isinstance(error, Crashed):
+            torchrun.post_crash(error)
+        if error:
+            say(f"moecheck, {name}: {error}")
     raise Follower(0)
 
 

@@ -1,10 +1,10 @@
 """A rank's process: the leader takes commands from the proxy and announces them, and every rank carries them out."""
 
 import os
-import sys
 import threading
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -15,16 +15,25 @@ from moecheck.config.target import Target
 from moecheck.engines.transformers.devices import choose_devices
 from moecheck.engines.transformers.ranks import group
 from moecheck.engines.transformers.ranks.engine import RankEngine
-from moecheck.engines.transformers.ranks.processes import Command
 from moecheck.engines.transformers.source import ModelSource
 from moecheck.errors import KernelError, NoVerdict, UsageError, describe, report_bug
+from moecheck.store.loaded_code import LoadedCode
 
 
-def serve(target: Target, proxy: Connection | None) -> None:
+@dataclass(frozen=True)
+class Command:
+    method: str  # of the engine
+    arguments: tuple
+    stream: int | None  # if so, asks for that stream's next item
+    ended: list[int]  # streams to close first
+
+
+def serve(target: Target, proxy: Connection) -> None:
     device = choose_devices(target.device)[0]
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if device.type == "cuda" else device
     group.join(device)
     target = target.model_copy(update={"device": str(device)})
+    loaded = LoadedCode()
     engine, leads = RankEngine(target, ModelSource(target)), proxy if group.is_leader() else None
     streams: dict[int, Generator] = {}
     while command := group.announce(leads and leads.recv()):
@@ -33,16 +42,17 @@ def serve(target: Target, proxy: Connection | None) -> None:
         except group.SharedKernelError as error:
             answer = error
         if leads:
-            leads.send(answer)
+            leads.send((answer, loaded.new_files()))
     dist.destroy_process_group()
 
 
 def explain(error: Exception) -> Exception:
     if isinstance(error, UsageError | NoVerdict | KernelError):
         return error
-    is_lost = isinstance(error, dist.DistError) or "gloo" in str(error)
-    reason = f"lost the others ({describe(error).splitlines()[0]})." if is_lost else f"failed. {report_bug(error)}"
-    return NoVerdict(f"Rank {os.environ['RANK']} {reason}")
+    rank = f"Rank {os.environ['RANK']}"
+    if isinstance(error, dist.DistError) or "gloo" in str(error):
+        return group.LostRank(f"{rank} lost the others ({describe(error).splitlines()[0]}).")
+    return NoVerdict(f"{rank} failed. {report_bug(error)}")
 
 
 def _carry_out(command: Command, engine: RankEngine, streams: dict[int, Generator]) -> Any:
@@ -65,23 +75,11 @@ def _stream(result: Iterator | AbstractContextManager) -> Generator:
         yield from ([item] for item in result)
 
 
-def _end_with_proxy() -> None:
-    """Standard input closes when the proxy's process ends, even by SIGKILL."""
-    os.read(0, 1)
-    os._exit(1)
-
-
-def main() -> None:
-    watcher = threading.Thread(target=_end_with_proxy, daemon=True)
-    watcher.start()
-    proxy = Connection(int(sys.argv[1]))
+def main(target: Target, proxy: Connection) -> None:
     try:
-        serve(proxy.recv(), proxy)
+        serve(target, proxy)
+        proxy.send((None, set()))  # so that its exit is no crash
     except Exception as error:
         with suppress(OSError):
-            proxy.send(explain(error))
-        watcher.join()  # to leave now would make the other ranks report errors of their own
-
-
-if __name__ == "__main__":
-    main()
+            proxy.send((explain(error), set()))
+        threading.Event().wait()  # to leave now would make the other ranks report errors of their own
