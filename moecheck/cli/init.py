@@ -32,7 +32,7 @@ def init(
         write_atomically(file, recipe.encode())
     name = inert(shlex.quote(str(file)))
     print(f"Wrote {name}, and {SCHEMA_FILE} beside it for your editor. Next:")
-    arguments = name + " --trust-remote-code" * target.trust_remote_code
+    arguments = f"{name} --trust-remote-code" if target.trust_remote_code else name
     print(f"  moecheck record {arguments}    # once, on a backend that you trust")
     print(f"  moecheck run {arguments}       # after each change; --backend names the kernel to check")
     return 0

@@ -19,12 +19,14 @@ PARTING_MARK = "»"
 class Excerpt:
     label: str
     shared: str
-    parted: str | None = None  # None: there is no other text to part from
+    parted: str | None = None  # None: there is no other text to diverge from
 
 
 def headline(verdict: Verdict) -> str:
     failing = [check.name for check in verdict.checks if check.status == verdict.outcome != "pass"]
-    listed = ", ".join(failing[:FINDINGS_SHOWN]) + ", ..." * (len(failing) > FINDINGS_SHOWN)
+    listed = ", ".join(failing[:FINDINGS_SHOWN])
+    if len(failing) > FINDINGS_SHOWN:
+        listed += ", ..."
     unverified = verdict.ran.get("unverified")
     label = f" (unverified: {', '.join(unverified)})" if unverified else ""
     return STATUS_WORDS[verdict.outcome].upper() + (f": {listed}" if failing else "") + label
@@ -53,12 +55,12 @@ def origin(report: "RunReport") -> list[tuple[str, str]]:
 
 
 def excerpts(pair: SideBySide) -> list[Excerpt]:
-    """The texts, cut to the place where they part. The one under test comes last."""
+    """The texts, cut to the place where they diverge. The one under test comes last."""
     if pair.other is None:
         return [Excerpt("reply", _shortened(pair.text, CHARACTERS_SHOWN))]
     length = len(commonprefix([pair.other, pair.text]))
     start = max(0, length - CHARACTERS_SHOWN // 2)
-    shared = "..." * bool(start) + pair.text[start:length]
+    shared = f"...{pair.text[start:length]}" if start else pair.text[:length]
     return [
         Excerpt(label, shared, _shortened(text[length:], CHARACTERS_SHOWN - (length - start)))
         for label, text in zip(pair.labels, (pair.other, pair.text), strict=True)
@@ -66,11 +68,11 @@ def excerpts(pair: SideBySide) -> list[Excerpt]:
 
 
 def prompt_end(pair: SideBySide) -> str:
-    return "..." * (len(pair.prompt) > CHARACTERS_SHOWN) + pair.prompt[-CHARACTERS_SHOWN:]
+    return f"...{pair.prompt[-CHARACTERS_SHOWN:]}" if len(pair.prompt) > CHARACTERS_SHOWN else pair.prompt
 
 
 def _shortened(text: str, length: int) -> str:
-    return text[:length] + "..." * (len(text) > length)
+    return f"{text[:length]}..." if len(text) > length else text
 
 
 def _model(ran: Mapping[str, Any]) -> str:

@@ -95,7 +95,7 @@ def _grid(title: str, cells: dict[tuple[str, str], Standing]) -> Grid:
 
 
 def _words(result: Result, axes: Iterable[str]) -> str:
-    sizes = {axis: f"{axis} {size}" * (size > 1) for axis, size in (("tp", result.tp), ("ep", result.ep))}
+    sizes = {axis: f"{axis} {size}" if size > 1 else "" for axis, size in (("tp", result.tp), ("ep", result.ep))}
     words = {"backend": result.backend or "default", **sizes} | (
         {"quant": "unquantized"} if result.quant == "none" else {}
     )

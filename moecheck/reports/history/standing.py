@@ -65,7 +65,10 @@ class Standing:
 
 def word_for(result: Result) -> str:
     word = "unavailable" if result.status == "skipped" else result.kind or STATUS_WORDS[result.status]
-    return ", ".join([word, *(f"{name} skipped" for name in result.skipped), *["unverified"] * bool(result.unverified)])
+    words = [word, *(f"{name} skipped" for name in result.skipped)]
+    if result.unverified:
+        words.append("unverified")
+    return ", ".join(words)
 
 
 def _changes(before: Result, after: Result) -> list[tuple[str, str]]:
