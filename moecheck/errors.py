@@ -1,4 +1,4 @@
-"""The failures that are not verdicts on a measurement, one class for each exit code."""
+"""The failures that are not verdicts on a measurement, each with its exit code."""
 
 import os
 import traceback
@@ -61,10 +61,6 @@ class TimedOut(Stopped, NoVerdict):
 
 class Follower(SystemExit):
     """Under torchrun, every rank but the first leaves with this: only rank 0 gives a verdict."""
-
-
-def raise_terminated(number: int, frame: object) -> None:
-    raise Terminated
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:

@@ -1,5 +1,6 @@
 """A kernel cannot take the verdict with it."""
 
+import faulthandler
 import json
 import os
 import re
@@ -7,14 +8,15 @@ import resource
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 from killing import finish, start
 from serving import wait_for
+from test_nightly import commit, is_gone
 
+import moecheck as api
+from moecheck.errors import UsageError
 from moecheck.store.folder import is_snapshot, read_manifest, read_snapshot
 
 slow = pytest.mark.slow
@@ -29,20 +31,13 @@ def unruly(name):
     return f"{TESTS / 'crashing_kernels.py'}:{name}"
 
 
-def is_gone(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    return True
-
-
 def reports_in(folder):
     return REPORTS & {path.name for path in Path(folder).iterdir()}
 
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    with suppress(ImportError):
-        monkeypatch.setattr("moecheck.supervision.family.SECONDS_TO_STOP", 1)
+    monkeypatch.setattr("moecheck.supervision.family.SECONDS_TO_STOP", 1)
 
 
 @pytest.fixture
@@ -69,7 +64,7 @@ def test_the_healthy_twin_passes_and_a_crash_replaces_its_reports(shell, moechec
     assert "<failure" in Path("r/junit.xml").read_text() and moecheck("diff", baseline(), "r").code == 1
 
 
-@pytest.mark.parametrize("command", ["record", "audit", "selftest"])
+@pytest.mark.parametrize("command", ["audit", pytest.param("record", marks=slow), pytest.param("selftest", marks=slow)])
 def test_the_other_commands_are_supervised_too(shell, model, baseline, command):
     baseline()
     result = shell(command, "--model", model(), "--backend", unruly("c_exit"), "--json")
@@ -125,6 +120,7 @@ def test_finished_items_outlast_a_crash(shell, recipe, monkeypatch):
     assert resumed == whole
 
 
+@slow
 def test_a_deadlock_that_ignores_sigterm_times_out(shell, replay):
     result = shell(*replay, "--backend", unruly("deadlocks"), "--timeout", "4", "--json")
     assert result.code == 125 and "No progress for 4 s in layer 1" in result.check("replay")["summary"]
@@ -161,8 +157,6 @@ def test_a_signal_ends_even_a_deadlock_and_leaves_no_process(shell, replay, sent
 
 @slow
 def test_git_bisect_goes_on_past_a_crash(model, tmp_path, monkeypatch):
-    from test_nightly import commit
-
     monkeypatch.chdir(tmp_path)
     commits = []
     for number, name in enumerate(["healthy", "healthy", "c_exit", "segfaults", "segfaults"]):
@@ -194,9 +188,9 @@ def test_old_reports_go_even_from_a_folder_that_is_refused(moecheck, replay):
 
 def test_a_baseline_and_a_folder_of_strangers_keep_every_file(moecheck, replay, baseline):
     assert moecheck(*replay, "--out", "r").code == 0
-    Path("theirs").mkdir()
-    Path("theirs/junit.xml").write_text("<testsuites/>")
-    for folder, flags in [("r", ["--baseline", "r"]), ("r", ["--reference", "r"]), (baseline(), []), ("theirs", [])]:
+    Path("other").mkdir()
+    Path("other/junit.xml").write_text("<testsuites/>")
+    for folder, flags in [("r", ["--baseline", "r"]), ("r", ["--reference", "r"]), (baseline(), []), ("other", [])]:
         before = {path: path.read_bytes() for path in Path(folder).iterdir()}
         assert moecheck(*replay, "--out", folder, *flags).code == 2
         assert {path: path.read_bytes() for path in Path(folder).iterdir()} == before
@@ -248,8 +242,6 @@ def test_an_output_that_is_full(shell, replay, fails):
 
 
 def test_wrong_input_in_mid_run_does_not_hide_an_earlier_failure(moecheck, replay, monkeypatch, fails):
-    from moecheck.errors import UsageError
-
     def refuse(*_):
         raise UsageError("The prompt is too long.")
 
@@ -260,13 +252,9 @@ def test_wrong_input_in_mid_run_does_not_hide_an_earlier_failure(moecheck, repla
 
 @pytest.mark.parametrize("name", ["c_exit", "c_quick_exit", "os_exit"])
 def test_from_python_an_exit_is_no_success(model, baseline, capfd, name):
-    import faulthandler
-
-    import moecheck
-
     def audit():
         faulthandler.disable()
-        moecheck.audit(model=model(), backend=unruly(name), layers=[1])
+        api.audit(model=model(), backend=unruly(name), layers=[1])
 
     baseline()
     assert finish(start(audit)) == 1 and "Crash in layer 1" in capfd.readouterr().err

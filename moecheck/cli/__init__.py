@@ -10,7 +10,7 @@ import typer
 from moecheck.cli import accept, audit, backends, diff, garble, init, nightly, record, report, run, schema, selftest
 from moecheck.cli.exits import guarded, interruptible
 from moecheck.cli.streams import make_streams_lenient
-from moecheck.errors import raise_terminated
+from moecheck.errors import Terminated
 from moecheck.reports.command import invoked_as
 
 app = typer.Typer(
@@ -34,6 +34,10 @@ def invoke(arguments: Sequence[str], isolated: bool = False) -> int:
 def main() -> None:
     # torch reads this when it starts. With huge pages, gigabytes of weights load in half the time on Linux.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    signal.signal(signal.SIGTERM, raise_terminated)
+    signal.signal(signal.SIGTERM, _terminate)
     make_streams_lenient()
     sys.exit(invoke(sys.argv[1:], isolated=True))
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise Terminated

@@ -23,6 +23,7 @@ __all__ = [
     "read_attachment",
     "read_manifest",
     "read_snapshot",
+    "refuse_baseline",
     "remove_attachments",
     "write_baseline",
     "write_snapshot",
@@ -45,8 +46,13 @@ def check_destination(folder: Path, replace_baseline: bool) -> None:
             raise UsageError(f"{folder} exists and is not a snapshot. Name a new or empty folder.")
         if strangers:
             raise UsageError(f"{folder} holds {strangers[0]}, which is no part of the snapshot. Move it away first.")
-        if not replace_baseline and is_snapshot(folder) and read_manifest(folder).role == "baseline":
-            raise UsageError(f"{folder} holds a baseline. Name another folder, or replace it with `record --force`.")
+        if not replace_baseline:
+            refuse_baseline(folder)
+
+
+def refuse_baseline(folder: Path) -> None:
+    if is_snapshot(folder) and read_manifest(folder).role == "baseline":
+        raise UsageError(f"{folder} holds a baseline. Name another folder, or replace it with `record --force`.")
 
 
 def write_baseline(snapshot: Snapshot, folder: Path, replace: bool) -> None:

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NoReturn
 
-from moecheck.errors import Crashed, Killed, Stopped, Terminated, raise_terminated
+from moecheck.errors import Crashed, Killed, Stopped, Terminated
 from moecheck.supervision import calls
 from moecheck.supervision.family import SECONDS_TO_STOP, Family, Process
 
@@ -136,7 +136,7 @@ def _enter(main: Main | None, pipe: int, record: int, stack: int) -> NoReturn:
     """The child's whole life."""
     code = 0
     try:
-        signal.signal(signal.SIGTERM, raise_terminated)
+        signal.signal(signal.SIGTERM, _terminate_once)
         faulthandler.enable(stack, all_threads=False)
         faulthandler.unregister(signal.SIGTERM)  # a child's child inherits it
         faulthandler.register(signal.SIGTERM, stack, all_threads=False, chain=True)
@@ -146,6 +146,8 @@ def _enter(main: Main | None, pipe: int, record: int, stack: int) -> NoReturn:
         (main or sent)(connection)
     except (Terminated, EOFError, ConnectionError):  # it was asked to end, or its parent is gone
         code = -signal.SIGTERM
+    except KeyboardInterrupt:
+        code = -signal.SIGINT
     except BaseException:
         traceback.print_exc()
         code = 1
@@ -153,8 +155,15 @@ def _enter(main: Main | None, pipe: int, record: int, stack: int) -> NoReturn:
     atexit._run_exitfuncs()  # profilers and autotuners write their files here
     flush_streams()
     if code < 0:
+        signal.signal(-code, signal.SIG_DFL)
         signal.raise_signal(-code)
     os._exit(code)
+
+
+def _terminate_once(number: int, frame: object) -> None:
+    """Slurm signals every process, and the supervisor's own SIGTERM must not then break off the saving."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise Terminated
 
 
 def flush_streams() -> None:
