@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from moecheck.config.recipe import BUILTIN_DATA
+from moecheck.errors import UsageError
 
 TARGET_PATHS = ("model", "backend", "speculative", "server_log", "tokenizer", "files")
 DRAFTER_NAMES = ("lookup", "mtp")
@@ -19,6 +20,8 @@ def with_paths_from(folder: Path, fields: Mapping[str, Any]) -> dict[str, Any]:
         moved["checks"] = [_task_name(folder, name) for name in checks]
     if isinstance(tasks := fields.get("tasks"), Mapping):
         moved["tasks"] = {_task_name(folder, name): _in_task(folder, task) for name, task in tasks.items()}
+        if len(moved["tasks"]) < len(tasks):
+            raise UsageError("two names under `tasks` are paths of one file. Keep one, or copy the file.")
     return moved
 
 

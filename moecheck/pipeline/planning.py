@@ -1,7 +1,6 @@
 """Which checks a run has, in which order, each ready to measure."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from moecheck.checks.protocol import Plan
@@ -14,6 +13,7 @@ from moecheck.engines.protocol import Engine
 from moecheck.engines.serving import Served
 from moecheck.engines.speculating import Speculating
 from moecheck.errors import Unsupported, UsageError
+from moecheck.pipeline.check_names import check_names
 from moecheck.store.snapshot import CheckHeader, Interruption, Measurement
 
 
@@ -32,6 +32,11 @@ class SkippedPlan:
 def recipe_from(source: str | Mapping[str, Any] | None, flags: Mapping[str, Any]) -> Recipe:
     """Flags override the recipe."""
     recipe = loading.parse_recipe(source) if isinstance(source, Mapping) else loading.load_recipe(source)
+    for name in recipe.tasks:
+        if kind_of(name) != "task":
+            raise UsageError(
+                f"'{name}' under `tasks` is a check of moecheck's own. Give a task of that name by its file."
+            )
     recipe = loading.with_target(recipe, {name: flags.get(name) for name in Target.model_fields})
     listed, recipe = recipe.checks, loading.with_checks(recipe, flags.get("only"))
     tasks = [name for name in dict.fromkeys([*listed, *recipe.checks]) if kind_of(name) == "task"]
@@ -45,10 +50,12 @@ def plan_checks(recipe: Recipe, engine: Engine, by_name: bool = False) -> dict[s
 
     `by_name`: these checks and no others were asked for, so one that the engine cannot do is an error.
     """
-    drafts = not by_name and isinstance(engine, Speculating) and engine.speculates
-    names = in_running_order(recipe.checks + ["speculation"] * drafts)
-    # A task may be given by its file's path, of which a snapshot keeps the name alone.
-    plans = {Path(name).name: _plan(name, recipe, engine, by_name) for name in names}
+    checks = list(recipe.checks)
+    if not by_name and isinstance(engine, Speculating) and engine.speculates:
+        checks.append("speculation")
+    # With the recipe's other tasks, so that --only does not change a name.
+    names = check_names([*checks, *recipe.tasks])
+    plans = {names[check]: _plan(check, recipe, engine, by_name) for check in in_running_order(checks)}
     kinds = {plan.header.kind for plan in plans.values() if not plan.header.interruption}
     if isinstance(engine, Served) and {"replay", "task"} <= kinds:
         plans[AFTER_LOAD] = ReplayPlan(recipe, engine, after_load=True)

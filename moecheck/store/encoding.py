@@ -3,17 +3,20 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
+from moecheck.errors import UsageError
 from moecheck.store.replacing import MANIFEST
 from moecheck.store.snapshot import Snapshot, digest
 
 
 def encode(snapshot: Snapshot) -> dict[str, bytes]:
+    if clash := sharing_a_file(snapshot.measurements):
+        raise UsageError(f"A snapshot cannot hold both {clash[0]} and {clash[1]}: they share a file. Rename one.")
     files = dict(snapshot.attachments)
     for name, measurement in snapshot.measurements.items():
         measurement.header.protocol_hash = digest(measurement.header.protocol.model_dump())
@@ -48,3 +51,12 @@ def checksum(name: str, content: bytes) -> str:
 
 def stem(check: str) -> str:
     return re.sub(r"[^\w-]", "_", check)
+
+
+def sharing_a_file(checks: Iterable[str]) -> tuple[str, str] | None:
+    """Two checks whose records would overwrite each other, as those of `a.b` and `a_b` would."""
+    owners: dict[str, str] = {}
+    for check in checks:
+        if owners.setdefault(stem(check), check) != check:
+            return owners[stem(check)], check
+    return None
