@@ -74,6 +74,7 @@ ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\
         ("tasks: {gsm8k: {limit: true}}", "tasks.gsm8k.limit: .*integer"),
         ("tasks:\n  gsm8k:\n    allowed_drop: 0,01", "line 3: tasks.gsm8k.allowed_drop: .*number"),
         ("target: {trust_remote_code: true}", "pass --trust-remote-code"),
+        ("confirm_run_unsafe_code: true", "pass --confirm-run-unsafe-code"),
         ("target: {dtype: bf61}", "Did you mean 'bf16'"),
         ("name: !!python/object/apply:os.getcwd []", "line 1, is not valid YAML"),
         ("chat_template_args: {day: 2025-13-45}", "Quote it"),

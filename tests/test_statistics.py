@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from moecheck.checks.tasks.comparison import Comparison
 from moecheck.compare import paired
 from moecheck.compare.divergence import kl_by_token
 from moecheck.engines.protocol import Logprobs
@@ -62,6 +63,31 @@ def test_harmless_flips_stay_within_the_budget_with_a_look_after_every_item(rate
 
 def test_a_drop_of_two_and_a_half_points_is_seen():
     assert alarm_rate(flips(0.03, drop=0.025), 1000) >= 0.8
+
+
+@given(st.integers(1, 60))
+def test_the_tests_of_all_metrics_share_one_budget(metrics):
+    budget = paired.Budget(0.005, metrics)
+    assert metrics * (budget.final + budget.early) + 4 * budget.each_reply_test == pytest.approx(budget.alpha)
+
+
+@pytest.mark.parametrize("metrics", [1, 2, 4])
+def test_that_drop_is_seen_in_one_of_several_metrics(metrics):
+    """Exactly, over every likely count of lost and gained items, and without the help of the sequential test."""
+    limit = paired.Budget(BUDGET.alpha, metrics).final
+    counts = [(lost, gained) for lost in range(20, 90) for gained in range(45)]
+    seen = [(a, b, 1319 - a - b) for a, b in counts if paired.p_value(np.repeat([1.0, -1.0], [a, b])) <= limit]
+    assert stats.multinomial.pmf(seen, 1319, [0.04, 0.015, 0.945]).sum() >= 0.75
+
+
+@given(st.lists(st.sampled_from([0.0, 0.25, 1.0]), min_size=1, max_size=14), st.booleans(), st.sampled_from([0, 0.3]))
+def test_a_metric_is_underpowered_exactly_if_a_collapse_passes(scores, higher_is_better, allowed):
+    def compared(candidate):
+        sides = [[{"id": str(n), "scores": {"m": s}} for n, s in enumerate(side)] for side in (scores, candidate)]
+        return Comparison("m", higher_is_better, list(zip(*sides, strict=True)), allowed, paired.Budget(0.1))
+
+    collapse = compared([float(not higher_is_better)] * len(scores))
+    assert compared(scores).is_underpowered == (collapse.fall(is_complete=True) is None)
 
 
 def test_an_allowed_drop_is_allowed_and_no_more():

@@ -39,6 +39,27 @@ def test_version_1_opens_and_is_judged(moecheck):
     ]
 
 
+def test_version_1_is_judged_on_every_metric(moecheck, tmp_path):
+    for name, flexible in (("old", 1.0), ("new", 0.0)):
+        snapshot = read_snapshot(VERSION_1)
+        task = snapshot.measurements["gsm8k"]
+        task.records[0]["scores"]["exact_match,flexible-extract"] = flexible
+        task.records = [task.records[0] | {"id": str(n)} for n in range(30)]
+        task.header.protocol.items, task.header.about["in_order"] = dict.fromkeys(map(str, range(30)), ""), 30
+        write_snapshot(snapshot, tmp_path / name)
+    assert moecheck("diff", "old", "new", "--json").causes("gsm8k") == ["score fell"]
+    assert moecheck("diff", "new", "old").code == 0
+
+
+def test_two_checks_never_share_a_file(moecheck, copy):
+    snapshot = read_snapshot(copy)
+    snapshot.measurements |= dict.fromkeys(("a.b", "a_b"), snapshot.measurements["gsm8k"])
+    with pytest.raises(UsageError, match="share a file"):
+        write_snapshot(snapshot, copy)
+    edit_manifest(copy, lambda m: m["checks"].update(dict.fromkeys(("a.b", "a_b"), m["checks"]["gsm8k"])))
+    refused(moecheck("diff", copy, copy, "--json"), "one file")
+
+
 def test_a_manifest_that_was_laid_out_anew_or_has_later_fields_opens(copy):
     edit_manifest(copy, lambda fields: fields.update(added_later=[1, 2]))
     edit_manifest(copy, lambda _: None, by_hand)
@@ -100,6 +121,8 @@ def shorten(snapshot):
         lambda snapshot: snapshot.measurements["gsm8k"].records.append(snapshot.measurements["gsm8k"].records[0]),
         lambda snapshot: snapshot.measurements["gsm8k"].records[0].update(scores="all"),
         lambda snapshot: snapshot.measurements["gsm8k"].header.gate.update(allowed_drop=math.nan),
+        lambda snapshot: snapshot.measurements["gsm8k"].header.gate.update(gated=[], directions={}),
+        lambda snapshot: snapshot.measurements["gsm8k"].header.gate.update(gated=["exact_match,strict-match"]),
         lambda snapshot: snapshot.measurements["golden"].records.pop(),
         lambda snapshot: snapshot.measurements["golden"].arrays.popitem(),
         lambda snapshot: snapshot.measurements["replay"].records.clear(),

@@ -11,8 +11,10 @@ import pytest
 import yaml
 
 from moecheck.checks.tasks.word_problems import word_problems
+from moecheck.compare.verdict import CheckResult
 from moecheck.engines import ENGINES
 from moecheck.engines.protocol import Generation
+from moecheck.nightly.summary import figures_of
 
 PROBLEMS = word_problems(2000, seed=2)
 ANSWERS = {problem["question"]: problem["answer"] for problem in PROBLEMS}
@@ -81,7 +83,21 @@ def test_an_allowed_drop_and_a_smaller_limit(scripted):
     assert scripted("run", wrong_every(8)).code == 1
     assert scripted("run", wrong_every(8), allowed_drop=0.15).code == 0
     few = scripted("run", wrong_every(1), "--limit", "4")
-    assert few.code == 0 and "underpowered" in few.check("gsm8k")["summary"]
+    assert few.code == 2 and "underpowered" in few.err
+
+
+def test_a_chat_models_fall_shows_in_the_flexible_filter_and_in_the_nights_figures(scripted):
+    def chat(write):
+        return lambda number, answer: write(number, answer).replace("####", "So it is")
+
+    scripted("record", chat(right))
+    healthy = scripted("run", chat(right))
+    assert (healthy.code, scripted("run", chat(wrong_every(3))).code) == (0, 1)
+    figures = figures_of([CheckResult("gsm8k", "", healthy.check("gsm8k")["metrics"])])
+    assert {name: figure.value for name, figure in figures.items()} == {
+        "gsm8k: exact_match,strict-match": 0,
+        "gsm8k: exact_match,flexible-extract": 1,
+    }
 
 
 @pytest.mark.parametrize(
@@ -199,7 +215,8 @@ def test_any_lm_eval_task_runs_by_name(moecheck, recipe, tmp_path):
     write_lines(tmp_path / "texts.jsonl", [{"text": problem["question"]} for problem in PROBLEMS[:10]])
     flags = [recipe(), "--only", "lambada_openai", "--data", "lambada_openai=texts.jsonl", "--json"]
     assert moecheck("record", *flags).code == 0
-    assert moecheck("run", *flags).check("lambada_openai")["metrics"]["metric"] == "acc,none"
+    metrics = moecheck("run", *flags).check("lambada_openai")["metrics"]
+    assert metrics["metric"] == "acc,none" and not metrics["gated"]["log perplexity,none"]["higher_is_better"]
     misspelt = moecheck("run", recipe(), "--only", "replai", "--no-baseline")
     assert misspelt.code == 2 and "Did you mean 'replay'?" in misspelt.err
 

@@ -20,7 +20,7 @@ from moecheck.progress import track
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
 
 PROMPT_TOKENS, REPEATED_TOKENS, TOP_K = 40, 8, 10
-TEXTS_SHOWN = 2
+MAX_TEXTS_SHOWN = 2
 
 
 class SpeculationPlan:
@@ -93,7 +93,7 @@ def _judge_output(result: CheckResult, records: list[dict[str, Any]], context: J
         if wrong := [record for record in records if record["margin"] > tie.value]:
             message = f"In {len(wrong)} replies a token is not the greedy one: a margin of {worst:.2g} is over {tie}."
             result.findings.append(Finding(message, "speculation changes the output"))
-            result.texts = [SideBySide(record["id"], "", record["text"], None) for record in wrong[:TEXTS_SHOWN]]
+            result.texts = [SideBySide(record["id"], "", record["text"], None) for record in wrong[:MAX_TEXTS_SHOWN]]
 
 
 def _judge_acceptance(result: CheckResult, measured: Measurement, baseline: Measurement, alpha: float) -> None:
@@ -102,12 +102,12 @@ def _judge_acceptance(result: CheckResult, measured: Measurement, baseline: Meas
     before = np.array([_drafted_share(earlier[record["id"]]) for record in measured.records])
     after = np.array([_drafted_share(record) for record in measured.records])
     p = paired.p_value(before - after, measured.header.gate["allowed_drop"] * float(before.mean()))
-    theirs, ours = _acceptance_length(baseline.records), result.metrics["acceptance_length"]
-    result.metrics |= {"baseline_acceptance_length": theirs, "p_value": p}
-    result.summary += f", against {theirs:.2f} in the baseline"
-    if p <= alpha or ours <= 1 < theirs:
-        message = f"The acceptance length fell from {theirs:.2f} to {ours:.2f}: p = {p:.2g}, limit {alpha:.2g}."
-        result.findings.append(Finding(message, "acceptance length fell"))
+    baseline_length, length = _acceptance_length(baseline.records), result.metrics["acceptance_length"]
+    result.metrics |= {"baseline_acceptance_length": baseline_length, "p_value": p}
+    result.summary += f", against {baseline_length:.2f} in the baseline"
+    if p <= alpha or length <= 1 < baseline_length:
+        fall = f"The acceptance length fell from {baseline_length:.2f} to {length:.2f}"
+        result.findings.append(Finding(f"{fall}: p = {p:.2g}, limit {alpha:.2g}.", "acceptance length fell"))
 
 
 def _acceptance_length(records: list[dict[str, Any]]) -> float:
@@ -122,6 +122,8 @@ def _prompts(engine: Engine) -> dict[str, Tokens]:
     """Every other one starts again from its beginning, so that prompt lookup has something to copy."""
     prompts = {}
     for number, record in enumerate(read_records(PACKAGE / "data/articles.jsonl")):
-        again = engine.tokenizer.encode(f"\n\n{record['article']}", add_special_tokens=False)[:REPEATED_TOKENS]
-        prompts[f"article-{number}"] = engine.tokenizer.encode(record["article"])[:PROMPT_TOKENS] + again * (number % 2)
+        tokens = engine.tokenizer.encode(record["article"])[:PROMPT_TOKENS]
+        if number % 2:
+            tokens += engine.tokenizer.encode(f"\n\n{record['article']}", add_special_tokens=False)[:REPEATED_TOKENS]
+        prompts[f"article-{number}"] = tokens
     return prompts

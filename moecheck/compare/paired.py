@@ -14,17 +14,24 @@ STAKES, CAPITAL = np.array([0.95, 0.7, 0.25]), np.array([0.4, 0.5, 0.1])
 
 @dataclass(frozen=True)
 class Budget:
-    """One task's share of the run's false alarms, split so that its tests together stay within it."""
+    """One task's share of the run's false alarms, split so that its tests together stay within it.
+
+    `final` and `early` are for each metric. With several, the sequential test yields most of its share: that costs
+    a collapse a few more items, where the final test would lose sight of small drops.
+    """
 
     alpha: float
+    metrics: int = 1
 
     @property
     def final(self) -> float:
-        return 0.55 * self.alpha
+        share = 0.55 if self.metrics == 1 else 0.8
+        return share * self.alpha / self.metrics
 
     @property
     def early(self) -> float:
-        return 0.35 * self.alpha
+        share = 0.35 if self.metrics == 1 else 0.1
+        return share * self.alpha / self.metrics
 
     @property
     def each_reply_test(self) -> float:
@@ -35,10 +42,14 @@ def p_value(losses: np.ndarray, allowed: float = 0.0) -> float:
     """One-sided, against a mean loss of at most `allowed`."""
     p = _sign_flip(losses[losses != 0])
     if allowed > 0 and len(losses) > 1:
-        excess, error = losses.mean() - allowed, losses.std(ddof=1) / math.sqrt(len(losses))
+        excess, error = losses.mean() - allowed, standard_error(losses)
         # The exact test stays as a bound: the t-test is too eager on few items.
         p = max(p, float(stdtr(len(losses) - 1, -excess / error)) if error else float(excess <= 0))
     return p
+
+
+def two_sided_p_value(changes: np.ndarray) -> float:
+    return min(2 * p_value(changes), 2 * p_value(-changes), 1.0)
 
 
 def first_certain_loss(losses: np.ndarray, allowed: float, alpha: float) -> int | None:
@@ -58,6 +69,25 @@ def interval(losses: np.ndarray, binary: bool, level: float = 0.95) -> tuple[flo
     padded = np.append(losses, [step, -step])
     half = stdtrit(len(padded) - 1, (1 + level) / 2) * padded.std(ddof=1) / math.sqrt(len(padded))
     return float(losses.mean() - half), float(losses.mean() + half)
+
+
+def standard_error(scores: np.ndarray) -> float:
+    return float(scores.std(ddof=1) / math.sqrt(len(scores))) if len(scores) > 1 else 0.0
+
+
+def is_binary(scores: np.ndarray) -> bool:
+    return bool(np.isin(scores, (0, 1)).all())
+
+
+def is_bounded(scores: np.ndarray) -> bool:
+    return bool(scores.min() >= 0 and scores.max() <= 1)
+
+
+def worst_score(scores: np.ndarray, higher_is_better: bool) -> float | None:
+    """The bad end of the scale that these scores seem to be on, or None if it has none."""
+    if higher_is_better:
+        return 0.0 if scores.min() >= 0 else None
+    return 1.0 if is_bounded(scores) else None
 
 
 def fewest_losses(alpha: float) -> int:

@@ -3,7 +3,7 @@
 import os.path
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,10 @@ def load_recipe(source: str | None) -> Recipe:
     recipe = _build({"name": name, **sections}, path.parent, lambda at: f"{path}, line {document.line_of(at)}", path)
     if recipe.target.trust_remote_code:
         raise UsageError(f"{path} cannot allow a model's own code. Remove that key, and pass --trust-remote-code.")
+    if recipe.confirm_run_unsafe_code:
+        raise UsageError(
+            f"{path} cannot allow a task's unsafe code. Remove that key, and pass --confirm-run-unsafe-code."
+        )
     return recipe
 
 
@@ -102,9 +106,14 @@ def _build(fields: Mapping[str, Any], folder: Path, locate: Locate, origin: Path
     return recipe.model_copy(update={"golden": golden.model_copy(update={"prompts": prompts, "prompt_file": None})})
 
 
-def _as_listed(name: str, listed: Iterable[str]) -> str:
+def _as_listed(name: str, listed: Sequence[str]) -> str:
     """A recipe's task file goes by its whole path, which a flag need not repeat."""
-    return next((other for other in listed if other.endswith(os.sep + os.path.normpath(name))), name)
+    if name in listed:
+        return name
+    matches = sorted({other for other in listed if other.endswith(os.sep + os.path.normpath(name))})
+    if len(matches) > 1:
+        raise UsageError(f"{name} may mean {' or '.join(matches)}. Give enough of its path to tell.")
+    return matches[0] if matches else name
 
 
 def _split_data_flag(flag: str, task_names: Sequence[str]) -> tuple[str, str]:

@@ -9,7 +9,7 @@ from moecheck.reports.history.kinds import CANNOT_RUN, KERNEL_RAISED, KINDS, NUM
 from moecheck.reports.text import inert
 from moecheck.store.history import Figure
 
-LONGEST_REASON = 600
+MAX_REASON_LENGTH = 600
 # Causes that a user of the model would notice. Any other is a change in numbers, which may or may not matter.
 QUALITY_CAUSES = {
     *("score fell", "below expected score", "garbled", "expectation not met", "non-finite"),
@@ -59,9 +59,10 @@ def _figures(check: CheckResult) -> Iterator[tuple[str, float, float | None, flo
         yield "worst error", max([metrics["worst_error"], *errors]), None, metrics["limit"]
     if limit and "mean_kl" in (distance := metrics.get("against_baseline", metrics)):
         yield "mean KL", distance["mean_kl"], None, limit
-    if "baseline_score" in metrics:
-        middle, half = metrics["baseline_score"], (metrics["interval"][1] - metrics["interval"][0]) / 2
-        yield metrics["metric"].removesuffix(",none"), middle + metrics["difference"], middle - half, middle + half
+    for key, figures in metrics.get("gated", {}).items():
+        if "baseline_score" in figures:
+            middle, half = figures["baseline_score"], (figures["interval"][1] - figures["interval"][0]) / 2
+            yield key.removesuffix(",none"), middle + figures["difference"], middle - half, middle + half
     if metrics.get("acceptance_length") is not None:
         yield "acceptance length", metrics["acceptance_length"], None, None
 
@@ -76,4 +77,5 @@ def _kind(check: CheckResult, finding: Finding) -> str:
 
 
 def _shortened(reason: str) -> str:
-    return inert(reason[:LONGEST_REASON].replace("\n", " ")) + "..." * (len(reason) > LONGEST_REASON)
+    line = inert(reason[:MAX_REASON_LENGTH].replace("\n", " "))
+    return f"{line}..." if len(reason) > MAX_REASON_LENGTH else line

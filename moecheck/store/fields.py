@@ -68,6 +68,7 @@ class GoldenGate(Stored):
 class TaskAbout(Stored):
     label: str
     in_order: PositiveInt | None = None
+    unscored: list[str] = []
 
 
 class Probe(Stored):
@@ -105,3 +106,5 @@ class TaskGate(Stored):
     higher_is_better: bool | None
     allowed_drop: Size
     expect: dict[str, Size] | None
+    gated: list[str] = []
+    directions: dict[str, bool | None] = {}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from moecheck.store import fields
+from moecheck.store.encoding import sharing_a_file
 from moecheck.store.snapshot import Manifest, Measurement
 
 LOGPROB_PARTS = ("top_ids", "top", "chosen")
@@ -12,6 +13,7 @@ TRACE_PARTS = ("routing", "routing_weights", "sketch")
 def check_manifest(manifest: Manifest) -> None:
     """Raises ValueError."""
     _require(0 < manifest.false_alarm_budget < 0.5, "its false-alarm budget is out of range")
+    _require(not sharing_a_file(manifest.checks), "two of its checks were stored in one file")
     for name in manifest.files:
         _require(name[:1] not in ("", ".") and not set(name) & set("/\\:\0"), "it lists a file outside its folder")
     for name, header in manifest.checks.items():
@@ -69,7 +71,10 @@ def _check_speculation(measurement: Measurement) -> None:
 
 def _check_task(measurement: Measurement) -> None:
     fields.TaskAbout.model_validate(measurement.header.about)
-    fields.TaskGate.model_validate(measurement.header.gate)
+    gate = fields.TaskGate.model_validate(measurement.header.gate)
+    if gate.model_fields_set & {"gated", "directions"}:
+        _require(gate.gated[:1] == [gate.metric], "its gated metrics do not begin with its first")
+        _require(all(gate.directions.get(key) is not None for key in gate.gated), "a gated metric has no direction")
     ids = [fields.Item.model_validate(record).id for record in measurement.records]
     _require_each_once(ids, measurement.header.protocol.items)
 

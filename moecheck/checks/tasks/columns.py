@@ -1,4 +1,4 @@
-"""Holding a user's rows to the columns that a task reads. lm-eval would take a missing column's name for its text."""
+"""Checking that a user's rows have the columns that a task reads. lm-eval would take a missing one's name for text."""
 
 import re
 from collections.abc import Mapping

@@ -13,6 +13,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from moecheck.checks.registry import MODULES
 from moecheck.checks.tasks.data import read_splits
+from moecheck.checks.tasks.unsafe import is_marked, is_unsafe, unsafe_code_refusal
 from moecheck.config.recipe import TaskSettings
 from moecheck.errors import UsageError, describe, unknown_name
 
@@ -24,18 +25,23 @@ DEFINITIONS = {
 SHOT_SEED = 1234  # lm-eval's default, so that sampled shots are the ones that it samples
 
 
-def load_tasks(name: str, settings: TaskSettings) -> list[Any]:
+def load_tasks(name: str, settings: TaskSettings, allow_unsafe_code: bool = False) -> list[Any]:
     """One Task, or several for a group or tag."""
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     datasets.disable_progress_bars()
     try:
         path = _definition(name)
+        if not allow_unsafe_code and _is_marked_unsafe(name, path):
+            raise unsafe_code_refusal(name)
         tasks = [_build(name, path, settings)] if path else _build_group(name, settings)
     except UsageError:
         raise
     except Exception as error:  # task files run code of their own, and fetch data
         remedy = f"Check the fields in {settings.data}" if settings.data else f"With no hub, pass --data {name}=PATH"
         raise UsageError(f"Cannot load task {name} ({describe(error)}). {remedy}.") from error
+    # A task that is a Python class may say so only there.
+    if not allow_unsafe_code and any(getattr(task, "UNSAFE_CODE", False) for task in tasks):
+        raise unsafe_code_refusal(name)
     for task in tasks:
         task.set_fewshot_seed(SHOT_SEED)
     return tasks
@@ -55,6 +61,12 @@ def _definition(name: str) -> Path | None:
     if entry is None:
         raise unknown_name("check or lm-eval task", name, {*MODULES, *DEFINITIONS, *_manager().all_tasks} - {"task"})
     return entry.yaml_path if entry.kind.name == "TASK" else None
+
+
+def _is_marked_unsafe(name: str, path: Path | None) -> bool:
+    if path:
+        return is_marked(load_yaml(path, resolve_func=False))
+    return is_unsafe(name, _manager().task_index)
 
 
 def _overrides(settings: TaskSettings) -> dict[str, Any]:

@@ -1,43 +1,49 @@
-"""Judging a task's score, item by item."""
+"""Judging a task: its scores, against the baseline's or a published one, and its replies."""
 
-import math
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
-from scipy.special import ndtr
 
 from moecheck.checks.protocol import JudgeContext
-from moecheck.checks.tasks.replies import Pair, Record, judge_garbling, judge_replies, show
+from moecheck.checks.tasks.against_baseline import judge_scores, require_all_judged
+from moecheck.checks.tasks.comparison import scores_of
+from moecheck.checks.tasks.expectation import judge_expected
+from moecheck.checks.tasks.gating import Directions, gated_directions, score_keys, short_name, unknown_direction
+from moecheck.checks.tasks.replies import Pair, judge_garbling, judge_replies
 from moecheck.compare import paired
 from moecheck.compare.verdict import CheckResult, Finding, Table
 from moecheck.errors import UsageError
 from moecheck.store.snapshot import Measurement
 
-FLIPS_LISTED = 20
-
 
 def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResult:
     measured = replace(measured, records=measured.records[: measured.header.about.get("in_order")])
-    records, gate = measured.records, measured.header.gate
+    records, header = measured.records, measured.header
     if not records:
         return CheckResult(name, "the first item has not finished", otherwise="error")
-    metric = gate["metric"]
-    scores = _scores(records, metric)
-    summary = f"{measured.header.about['label']}: {_short(metric)} {scores.mean():.4f} on {len(records)} items"
-    result = CheckResult(name, summary, {"items": len(records), "metric": metric, "score": float(scores.mean())})
-    budget = paired.Budget(context.alpha)
+    result = CheckResult(name, f"{header.about['label']}: no score yet", {"items": len(records)})
     if broken := [record["id"] for record in records if not record.get("finite", True)]:
-        result.findings.append(
-            Finding(f"NaN or infinite logits in {len(broken)} items, first in {broken[0]}.", "non-finite")
-        )
+        message = f"NaN or infinite logits in {len(broken)} items, first in {broken[0]}."
+        result.findings.append(Finding(message, "non-finite"))
+
+    # The budget is split among the metrics that were planned, so that it is the same at every look.
+    planned = gated_directions(measured)
+    budget = paired.Budget(context.alpha, metrics=len(planned))
+    scored = score_keys(measured)
+    gated = {key: direction for key, direction in planned.items() if key in scored}
+    if not gated:
+        if header.complete and not result.findings:
+            raise UsageError(f"No item of {name} has a score for {', '.join(planned)}. Name another metric.")
+        return result
+    _state_scores(result, measured, gated)
+
     pairs = _pairs(measured, context.baseline) if context.baseline else []
-    if pairs:
-        _judge_score(result, pairs, measured, budget)
-        if measured.header.complete:
-            judge_replies(result, pairs, budget)
-    elif measured.header.complete:
-        _judge_alone(result, measured, context)
+    if context.baseline and pairs:
+        _judge_paired(result, pairs, measured, gated, budget)
+        _note_other_items(result, pairs, measured, context.baseline)
+    elif header.complete:
+        _judge_alone(result, measured, gated, context)
+    unscored = [*header.about.get("unscored", []), *(key for key in planned if key not in gated)]
+    if unscored and header.complete:
+        result.notes.append(f"Not gated, since single items have no score for them: {', '.join(unscored)}.")
     _tabulate(result, measured, pairs)
     return result
 
@@ -47,119 +53,97 @@ def _pairs(measured: Measurement, baseline: Measurement) -> list[Pair]:
     return [(earlier[record["id"]], record) for record in measured.records if record["id"] in earlier]
 
 
-def _judge_score(result: CheckResult, pairs: list[Pair], measured: Measurement, budget: paired.Budget) -> None:
-    gate = measured.header.gate
-    before, after = (_scores(list(side), gate["metric"]) for side in zip(*pairs, strict=True))
-    sign, allowed = 1 if gate["higher_is_better"] else -1, gate["allowed_drop"]
-    losses, both = sign * (before - after), np.concatenate([before, after])
-    binary = bool(np.isin(both, (0, 1)).all())
-    low, high = sorted(0.0 - sign * end for end in paired.interval(losses, binary))
-    p, change = paired.p_value(losses, allowed), float((after - before).mean())
-    result.metrics |= {
-        "baseline_score": float(before.mean()),
-        "difference": change,
-        "interval": [low, high],
-        "p_value": p,
-    }
-    result.summary += f"; {change:+.4f} against the baseline (95% interval {low:+.4f} to {high:+.4f})"
+def _state_scores(result: CheckResult, measured: Measurement, gated: Directions) -> None:
+    """The figures at the top of `metrics` are those of the first gated metric."""
+    result.metrics["gated"] = {}
+    for key, higher_is_better in gated.items():
+        scores = scores_of(measured.records, key)
+        score = float(scores.mean()) if len(scores) else float("nan")
+        result.metrics["gated"][key] = {"higher_is_better": higher_is_better, "score": score}
+    first = next(iter(gated))
+    result.metrics |= {"metric": first, "score": result.metrics["gated"][first]["score"]}
+    result.summary = _headline(result, measured, first)
+
+
+def _headline(result: CheckResult, measured: Measurement, key: str) -> str:
+    gated = result.metrics["gated"]
+    score = f"{short_name(key, gated)} {gated[key]['score']:.4f}"
+    return f"{measured.header.about['label']}: {score} on {len(measured.records)} items"
+
+
+def _judge_paired(
+    result: CheckResult, pairs: list[Pair], measured: Measurement, gated: Directions, budget: paired.Budget
+) -> None:
+    if all(direction is None for direction in gated.values()):
+        raise unknown_direction(result.name, result.metrics["metric"])
+    if lead := judge_scores(result, pairs, measured.header, gated, budget):
+        change, (low, high) = lead.figures["difference"], lead.figures["interval"]
+        result.summary = _headline(result, measured, lead.key)
+        result.summary += f"; {change:+.4f} against the baseline (95% interval {low:+.4f} to {high:+.4f})"
+        if result.metrics["underpowered"]:
+            result.summary += "; underpowered"
+    if measured.header.complete:
+        judge_replies(result, pairs, budget)
+        if not result.findings:
+            require_all_judged(result.name, pairs, gated, budget)
+
+
+def _note_other_items(result: CheckResult, pairs: list[Pair], measured: Measurement, baseline: Measurement) -> None:
     if len(pairs) < len(measured.records):
         result.notes.append(f"Only the {len(pairs)} items that the baseline has too are compared.")
-
-    fall = f"{_short(gate['metric'])} went from {before.mean():.4f} to {after.mean():.4f}"
-    fall += f", beyond the allowed drop of {allowed:g}" if allowed else ""
-    is_bounded = both.min() >= 0 and both.max() <= 1
-    if is_bounded and (count := paired.first_certain_loss(losses, allowed, budget.early)):
-        result.findings.append(Finding(f"{fall}: certain after {count} items.", "score fell"))
-    elif measured.header.complete and p <= budget.final:
-        result.findings.append(Finding(f"{fall}: p = {p:.2g}, limit {budget.final:.2g}.", "score fell"))
-    _describe_flips(result, pairs, losses)
-    _describe_power(result, losses, allowed, budget, binary, score=float(before.mean()))
+    if measured.header.complete and len(pairs) < len(baseline.records):
+        result.notes.append(f"Only {len(pairs)} of the baseline's {len(baseline.records)} items are compared.")
 
 
-def _describe_flips(result: CheckResult, pairs: list[Pair], losses: np.ndarray) -> None:
-    for name, changed in (("lost", losses > 0), ("gained", losses < 0)):
-        ids = [pairs[index][1]["id"] for index in np.flatnonzero(changed)]
-        result.metrics[name] = ids
-        if ids:
-            listed = ", ".join(ids[:FLIPS_LISTED]) + ", ..." * (len(ids) > FLIPS_LISTED)
-            result.notes.append(f"Items {name} ({len(ids)}): {listed}")
-    if result.findings:
-        show(result, [pairs[index] for index in np.argsort(-losses, kind="stable")])
-
-
-def _describe_power(
-    result: CheckResult, losses: np.ndarray, allowed: float, budget: paired.Budget, binary: bool, score: float
-) -> None:
-    visible = allowed + paired.smallest_visible_drop(losses, budget.final, binary)
-    fewest = paired.fewest_losses(budget.final)
-    underpowered = len(losses) * (score if binary else 1) < fewest
-    result.metrics |= {"smallest_visible_drop": visible, "underpowered": underpowered}
-    if underpowered:
-        result.summary += "; underpowered"
-        result.notes.append(f"Underpowered: it takes {fewest} lost items to fail, and there are fewer to lose.")
-    elif visible > allowed:
-        result.notes.append(f"The smallest drop that {len(losses)} items would show, 4 times in 5, is {visible:.4f}.")
-    else:
-        result.notes.append(f"The smallest drop that would show is any on {fewest} or more of the {len(losses)} items.")
-
-
-def _judge_alone(result: CheckResult, measured: Measurement, context: JudgeContext) -> None:
+def _judge_alone(result: CheckResult, measured: Measurement, gated: Directions, context: JudgeContext) -> None:
     records, gate = measured.records, measured.header.gate
-    judge_garbling(result, records, context.allow_garbled)
+    has_replies = "reply" in records[0]
     if gate["expect"]:
-        _judge_expected(result, _scores(records, gate["metric"]), gate, context.alpha)
-    elif not context.recording:
+        could_fail = _judge_first_metric(result, measured, gated, context.alpha)
+    else:
+        could_fail = has_replies and not context.allow_garbled
+    if not (gate["expect"] or context.recording):
         result.notes.append("The score is not gated: there is no baseline, and the recipe has no `expect`.")
-        result.otherwise = "pass" if "reply" in records[0] else "skipped"
+        result.otherwise = "pass" if has_replies else "skipped"
+    judge_garbling(result, records, context.allow_garbled)
+    # A recording makes no claim: it is what later runs are compared with.
+    result.could_fail = could_fail or context.recording or bool(result.findings)
 
 
-def _judge_expected(result: CheckResult, scores: np.ndarray, gate: dict[str, Any], alpha: float) -> None:
-    expected, stated_error = gate["expect"]["score"], gate["expect"]["stderr"]
-    # For right or wrong, the spread follows from the expected score; the sample's own is zero if all are wrong.
-    is_binary = np.isin(scores, (0, 1)).all() and expected <= 1
-    own_error = math.sqrt(expected * (1 - expected) / len(scores)) if is_binary else _stderr(scores)
-    shortfall = (expected - scores.mean()) * (1 if gate["higher_is_better"] else -1) - gate["allowed_drop"]
-    shortfall -= 0.5 / len(scores) if is_binary else 0  # continuity correction
-    p = float(ndtr(-shortfall / max(math.hypot(own_error, stated_error), 1e-12)))
-    result.metrics |= {"expected": expected, "p_value": p}
-    result.summary += f"; expected {expected:.4f} ± {stated_error:.4f}"
-    if p <= alpha:
-        message = (
-            f"The score of {scores.mean():.4f} is short of the expected {expected:.4f}: p = {p:.2g}, limit {alpha:.2g}."
-        )
-        result.findings.append(Finding(message, "below expected score"))
+def _judge_first_metric(result: CheckResult, measured: Measurement, gated: Directions, alpha: float) -> bool:
+    """`expect` is one figure, so it is for one metric. Returns whether that could have failed."""
+    key = measured.header.gate["metric"]
+    scores, higher_is_better = scores_of(measured.records, key), gated.get(key)
+    if not len(scores):
+        if result.findings:
+            return True
+        raise UsageError(f"No item of {result.name} has a score for {key}, which `expect` is for. Name another metric.")
+    if higher_is_better is None:
+        raise unknown_direction(result.name, key)
+    name = short_name(key, gated)
+    if len(gated) > 1:
+        result.notes.append(f"`expect` gates {name} alone. If it is another metric's figure, name that under `metric`.")
+    return judge_expected(result, name, scores, higher_is_better, measured.header.gate, alpha)
 
 
 def _tabulate(result: CheckResult, measured: Measurement, pairs: list[Pair]) -> None:
-    columns = ["Tasks", "Filter", "n-shot", "Metric", "Value", "Stderr", *["Baseline"] * bool(pairs)]
+    columns = ["Tasks", "Filter", "n-shot", "Metric", "Value", "Stderr"]
+    if pairs:
+        columns.append("Baseline")
     shots = measured.header.protocol.settings.get("shots", "")
     rows: list[list[str]] = []
     result.metrics["scores"] = {}
-    for key in sorted(measured.records[0]["scores"]):
-        if not all(key in record["scores"] for record in measured.records):
+    for key in sorted(score_keys(measured)):
+        scores = scores_of(measured.records, key)
+        if not len(scores):
             continue
-        scores = _scores(measured.records, key)
-        result.metrics["scores"][key] = {"value": float(scores.mean()), "stderr": _stderr(scores)}
+        value, stderr = float(scores.mean()), paired.standard_error(scores)
+        result.metrics["scores"][key] = {"value": value, "stderr": stderr}
         metric, _, filter_name = key.partition(",")
-        figures = [f"{scores.mean():.4f}", f"± {_stderr(scores):.4f}"]
-        figures += [f"{np.mean([pair[0]['scores'].get(key, np.nan) for pair in pairs]):.4f}"] if pairs else []
-        rows.append(["" if rows else measured.header.about["label"], filter_name, str(shots), metric, *figures])
+        label = "" if rows else measured.header.about["label"]
+        row = [label, filter_name, str(shots), metric, f"{value:.4f}", f"± {stderr:.4f}"]
+        if pairs:
+            earlier = scores_of([pair[0] for pair in pairs], key)
+            row.append(f"{earlier.mean():.4f}" if len(earlier) else "")
+        rows.append(row)
     result.tables.append(Table("", columns, rows))
-
-
-def _scores(records: list[Record], metric: str) -> np.ndarray:
-    scores = np.array([record["scores"].get(metric, np.nan) for record in records], dtype=float)
-    if np.isnan(scores).any():
-        raise UsageError(
-            f"Item {records[int(np.isnan(scores).argmax())]['id']} has no score for {metric}. Choose another metric."
-        )
-    return scores
-
-
-def _stderr(scores: np.ndarray) -> float:
-    return float(scores.std(ddof=1) / math.sqrt(len(scores))) if len(scores) > 1 else 0.0
-
-
-def _short(metric: str) -> str:
-    name, _, filter_name = metric.partition(",")
-    return name if filter_name == "none" else filter_name

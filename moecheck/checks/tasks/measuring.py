@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import redirect_stderr
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,11 @@ import numpy as np
 from moecheck.checks.garble import detect
 from moecheck.checks.tasks.data import data_label
 from moecheck.checks.tasks.definition import load_tasks
-from moecheck.checks.tasks.metrics import gated_metric, item_scores
+from moecheck.checks.tasks.expectation import validate_units
+from moecheck.checks.tasks.gating import Directions, choose_metrics
+from moecheck.checks.tasks.metrics import group_directions, item_scores, task_directions, unscored_metrics
 from moecheck.checks.tasks.model import Answer, EngineLM
+from moecheck.checks.tasks.seeds import lm_eval_seeds
 from moecheck.config.recipe import BUILTIN_DATA, Recipe
 from moecheck.engines.protocol import Engine, GenerateRequest
 from moecheck.engines.serving import scoring_obstacle
@@ -27,6 +30,7 @@ from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, dig
 ITEMS_BETWEEN_LOOKS = 8
 SECONDS_BETWEEN_LOOKS = 5  # at most, while items finish: a look is also when the run is saved
 ARTICLE_TOKENS = 924
+TRIAL_REPLY = "0"
 
 
 @dataclass
@@ -34,35 +38,34 @@ class Item:
     id: str
     task: Any
     instances: list[Any]  # lm-eval's requests: one for a generation, one for each choice
-    request: GenerateRequest | None = None
+    requests: list[GenerateRequest] = field(default_factory=list)  # none for log-likelihoods
 
 
 class TaskPlan:
     def __init__(self, name: str, recipe: Recipe, engine: Engine) -> None:
         self._name, self._engine, self._settings = name, engine, recipe.task(name)
         self._model = EngineLM(engine, recipe, self._settings)
-        tasks = load_tasks(name, self._settings)
-        self._items = [item for task in tasks for item in self._items_of(task, is_grouped=len(tasks) > 1)]
-        if not all(item.request for item in self._items) and (obstacle := scoring_obstacle(engine)):
-            raise Unsupported(obstacle.partition(";")[0])
-        settings, first, request = self._settings, tasks[0], self._items[0].request
-        label = data_label(Path(name).name, settings.data)
-        protocol = CheckProtocol(
-            settings={
-                "tokenizer": engine.tokenizer.fingerprint,
-                "data": "built-in" if settings.data == BUILTIN_DATA else "hub or local files",
-                "task version": (first.config.metadata or {}).get("version"),
-                "shots": first.config.num_fewshot or 0,
-                **settings.model_dump(include={"fixed_shots", "chat", "sampling"}),
-                "chat_template_args": recipe.chat_template_args if settings.chat else {},
-                "reasoning_end": recipe.reasoning_end,
-                "max_tokens": request.max_tokens if request else None,
-                "stop": list(request.stop) if request else None,
-            },
-            items={item.id: self._fingerprint(item) for item in self._items},
-        )
-        gate = settings.model_dump(include={"allowed_drop", "expect"}) | gated_metric(name, tasks, settings.metric)
-        self.header = CheckHeader(kind="task", protocol=protocol, gate=gate, about={"label": label})
+        with lm_eval_seeds():
+            tasks = load_tasks(name, self._settings, recipe.confirm_run_unsafe_code)
+        by_task = [self._items_of(task, is_grouped=len(tasks) > 1) for task in tasks]
+        self._items = list(chain.from_iterable(by_task))
+        if not self._items:
+            raise UsageError(f"{name} has no items. Check its data, and the split that it tests on.")
+        if not all(item.requests for item in self._items) and (reason := scoring_obstacle(engine)):
+            raise Unsupported(reason.partition(";")[0])
+
+        settings = self._settings
+        directions = group_directions(name, [self._directions(items[0]) for items in by_task if items])
+        gate = settings.model_dump(include={"allowed_drop", "expect"})
+        gate |= choose_metrics(name, directions, [settings.metric] if settings.metric else [])
+        validate_units(name, settings, gate["gated"])
+        about: dict[str, Any] = {"label": data_label(Path(name).name, settings.data)}
+        if not settings.metric:
+            about["unscored"] = sorted({metric for task in tasks for metric in unscored_metrics(task)})
+        with lm_eval_seeds():
+            fingerprints = {item.id: self._fingerprint(item) for item in self._items}
+        protocol = CheckProtocol(settings=self._protocol_settings(recipe, tasks[0]), items=fingerprints)
+        self.header = CheckHeader(kind="task", protocol=protocol, gate=gate, about=about)
 
     def measure(self, into: Measurement) -> Iterator[None]:
         """Items that `into` has already, from a run that broke off, are not run again."""
@@ -70,7 +73,7 @@ class TaskPlan:
         pending = [item for item in self._items if item.id not in finished]
         next_look, looked = len(finished) + ITEMS_BETWEEN_LOOKS, time.monotonic()
         # A batch's replies finish late and together, so progress is counted in tokens.
-        work = sum(item.request.max_tokens if item.request else 1 for item in pending)
+        work = sum(sum(request.max_tokens for request in item.requests) or 1 for item in pending)
         try:
             with progress(self._name, work) as advance:
                 for record in chain(self._generate(pending, advance), self._score(pending, advance)):
@@ -95,33 +98,57 @@ class TaskPlan:
     def measure_noise(self, measured: Measurement) -> None:
         """A paired test takes its noise from the items that flip."""
 
+    def _protocol_settings(self, recipe: Recipe, task: Any) -> dict[str, Any]:
+        settings, request = self._settings, next(iter(self._items[0].requests), None)
+        fields = {
+            "tokenizer": self._engine.tokenizer.fingerprint,
+            "data": "built-in" if settings.data == BUILTIN_DATA else "hub or local files",
+            "task version": (task.config.metadata or {}).get("version"),
+            "shots": task.config.num_fewshot or 0,
+            **settings.model_dump(include={"fixed_shots", "chat", "sampling"}),
+            "chat_template_args": recipe.chat_template_args if settings.chat else {},
+            "reasoning_end": recipe.reasoning_end,
+            "max_tokens": request.max_tokens if request else None,
+            "stop": list(request.stop) if request else None,
+        }
+        # Left out for one reply an item, as it is in older baselines.
+        if repeats := sorted({_describe_repeats(item) for item in self._items if len(item.requests) > 1}):
+            fields["repeats"] = ", ".join(repeats)
+        return fields
+
+    def _directions(self, item: Item) -> Directions:
+        """Of the item's task. A metric's function may give several, as pass@1 and pass@8, which only a trial shows."""
+        if not item.requests or callable(item.task.config.process_results):
+            return task_directions(item.task, None)
+        try:
+            graded = _grade(item, [[TRIAL_REPLY]])
+        except Exception as error:  # a package that the metric needs, or a filter that wants more repeats
+            raise UsageError(
+                f"Cannot grade a reply of {self._name} ({describe(error)}). Check its metrics and filters."
+            ) from error
+        return task_directions(item.task, {metric for values in graded.values() for metric in values})
+
     def _generate(self, pending: list[Item], advance: Advance) -> Iterator[dict[str, Any]]:
-        items = [item for item in pending if item.request]
-        requests = [item.request for item in items if item.request]
-        for index, answer in self._model.answer(requests, advance) if requests else ():
-            yield self._graded(items[index], [answer.graded]) | _describe_reply(items[index], answer)
+        draws = [(item, repeat) for item in pending for repeat in range(len(item.requests))]
+        if not draws:
+            return
+        unfinished: dict[str, dict[int, Answer]] = defaultdict(dict)
+        for index, answer in self._model.answer([item.requests[repeat] for item, repeat in draws], advance):
+            item, repeat = draws[index]
+            unfinished[item.id][repeat] = answer
+            if len(unfinished[item.id]) == len(item.requests):
+                answers = [each for _, each in sorted(unfinished.pop(item.id).items())]
+                yield _record(item, [[each.graded for each in answers]]) | _describe_replies(item, answers)
 
     def _score(self, pending: list[Item], advance: Advance) -> Iterator[dict[str, Any]]:
-        items = [item for item in pending if not item.request]
+        items = [item for item in pending if not item.requests]
         for start in range(0, len(items), ITEMS_BETWEEN_LOOKS):
             chunk = items[start : start + ITEMS_BETWEEN_LOOKS]
             results = iter(self._model.likelihoods([instance for item in chunk for instance in item.instances]))
             advance(len(chunk))
             for item in chunk:
                 responses = [next(results) for _ in item.instances]
-                yield self._graded(item, responses) | {"finite": not np.isnan(responses).any()}
-
-    def _graded(self, item: Item, responses: list[Any]) -> dict[str, Any]:
-        for instance, response in zip(item.instances, responses, strict=True):
-            instance.resps = [response]
-        item.task._instances = item.instances
-        item.task.apply_filters()
-        scores: dict[str, float] = {}
-        for filter_name in item.instances[0].filtered_resps:
-            filtered = [instance.filtered_resps[filter_name] for instance in item.instances]
-            values = item.task.process_results(item.instances[0].doc, filtered)
-            scores |= {f"{name},{filter_name}": score for name, score in item_scores(item.task, values).items()}
-        return {"id": item.id, "scores": scores}
+                yield _record(item, [[each] for each in responses]) | {"finite": not np.isnan(responses).any()}
 
     def _items_of(self, task: Any, is_grouped: bool) -> list[Item]:
         by_doc = defaultdict(list)
@@ -132,7 +159,7 @@ class TaskPlan:
         ]
         if task.OUTPUT_TYPE == "generate_until":
             for item in items:
-                item.request = self._model.generate_request(item.instances[0])
+                item.requests = self._model.generate_requests(item.instances[0])
         return items
 
     def _build_instances(self, task: Any) -> list[Any]:
@@ -145,7 +172,8 @@ class TaskPlan:
             "chat_template": self._model.apply_chat_template,
         }
         try:
-            with redirect_stderr(io.StringIO()):  # its own progress bar
+            # Seeded for each task, so that its prompts do not depend on how many items those before it had.
+            with lm_eval_seeds(), redirect_stderr(io.StringIO()):  # it has its own progress bar
                 task.build_all_requests(limit=settings.limit, **chat if settings.chat else {})
         except UsageError:
             raise
@@ -163,12 +191,41 @@ class TaskPlan:
         ) + " TL;DR:"
 
     def _fingerprint(self, item: Item) -> str:
-        given = [item.request.prompt] if item.request else [instance.args for instance in item.instances]
+        given = [item.requests[0].prompt] if item.requests else [instance.args for instance in item.instances]
         return digest([given, item.task.doc_to_target(item.instances[0].doc)])
 
 
-def _describe_reply(item: Item, answer: Answer) -> dict[str, Any]:
-    """Garbling is judged now, since the snapshot keeps no prompt."""
+def _grade(item: Item, responses: list[list[Any]]) -> dict[str, dict[str, Any]]:
+    """lm-eval's metrics by filter. `responses` has for each instance all its repeats, or one that stands for all."""
+    for instance, given in zip(item.instances, responses, strict=True):
+        instance.resps = given if len(given) > 1 else given * (instance.repeats or 1)
+    item.task._instances = item.instances
+    with lm_eval_seeds():  # so that a score depends on the reply alone, and not on the order in which items finish
+        item.task.apply_filters()
+        return {
+            name: item.task.process_results(
+                item.instances[0].doc, [each.filtered_resps[name] for each in item.instances]
+            )
+            for name in item.instances[0].filtered_resps
+        }
+
+
+def _record(item: Item, responses: list[list[Any]]) -> dict[str, Any]:
+    scores: dict[str, float] = {}
+    for filter_name, values in _grade(item, responses).items():
+        scores |= {f"{name},{filter_name}": score for name, score in item_scores(item.task, values).items()}
+    return {"id": item.id, "scores": scores}
+
+
+def _describe_repeats(item: Item) -> str:
+    sampling = item.requests[0].sampling
+    drawn = f" at temperature {sampling.temperature:g} and top_p {sampling.top_p:g}" if sampling else ""
+    return f"{len(item.requests)}{drawn}"
+
+
+def _describe_replies(item: Item, answers: list[Answer]) -> dict[str, Any]:
+    """The first stands for all, except in NaN. Garbling is judged now, since the snapshot keeps no prompt."""
+    answer = answers[0]
     generation = answer.generation
     return {
         "reply": answer.text,
@@ -176,5 +233,5 @@ def _describe_reply(item: Item, answer: Answer) -> dict[str, Any]:
         "cut_off": generation.finish == "length",
         "empty": not answer.graded.strip(),
         "garbled": detect(answer.graded, item.instances[0].args[0]) if answer.graded.strip() else [],
-        "finite": generation.finite,
+        "finite": all(each.generation.finite for each in answers),
     }

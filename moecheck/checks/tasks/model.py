@@ -1,7 +1,7 @@
 """An lm-eval model class over any Engine."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -9,7 +9,7 @@ from lm_eval.api.model import LM
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from moecheck.checks.batching import padded_batches
-from moecheck.config.recipe import Recipe, TaskSettings
+from moecheck.config.recipe import Recipe, Sampling, TaskSettings
 from moecheck.engines.protocol import Engine, GenerateRequest, Generation, ScoreRequest, Tokens
 from moecheck.errors import UsageError
 from moecheck.progress import Advance, unreported
@@ -65,14 +65,24 @@ class EngineLM(LM):
         for index, generation in self._engine.generate(requests, advance):
             yield index, self._cut(generation, requests[index])
 
+    def generate_requests(self, instance: Any) -> list[GenerateRequest]:
+        """One for each of the task's `repeats`; or just one, if they would be greedy and so all the same."""
+        if (instance.repeats or 1) == 1:
+            return [self.generate_request(instance)]
+        first = self.generate_request(instance)
+        sampling = self._settings.sampling or _stated_sampling(instance.args[1])
+        if sampling is None:
+            return [first]
+        return [
+            replace(first, sampling=_seeded(sampling, instance.args[0], repeat)) for repeat in range(instance.repeats)
+        ]
+
     def generate_request(self, instance: Any) -> GenerateRequest:
         context, options = instance.args
         stated = options.get("max_gen_toks") or options.get("max_new_tokens") or DEFAULT_MAX_TOKENS
         until = options.get("until") or []
         stop = tuple(filter(None, [until] if isinstance(until, str) else until))
-        sampling = self._settings.sampling
-        if sampling:  # each item draws its own numbers, whatever the limit
-            sampling = sampling.model_copy(update={"seed": int(digest([sampling.seed, context])[:15], 16)})
+        sampling = _seeded(self._settings.sampling, context) if self._settings.sampling else None
         prompt = self._encode(context) or [self._engine.tokenizer.start_token]
         max_tokens = self._settings.max_tokens or stated
         self._require_fit(len(prompt) + max_tokens, instance)
@@ -117,3 +127,16 @@ class EngineLM(LM):
         # A number in reasoning that never ended is not an answer.
         unfinished = request.stop_after and not end and generation.finish == "length"
         return Answer(reasoning + end + answer, "" if unfinished else graded, generation)
+
+
+def _stated_sampling(options: Mapping[str, Any]) -> Sampling | None:
+    """From a task's `generation_kwargs`."""
+    temperature = float(options.get("temperature", 1 if options.get("do_sample") else 0))
+    if options.get("do_sample") is False or temperature <= 0:
+        return None
+    return Sampling(temperature=temperature, top_p=options.get("top_p", 1.0))
+
+
+def _seeded(sampling: Sampling, *draw: str | int) -> Sampling:
+    """Each item and repeat draws its own numbers, whatever the limit."""
+    return sampling.model_copy(update={"seed": int(digest([sampling.seed, *draw])[:15], 16)})

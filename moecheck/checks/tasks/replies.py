@@ -14,7 +14,7 @@ Pair = tuple[Record, Record]  # baseline, candidate
 REPLY_FAULTS = {"empty": "empty", "cut_off": "cut off", "garbled": "garbled"}
 MIN_LENGTH_CHANGE = 0.1
 FEW = 4  # replies, which can all be loops by chance
-REPLIES_SHOWN = 2
+MAX_REPLIES_SHOWN = 2
 
 
 def judge_replies(result: CheckResult, pairs: list[Pair], budget: paired.Budget) -> None:
@@ -40,7 +40,7 @@ def _judge_length(result: CheckResult, pairs: list[Pair], budget: paired.Budget)
     before, after = (np.array([record["tokens"] for record in side], float) for side in zip(*pairs, strict=True))
     growth = np.log(after + 1) - np.log(before + 1)
     result.metrics["mean_tokens"] = {"baseline": float(before.mean()), "candidate": float(after.mean())}
-    p = 2 * min(paired.p_value(growth), paired.p_value(-growth))
+    p = paired.two_sided_p_value(growth)
     if p <= budget.each_reply_test and abs(growth.mean()) >= MIN_LENGTH_CHANGE:
         message = f"Replies have {after.mean():.0f} tokens on average, against {before.mean():.0f} in the baseline."
         result.findings.append(Finding(message, "reply length changed"))
@@ -56,14 +56,14 @@ def judge_garbling(result: CheckResult, records: list[Record], allowed: bool) ->
     if not allowed and (is_broad(len(broken), len(records)) or FEW < len(garbled) == len(records)):
         result.findings.append(Finding(message, "garbled"))
         result.texts += [
-            SideBySide(f"item {r['id']}", "", r["reply"], None) for r in (broken or garbled)[:REPLIES_SHOWN]
+            SideBySide(f"item {r['id']}", "", r["reply"], None) for r in (broken or garbled)[:MAX_REPLIES_SHOWN]
         ]
     elif garbled:
         result.notes.append(message)
 
 
 def show(result: CheckResult, pairs: list[Pair]) -> None:
-    shown = [pair for pair in pairs[:REPLIES_SHOWN] if "reply" in pair[0] and "reply" in pair[1]]
+    shown = [pair for pair in pairs[:MAX_REPLIES_SHOWN] if "reply" in pair[0] and "reply" in pair[1]]
     result.texts = result.texts or [
         SideBySide(f"item {new['id']}", "", new["reply"], old["reply"]) for old, new in shown
     ]
