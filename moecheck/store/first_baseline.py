@@ -6,11 +6,13 @@ from pathlib import Path
 from moecheck.errors import UsageError
 from moecheck.store.folder import is_snapshot, read_snapshot, write_baseline
 
+FIRST_SUFFIX = ".first"
+
 
 def first_folder(baseline: Path) -> Path:
     if baseline.name in ("", ".."):
         baseline = baseline.resolve()
-    return baseline.with_name(f"{baseline.name}.first")
+    return baseline.with_name(f"{baseline.name}{FIRST_SUFFIX}")
 
 
 def keep_first(baseline: Path, succeeds: Path | None = None) -> None:

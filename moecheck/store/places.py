@@ -9,18 +9,20 @@ from typing import Any
 
 from moecheck.config.files import SHIPPED
 from moecheck.errors import UsageError
-from moecheck.store.folder import is_snapshot
+from moecheck.store.first_baseline import FIRST_SUFFIX
+from moecheck.store.folder import is_snapshot, read_manifest
 from moecheck.store.snapshot import digest
 
 BASELINES = Path("baselines")
 RUNS = Path("runs")
 IN_THE_PACKAGE = " (in the package)"
-LONGEST_NAME = 120
+MAX_NAME_BYTES = 120
+DTYPES_FROM_FINEST = ("float32", "float16", "bfloat16")
 
 
 def safe_name(name: str) -> str:
     """One step of a path, whatever a server or a config.json has said. Names that differ stay apart."""
-    safe = re.sub(r"[^\w .+-]|^[. ]|[. ]$", "_", name).encode()[:LONGEST_NAME].decode(errors="ignore")
+    safe = re.sub(r"[^\w .+-]|^[. ]|[. ]$", "_", name).encode()[:MAX_NAME_BYTES].decode(errors="ignore")
     return safe if safe and safe == name else f"{safe}-{digest(name)[:6]}"
 
 
@@ -39,18 +41,26 @@ def for_backend(baseline: Path, ran: Mapping[str, Any]) -> Path:
 
 
 def look_for_baseline(recipe: str, ran: Mapping[str, Any]) -> Path | None:
+    """Of exactly this precision."""
     local = baseline_folder(recipe, ran)
     return next(filter(is_snapshot, (for_backend(local, ran), local, SHIPPED / local)), None)
 
 
 def find_baseline(recipe: str, ran: Mapping[str, Any]) -> Path:
+    """Of this precision, or else the nearest one whose weights have this format or are unquantized."""
     if found := look_for_baseline(recipe, ran):
         return found
-    raise UsageError(
+    others = {folder: read_manifest(folder).ran for folder in _other_precisions(recipe, ran)}
+    if usable := [folder for folder, other in others.items() if other.get("quant") in (ran["quant"], "none")]:
+        return min(usable, key=lambda folder: _remoteness(others[folder], ran))
+    message = (
         f"No baseline for {ran['model']} in {ran['dtype']} with quantization {ran['quant']} and recipe '{recipe}': "
         f"looked in {baseline_folder(recipe, ran)} and in the package. Make one with `moecheck record` on a backend "
         "that you trust, name one with --baseline, or pass --no-baseline."
     )
+    if others:
+        message += f" These have weights of another format: {', '.join(map(shown, others))}."
+    raise UsageError(message)
 
 
 def new_run_folder() -> Path:
@@ -60,6 +70,28 @@ def new_run_folder() -> Path:
 def shown(folder: Path) -> str:
     is_shipped = folder.is_relative_to(SHIPPED / BASELINES)
     return f"{folder.relative_to(SHIPPED)}{IN_THE_PACKAGE}" if is_shipped else str(folder)
+
+
+def _other_precisions(recipe: str, ran: Mapping[str, Any]) -> list[Path]:
+    """The baselines of this model and recipe, in the order that `look_for_baseline` prefers."""
+    parent = baseline_folder(recipe, ran).parent
+    folders = [*sorted(parent.glob("[!.]*")), *sorted((SHIPPED / parent).glob("[!.]*"))]
+    of_this_backend = [folder for folder in folders if folder.name.endswith(_backend_suffix(ran))]
+    shared = [folder for folder in folders if "@" not in folder.name and folder.suffix != FIRST_SUFFIX]
+    return list(filter(is_snapshot, [*of_this_backend, *shared]))
+
+
+def _remoteness(baseline: Mapping[str, Any], ran: Mapping[str, Any]) -> tuple[int, ...]:
+    """Sorts first what widens the limits least: the same weights, and then no rounding that the run lacks."""
+    differing = [key for key in ("activations", "kv_cache") if baseline.get(key) != ran.get(key)]
+    dtype = baseline.get("dtype")
+    return (
+        baseline.get("quant") != ran["quant"],
+        any(baseline.get(key) for key in differing),
+        len(differing),
+        dtype != ran["dtype"],
+        DTYPES_FROM_FINEST.index(dtype) if dtype in DTYPES_FROM_FINEST else len(DTYPES_FROM_FINEST),
+    )
 
 
 def _backend_suffix(ran: Mapping[str, Any]) -> str:
