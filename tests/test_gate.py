@@ -5,7 +5,9 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 CHECKS = ["--only", "audit,replay,golden"]
 
@@ -20,7 +22,7 @@ def run(moecheck, model, baseline):
 
 @pytest.mark.parametrize("backend", ["eager", "grouped_mm", "batched_mm", "reference"])
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_every_sound_backend_passes(run, backend, dtype):
+def test_every_correct_backend_passes(run, backend, dtype):
     result = run("--backend", backend, "--dtype", dtype, "--json", recorded=("--dtype", dtype))
     assert result.code == 0, result.out
     assert [(check["name"], check["status"]) for check in result.json["checks"]] == [
@@ -69,10 +71,10 @@ def test_replay_names_the_first_layer_that_departs(run, fault, cause):
     assert (first["layers"], first["cause"]) == ([2], cause)
 
 
-def test_without_a_baseline_decode_is_held_against_prefill(moecheck, model):
+def test_without_a_baseline_decode_is_compared_with_prefill(moecheck, model):
     flags = ["run", "--model", model(), "--only", "replay,golden", "--no-baseline", "--allow-garbled"]
-    sound = moecheck(*flags)
-    assert sound.code == 0 and "No baseline was used" in sound.out
+    healthy = moecheck(*flags)
+    assert healthy.code == 0 and "No baseline was used" in healthy.out
     broken = moecheck(*flags, "--inject", "scale:factor=1.5,tokens=1", "--json")
     assert broken.code == 1
     assert {"decode differs from prefill", "depends on batch size"} <= set(broken.causes("golden"))
@@ -82,12 +84,30 @@ def test_a_run_that_judges_nothing_is_not_a_pass(moecheck, model):
     assert moecheck("run", "--model", model(), "--only", "replay", "--no-baseline").code == 2
 
 
-def test_across_precisions_replay_is_held_only_to_the_recipes_budget(moecheck, recipe, baseline):
+@pytest.mark.parametrize("flags", [("--quant", "int8"), ("--quant", "int4"), ("--dtype", "bf16")])
+def test_across_precisions_a_healthy_run_passes_and_a_broken_one_fails(run, flags):
+    def statuses(*fault):
+        result = run(*flags, *fault, "--only", "replay,golden", "--json")
+        return [check["status"] for check in result.json["checks"]]
+
+    assert statuses() == ["pass", "pass"]
+    assert statuses("--inject", "routed-scale") == statuses("--inject", "scale:factor=0") == ["fail", "fail"]
+
+
+def test_other_weights_do_not_pass_as_a_quantization(moecheck, model, baseline, tmp_path):
+    other = shutil.copytree(model(), tmp_path / "other")
+    tensors = load_file(other / "model.safetensors")
+    save_file({key: np.roll(tensor, 1, 0) for key, tensor in tensors.items()}, other / "model.safetensors")
+    result = moecheck("run", "--model", other, "--quant", "int8", "--baseline", baseline(), *CHECKS, "--json")
+    assert [check["status"] for check in result.json["checks"]] == ["pass", "fail", "fail"]
+
+
+def test_across_precisions_the_recipes_budget_replaces_the_default(moecheck, recipe, baseline):
     def int4(**replay):
         return moecheck("run", recipe(replay=replay), "--quant", "int4", "--baseline", baseline(), "--json")
 
     free = int4()
-    assert (free.code, free.check("replay")["status"]) == (0, "skipped")
+    assert (free.code, free.check("replay")["status"]) == (0, "pass")
     assert "Across precisions" in free.json["notes"][0]
     loss = free.check("replay")["metrics"]["mean_kl"]
     assert (int4(max_mean_kl=loss * 2).code, int4(max_mean_kl=loss / 4).code) == (0, 1)
@@ -99,10 +119,13 @@ def test_a_recipe_can_make_a_skipped_check_fail(moecheck, recipe):
 
 def test_baselines_are_found_by_model_and_precision(moecheck, recipe):
     path = recipe(checks=["replay"])
+    missing = moecheck("run", path)
+    assert missing.code == 2 and "moecheck record" in missing.err
     assert moecheck("record", path).code == 0
     assert moecheck("run", path, "--backend", "eager").code == 0
-    missing = moecheck("run", path, "--quant", "int8")
-    assert missing.code == 2 and "moecheck record" in missing.err
+    assert moecheck("run", path, "--quant", "int8", "--json").json["baseline"].endswith("float32-none")
+    assert moecheck("record", path, "--quant", "int8").code == 0
+    assert moecheck("run", path, "--quant", "int8", "--json").json["baseline"].endswith("float32-int8")
 
 
 def test_record_overwrites_only_when_forced(moecheck, recipe):

@@ -13,7 +13,7 @@ from moecheck.engines.transformers.activations import ACTIVATION_FORMATS
 from moecheck.engines.transformers.quant import FORMATS
 
 KERNELS = Path(__file__).with_name("quantized_kernels.py")
-HONEST = [("int8", "w8a8"), ("int8", "w8a8_with_other_levels"), ("fp8", "fp8_in_groups"), ("nvfp4", "w4a4")]
+CORRECT = [("int8", "w8a8"), ("int8", "w8a8_with_other_levels"), ("fp8", "fp8_in_groups"), ("nvfp4", "w4a4")]
 
 
 @pytest.fixture
@@ -34,15 +34,15 @@ def test_the_int8_kernel_is_real_and_shows_a_small_fault(audit, architecture, dt
     assert hot.causes("audit") == ["scaled x1.03"]
 
 
-@pytest.mark.parametrize(("quant", "name"), [*HONEST, ("nvfp4", "w4a16"), ("mxfp4", "w4a16"), ("int4", "int4")])
-def test_honest_kernels_pass(audit, quant, name):
+@pytest.mark.parametrize(("quant", "name"), [*CORRECT, ("nvfp4", "w4a16"), ("mxfp4", "w4a16"), ("int4", "int4")])
+def test_correct_kernels_pass(audit, quant, name):
     result = audit(quant, name, "--layers", "1")
     assert (result.code, result.json["target"]["ran"]["quantization"]) == (0, "real"), result.out
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize(("quant", "name"), HONEST)
+@pytest.mark.parametrize(("quant", "name"), CORRECT)
 def test_quantized_activations_raise_no_alarm(audit, quant, name, seed):
     result = audit(quant, name, "--seed", seed, "--dtype", ["fp32", "bf16"][seed % 2])
     assert result.code == 0, result.out
@@ -79,7 +79,8 @@ def test_a_baseline_with_quantized_activations_is_recorded_and_passed(moecheck, 
     recorded = moecheck("record", *target, "--backend", f"{KERNELS}:w8a8")
     assert (recorded.code, recorded.json["target"]["ran"]["activations"]) == (0, "int8"), recorded.out
     assert moecheck("run", *target, "--backend", f"{KERNELS}:w8a8").code == 0
-    assert moecheck("run", *target, "--backend", "int8_mm").code == 2
+    nearest = moecheck("run", *target, "--backend", "int8_mm")
+    assert nearest.code == 0 and nearest.json["baseline"].endswith("float32-int8-act-int8")
 
 
 def test_a_kernel_that_declares_packed_weights_and_uses_dense_ones_is_not_called_real(audit):

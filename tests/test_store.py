@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -59,3 +60,11 @@ def test_a_shipped_baseline_is_small_and_whole(moecheck, folder):
     assert sum(path.stat().st_size for path in folder.iterdir()) < 1_000_000
     statuses = {check["name"]: check["status"] for check in moecheck("diff", folder, folder, "--json").json["checks"]}
     assert statuses == dict.fromkeys(["audit", "replay", "golden", "gsm8k", "rouge"], "pass")
+
+
+@pytest.mark.parametrize(("baseline", "run"), list(permutations(BASELINES, 2)), ids=lambda folder: folder.name)
+def test_granites_formats_pass_for_each_other_with_room_to_spare(moecheck, baseline, run):
+    result = moecheck("diff", baseline, run, "--json")
+    replay, golden = (result.check(name) for name in ("replay", "golden"))
+    assert (replay["status"], golden["status"]) == ("pass", "pass")
+    assert all(replay["metrics"][name] < limit["value"] / 2 for name, limit in replay["metrics"]["limits"].items())

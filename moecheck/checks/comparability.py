@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from moecheck.compare.limits import is_too_noisy
-from moecheck.compare.precision import arithmetic, is_finer, precision
+from moecheck.compare.precision import gap_between, is_finer, precision
 from moecheck.errors import UsageError
 from moecheck.store.snapshot import CheckHeader, Manifest, Snapshot
 
@@ -26,17 +25,15 @@ def require_comparable(baseline: Snapshot, ran: Mapping[str, Any], headers: Mapp
             raise UsageError(f"The baseline has no finished '{name}'. Record it again with that check, or use --only.")
         if any(np.isnan(array).any() for array in earlier.arrays.values()):
             raise UsageError(f"The baseline's '{name}' holds NaN, so it can judge nothing. Use a healthy run.")
-        if is_too_noisy(earlier.header.noise, arithmetic(baseline.manifest.ran)):
-            raise UsageError(f"The baseline's '{name}' has so much noise that anything would pass. Record it again.")
         if changes := _changes(earlier.header, header):
             raise UsageError(f"'{name}' cannot be compared with the baseline: {'; '.join(changes)}. {WAY_OUT}")
 
 
 def require_known_precision(baseline: Snapshot, run: Manifest) -> None:
-    """Across precisions little is gated, so a mere guess at a server's dtype must not lead there."""
-    theirs, is_guess = baseline.manifest.ran.get("dtype"), "dtype" in run.ran.get("unverified", [])
-    if is_guess and not run.requested.get("dtype") and theirs != run.ran["dtype"]:
-        raise UsageError(f"The baseline is in {theirs}, and the server does not say its dtype. State it with --dtype.")
+    """Across precisions the limits are wider, so a mere guess at a server's dtype must not lead there."""
+    dtype, is_guess = baseline.manifest.ran.get("dtype"), "dtype" in run.ran.get("unverified", [])
+    if is_guess and not run.requested.get("dtype") and dtype != run.ran["dtype"]:
+        raise UsageError(f"The baseline is in {dtype}, and the server does not say its dtype. State it with --dtype.")
 
 
 def require_reference(
@@ -44,10 +41,10 @@ def require_reference(
 ) -> None:
     if baseline is None:
         raise UsageError("--reference measures a run against its baseline, and there is none. Name one.")
-    theirs = reference.manifest.ran
-    if not (is_finer(theirs, baseline.manifest.ran) and is_finer(theirs, ran)):
+    finer = reference.manifest.ran
+    if not (is_finer(finer, baseline.manifest.ran) and is_finer(finer, ran)):
         raise UsageError(
-            f"The reference ({precision(theirs)}) must be of higher precision than the baseline "
+            f"The reference ({precision(finer)}) must be of higher precision than the baseline "
             f"({precision(baseline.manifest.ran)}) and this run ({precision(ran)})."
         )
     logprob_checks = {name: header for name, header in headers.items() if header.kind in ("replay", "golden")}
@@ -57,33 +54,40 @@ def require_reference(
         raise UsageError(str(error).replace("baseline", "reference")) from error
 
 
-def differences_to_note(theirs: Mapping[str, Any], ours: Mapping[str, Any], has_reference: bool) -> list[str]:
+def differences_to_note(baseline: Manifest, run: Manifest, has_reference: bool) -> list[str]:
     notes = [
-        f"The baseline's {key} is {theirs[key]}, and this run's {ours[key]}."
+        f"The baseline's {key} is {baseline.ran[key]}, and this run's {run.ran[key]}."
         for key in ("model", "revision")
-        if theirs.get(key) and ours.get(key) and theirs[key] != ours[key]
+        if baseline.ran.get(key) and run.ran.get(key) and baseline.ran[key] != run.ran[key]
     ]
-    if precision(theirs) != precision(ours) and not has_reference:
-        notes.append(
-            f"Across precisions ({precision(ours)} against {precision(theirs)}) some loss is expected: "
-            "tasks are held to the recipe's allowed drop, and replay only to its budget."
+    if has_reference or gap_between(baseline, run) is None:
+        return notes
+    if precision(baseline.ran) == precision(run.ran):
+        lead = f"moecheck quantized one side at load, so the server's {run.ran['quant']} has other scales"
+        way_out = "Record the baseline on the server for tighter ones."
+    else:
+        lead = f"Across precisions ({precision(run.ran)} against {precision(baseline.ran)}) some loss is expected"
+        way_out = (
+            "A run with no baseline of its own precision takes the nearest one; `moecheck record` makes its own, "
+            "with tighter limits."
         )
-    return notes
+    limits = "replay and golden have wider limits, which replay.max_mean_kl in the recipe changes"
+    return [*notes, f"{lead}: tasks may fall by the recipe's allowed drop, and {limits}. {way_out}"]
 
 
-def _require_same_model(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+def _require_same_model(baseline: Mapping[str, Any], candidate: Mapping[str, Any]) -> None:
     """A folder's name says nothing of its model, so only hub ids, which have a revision, must be the same."""
-    on_hub = theirs.get("revision") and ours.get("revision")
+    on_hub = baseline.get("revision") and candidate.get("revision")
     for key in ("model", *MODEL_SHAPE) if on_hub else MODEL_SHAPE:
-        if key in theirs and key in ours and theirs[key] != ours[key]:
+        if key in baseline and key in candidate and baseline[key] != candidate[key]:
             raise UsageError(
-                f"The baseline is of another model: its {key} is {theirs[key]}, and this run's {ours[key]}. "
+                f"The baseline is of another model: its {key} is {baseline[key]}, and this run's {candidate[key]}. "
                 "Record one for this model."
             )
 
 
-def _changes(theirs: CheckHeader, ours: CheckHeader) -> list[str]:
-    before, after = theirs.protocol, ours.protocol
+def _changes(baseline: CheckHeader, candidate: CheckHeader) -> list[str]:
+    before, after = baseline.protocol, candidate.protocol
     keys = [key for key in before.settings | after.settings if before.settings.get(key) != after.settings.get(key)]
     if None in (before.settings.get("tokenizer"), after.settings.get("tokenizer")):  # the items' hashes still tell
         keys = [key for key in keys if key != "tokenizer"]
@@ -91,7 +95,7 @@ def _changes(theirs: CheckHeader, ours: CheckHeader) -> list[str]:
         return [f"{key} was {before.settings.get(key)} and is now {after.settings.get(key)}" for key in keys]
     common = [id for id in after.items if id in before.items]
     # Only a task's items may differ in number: that is what --limit does.
-    new = [] if ours.kind == "task" and common else [id for id in after.items if id not in before.items]
+    new = [] if candidate.kind == "task" and common else [id for id in after.items if id not in before.items]
     if new:
         return [f"the baseline lacks the prompt of {_some(new)}"]
     changed = [id for id in common if before.items[id] != after.items[id]]
@@ -99,4 +103,5 @@ def _changes(theirs: CheckHeader, ours: CheckHeader) -> list[str]:
 
 
 def _some(ids: list[str]) -> str:
-    return ", ".join(f"'{id}'" for id in ids[:3]) + (f" and {len(ids) - 3} more" if len(ids) > 3 else "")
+    listed = ", ".join(f"'{id}'" for id in ids[:3])
+    return f"{listed} and {len(ids) - 3} more" if len(ids) > 3 else listed

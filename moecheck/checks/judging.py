@@ -11,7 +11,7 @@ from moecheck.checks.comparability import (
 from moecheck.checks.protocol import JudgeContext
 from moecheck.checks.ran import judge_what_ran
 from moecheck.checks.registry import find_check
-from moecheck.compare.precision import arithmetic, precision
+from moecheck.compare.precision import arithmetic, gap_between
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.store.snapshot import Interruption, Measurement, Snapshot
 
@@ -50,9 +50,8 @@ def judge_check(name: str, baseline: Snapshot | None, run: Snapshot, reference: 
             result.could_fail = True
         if not header.complete:
             result.otherwise = "error"
-            result.notes.append(
-                "Stopped at the first failure; --keep-going runs the rest." if result.findings else "Unfinished."
-            )
+            stopped = "Stopped at the first failure; --keep-going runs the rest."
+            result.notes.append(stopped if result.findings else "Unfinished.")
     if header.complete and result.status == "skipped" and run.manifest.fail_on_skipped:
         result.findings.append(Finding("The check was skipped, and the recipe has fail_on_skipped.", "skipped"))
     if result.status == "skipped":
@@ -67,16 +66,16 @@ def _context(name: str, baseline: Snapshot | None, run: Snapshot, reference: Sna
         baseline=baseline.measurements.get(name) if baseline else None,
         dtype=arithmetic(manifest.ran),
         alpha=manifest.false_alarm_budget / max(tests, 1),
-        across_precisions=baseline is not None and precision(baseline.manifest.ran) != precision(manifest.ran),
+        gap=gap_between(baseline.manifest, manifest) if baseline else None,
         allow_garbled=manifest.allow_garbled or (baseline is not None and baseline.manifest.allow_garbled),
         recording=manifest.role == "baseline" and baseline is None,
         reference=reference.measurements.get(name) if reference else None,
+        reference_gap=gap_between(reference.manifest, manifest) if reference else None,
     )
     if first := run.measurements[name].header.repeats:
-        stored = baseline.measurements.get(first) if baseline and not context.across_precisions else None
-        return replace(
-            context, baseline=_with_noise(run.measurements[first], stored), across_precisions=False, reference=None
-        )
+        stored = baseline.measurements.get(first) if baseline and not context.gap else None
+        earlier = _with_noise(run.measurements[first], stored)
+        return replace(context, baseline=earlier, gap=None, reference=None, reference_gap=None)
     return context
 
 
@@ -94,19 +93,20 @@ def _interrupted(name: str, interruption: Interruption) -> CheckResult:
 
 
 def _notes(baseline: Snapshot | None, run: Snapshot, has_reference: bool) -> list[str]:
-    manifest, notes = run.manifest, []
+    manifest = run.manifest
+    notes = list(manifest.ran.get("notes") or [])
     if unverified := manifest.ran.get("unverified"):
-        way_out = " Give its log with --server-log." * bool(
-            manifest.requested.get("url") and not manifest.ran["evidence"]
-        )
-        notes.append(f"The server gave no evidence of these, so they are unverified: {', '.join(unverified)}.{way_out}")
+        note = f"The server gave no evidence of these, so they are unverified: {', '.join(unverified)}."
+        if manifest.requested.get("url") and not manifest.ran["evidence"]:
+            note += " Give its log with --server-log."
+        notes.append(note)
     if baseline:
-        notes += differences_to_note(baseline.manifest.ran, manifest.ran, has_reference)
+        notes += differences_to_note(baseline.manifest, manifest, has_reference)
         if fault := baseline.manifest.requested.get("inject"):
             notes.append(f"The baseline itself was made with a fault injected: {fault}.")
         headers = {name: measurement.header for name, measurement in baseline.measurements.items()}
-        theirs = [name for name, header in headers.items() if not (header.repeats or header.interruption)]
-        if left_out := [name for name in theirs if name not in run.measurements]:
+        recorded = [name for name, header in headers.items() if not (header.repeats or header.interruption)]
+        if left_out := [name for name in recorded if name not in run.measurements]:
             notes.append(f"Not run, though the baseline has them: {', '.join(left_out)}.")
     elif manifest.role == "run" and set(run.measurements) != {"audit"}:
         notes.append("No baseline was used: a change that keeps the model consistent with itself is not seen.")

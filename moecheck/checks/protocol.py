@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+from moecheck.compare.precision import Gap
 from moecheck.compare.verdict import CheckResult
 from moecheck.config.recipe import Recipe
 from moecheck.engines.protocol import Engine
@@ -17,10 +18,11 @@ class JudgeContext:
     baseline: Measurement | None
     dtype: str  # or the activations' format: a key of limits.FLOORS
     alpha: float  # a task's share of the run's false-alarm budget
-    across_precisions: bool = False
+    gap: Gap | None = None  # between the baseline and the run, if they do not round alike
     allow_garbled: bool = False
     recording: bool = False  # a baseline may hold a healthy model's few bad replies
     reference: Measurement | None = None  # of higher precision; the run may be as far from it as the baseline is
+    reference_gap: Gap | None = None  # between the reference and the run
 
 
 class Plan(Protocol):

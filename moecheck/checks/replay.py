@@ -9,8 +9,9 @@ import numpy as np
 from moecheck.checks.probes import TOP_K, Probe, probe_batches, requests
 from moecheck.checks.protocol import JudgeContext
 from moecheck.compare import departure
-from moecheck.compare.divergence import from_arrays, is_finite, kl_by_token, kl_statistics, to_arrays
-from moecheck.compare.limits import LABELS, REFERENCE_SLACK, Limit, limit_for, limit_from_reference
+from moecheck.compare.divergence import distance, from_arrays, is_finite, kl_by_token, list_mass, to_arrays
+from moecheck.compare.gating import Gate, Limits, with_mean
+from moecheck.compare.limits import Limit
 from moecheck.compare.verdict import CheckResult, Finding, Table
 from moecheck.config.recipe import Recipe
 from moecheck.engines.protocol import Engine, LayerTrace, Logprobs
@@ -19,7 +20,9 @@ from moecheck.errors import Unsupported
 from moecheck.progress import progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
 
-GATED = ("median_kl", "mean_kl", "p99_kl", "max_kl")
+GATE = Gate(("median_kl", "mean_kl", "p99_kl", "max_kl", "top_changed"), TOP_K)
+# Two kernels of one quality are not equally far from a reference on a few hundred tokens, least of all in the tail.
+REFERENCE_SLACK = {"median_kl": 1.25, "mean_kl": 1.5, "p99_kl": 2, "max_kl": 3, "top_changed": 2, "chosen_shift": 1.5}
 AFTER_LOAD = "replay-after-load"
 WORST_SHOWN, CONTEXT_TOKENS = 3, 8
 
@@ -28,8 +31,8 @@ class ReplayPlan:
     """After load, the first batch is scored again: some faults appear only once a server has had traffic."""
 
     def __init__(self, recipe: Recipe, engine: Engine, after_load: bool = False) -> None:
-        if obstacle := scoring_obstacle(engine):
-            raise Unsupported(obstacle)
+        if unsupported_reason := scoring_obstacle(engine):
+            raise Unsupported(unsupported_reason)
         self._engine = engine
         self._batches = probe_batches(recipe, engine)[: 1 if after_load else None]
         items = {probe.id: digest(probe.tokens) for batch in self._batches for probe in batch}
@@ -97,7 +100,8 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
 
 def noise_between(first: Measurement, second: Measurement) -> dict[str, Any]:
     ids = probe_ids(second)
-    noise: dict[str, Any] = kl_statistics(kl_by_token(_logprobs(first, ids), _logprobs(second, ids)))
+    found = distance(_logprobs(first, ids), _logprobs(second, ids))
+    noise: dict[str, Any] = {name: found[name] for name in GATE.statistics}
     if (trace := layer_trace(first, ids)) and (other := layer_trace(second, ids)):
         noise["layers"] = departure.departures(trace, other).as_noise()
     return noise
@@ -106,73 +110,76 @@ def noise_between(first: Measurement, second: Measurement) -> dict[str, Any]:
 def _compare(result: CheckResult, measured: Measurement, baseline: Measurement, context: JudgeContext) -> None:
     ids = probe_ids(measured)
     yardstick = context.reference or baseline
-    theirs, ours = _logprobs(yardstick, ids), _logprobs(measured, ids)
-    kl = kl_by_token(theirs, ours)
-    statistics, limits = kl_statistics(kl), _limits(measured, baseline, context)
-    agreement = float((theirs.top_ids[:, 0] == ours.top_ids[:, 0]).mean())
-    ratio = float(np.exp(min(theirs.chosen.mean() - ours.chosen.mean(), 80)))
-    result.metrics |= statistics | {"top_token_agreement": agreement, "perplexity_ratio": ratio}
+    expected, candidate = _logprobs(yardstick, ids), _logprobs(measured, ids)
+    found, limits = distance(expected, candidate), _limits(measured, baseline, context)
+    agreement = float((expected.top_ids[:, 0] == candidate.top_ids[:, 0]).mean())
+    ratio = float(np.exp(min(expected.chosen.mean() - candidate.chosen.mean(), 80)))
+    result.metrics |= {name: found[name] for name in (*GATE.statistics, "chosen_shift")}
+    result.metrics |= {"top_token_agreement": agreement, "perplexity_ratio": ratio, "list_mass": list_mass(expected)}
     result.metrics["limits"] = {name: vars(limit) for name, limit in limits.items()}
     result.summary = (
-        f"KL mean {statistics['mean_kl']:.2g}, p99 {statistics['p99_kl']:.2g}; same top token {agreement:.1%}; "
-        f"perplexity x{ratio:.4g}; {len(kl)} tokens{'; against the reference' * bool(context.reference)}"
+        f"top-{TOP_K} KL mean {found['mean_kl']:.2g}, p99 {found['p99_kl']:.2g}; same top token {agreement:.1%}; "
+        f"perplexity x{ratio:.4g}; {len(candidate)} tokens"
     )
-    if over := [name for name, limit in limits.items() if statistics[name] > limit.value]:
-        parts = [f"{LABELS[name]} {statistics[name]:.2g} is over {limits[name]}" for name in over]
-        result.findings.append(Finding(f"The distributions changed: {'; '.join(parts)}."))
-    if context.across_precisions and not limits:
-        result.otherwise = "skipped"
-        result.notes.append("Not gated across precisions: set replay.max_mean_kl in the recipe to give a budget.")
-    elif not result.findings:
-        result.notes.append("Limits: " + "; ".join(f"{LABELS[name]} {limit}" for name, limit in limits.items()) + ".")
-    if not (context.across_precisions or context.reference):
-        _locate(result, measured, baseline, context.dtype)
-    worst = _worst_tokens(kl, measured, yardstick)
+    if context.reference:
+        result.summary += "; against the reference"
+    if excesses := GATE.excesses(found, limits):
+        result.findings.append(Finding(f"The distributions changed: {'; '.join(excesses)}."))
+    else:
+        result.notes.append(f"Limits: {GATE.describe(limits)}.")
+    if warning := GATE.blindness(result.metrics["list_mass"]):
+        result.notes.append(warning)
+    _judge_layers(result, measured, baseline, context)
+
+    worst = _worst_tokens(kl_by_token(expected, candidate), measured, yardstick)
     result.metrics["worst_tokens"] = worst
-    if statistics["max_kl"] > 1e-3:
+    if found["max_kl"] > 1e-3:
         rows = [
             [w["probe"], repr(w["context"]), repr(w["baseline"]), repr(w["candidate"]), f"{w['kl']:.2g}"] for w in worst
         ]
         other = "reference" if context.reference else "baseline"
-        result.tables.append(Table("Worst tokens", ["probe", "after", other, "candidate", "KL"], rows))
+        result.tables.append(Table("Worst tokens", ["probe", "after", other, "candidate", f"top-{TOP_K} KL"], rows))
 
 
-def _limits(measured: Measurement, baseline: Measurement, context: JudgeContext) -> dict[str, Limit]:
-    noise = baseline.header.noise or None
-    limits = {} if context.across_precisions else {name: limit_for(name, context.dtype, noise) for name in GATED}
-    if context.reference:
+def _limits(measured: Measurement, baseline: Measurement, context: JudgeContext) -> Limits:
+    noise, budget = baseline.header.noise or None, measured.header.gate.get("max_mean_kl")
+    if context.reference and context.reference_gap:
         ids = probe_ids(measured)
-        distances = kl_statistics(kl_by_token(_logprobs(context.reference, ids), _logprobs(baseline, ids)))
-        least = {name: limit_for(name, "float32", None) for name in GATED}
-        limits = {name: limit_from_reference(distances[name], REFERENCE_SLACK[name], least[name]) for name in GATED}
-    budget = measured.header.gate.get("max_mean_kl")
-    # Within one precision the budget can only tighten: it is an allowance for a format's loss, not for a kernel's.
-    if budget and (not limits or budget < limits["mean_kl"].value):
-        limits["mean_kl"] = Limit(budget, "the recipe's budget")
+        found = distance(_logprobs(context.reference, ids), _logprobs(baseline, ids))
+        limits = GATE.from_reference(found, REFERENCE_SLACK, GATE.within("float32", None), context.reference_gap)
+    elif context.gap:
+        return GATE.across(context.gap, noise, budget)
+    else:
+        limits = GATE.within(context.dtype, noise)
+    # Here the budget can only tighten: it is an allowance for a format's loss, not for a kernel's.
+    if budget and budget < limits["mean_kl"].value:
+        return with_mean(limits, Limit(budget, "the recipe's budget"))
     return limits
 
 
-def _locate(result: CheckResult, measured: Measurement, baseline: Measurement, dtype: str) -> None:
-    theirs, ours = layer_trace(baseline, probe_ids(measured)), layer_trace(measured, probe_ids(measured))
-    if theirs is None or ours is None:
+def _judge_layers(result: CheckResult, measured: Measurement, baseline: Measurement, context: JudgeContext) -> None:
+    before, after = (layer_trace(side, probe_ids(measured)) for side in (baseline, measured))
+    if before is None or after is None:
         return
-    found = departure.departures(theirs, ours)
-    noise = baseline.header.noise.get("layers")
-    is_over = noise is not None and departure.past_limit(found, noise, dtype).any()
-    quiet = departure.departures(theirs, theirs).as_noise()
-    first = departure.first_departure(found, noise or quiet, dtype, measured.header.about["layers"])
-    if first and (result.findings or is_over):
-        result.findings.insert(0, first)
+    gap = context.gap
+    if context.reference or (gap and gap.weights):
+        result.notes.append("The layers' outputs and routing are not compared, since every layer rounds differently.")
+        return
+    dtype = gap.arithmetic if gap else context.dtype
+    limits = departure.LayerLimits(dtype, baseline.header.noise.get("layers"), across_precisions=gap is not None)
+    layers = measured.header.about["layers"]
+    if finding := departure.judge_layers(before, after, limits, layers, has_failed=bool(result.findings)):
+        result.findings.insert(0, finding)
 
 
 def _worst_tokens(kl: np.ndarray, measured: Measurement, baseline: Measurement) -> list[dict[str, Any]]:
     places = [(record, position) for record in measured.records for position in range(len(record["likeliest"]))]
-    theirs = {record["id"]: record["likeliest"] for record in baseline.records}
+    likeliest = {record["id"]: record["likeliest"] for record in baseline.records}
     worst = []
     for index in np.argsort(-kl, kind="stable")[:WORST_SHOWN]:
         record, position = places[index]
         context = "".join(record["tokens"][: position + 1][-CONTEXT_TOKENS:])
-        tokens = {"baseline": theirs[record["id"]][position], "candidate": record["likeliest"][position]}
+        tokens = {"baseline": likeliest[record["id"]][position], "candidate": record["likeliest"][position]}
         worst.append(
             {"probe": record["id"], "position": position, "context": context, **tokens, "kl": float(kl[index])}
         )

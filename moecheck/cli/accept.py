@@ -1,4 +1,3 @@
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,7 +6,6 @@ from typer import Option
 
 from moecheck.cli import options as o
 from moecheck.cli.exits import print_json
-from moecheck.errors import UsageError
 
 if TYPE_CHECKING:
     from moecheck.pipeline.accepting.proposal import Proposal
@@ -31,40 +29,18 @@ def accept(
     as_json: o.Json = False,
 ) -> int:
     """Show what would change, then make a run the baseline."""
-    from moecheck.pipeline.accepting.destination import baseline_of, carry_out, predecessor
-    from moecheck.pipeline.accepting.promotion import promote
-    from moecheck.pipeline.accepting.proposal import require_fit
-    from moecheck.pipeline.accepting.widening import widen
-    from moecheck.reports.files import stored_report
-    from moecheck.store import folder, places
+    from moecheck.pipeline.accepting import acceptance
 
-    if force and not reason.strip():
-        raise UsageError('--force needs a reason, which is stored in the baseline. Add --reason "...".')
-    snapshot, report = folder.read_snapshot(run), stored_report(run)
-    manifest = snapshot.manifest
-    if not snapshot.measurements:
-        raise UsageError(f"{run} holds no measurement, so there is nothing to accept. Run it again.")
-    if backend_only and not manifest.ran.get("backend"):
-        raise UsageError("There is no evidence of which backend ran, so --backend-only cannot apply. Drop it.")
-    shared = baseline or baseline_of(run, manifest, report)
-    destination = places.for_backend(shared, manifest.ran) if backend_only else shared
-    if destination.resolve() == run.resolve():
-        raise UsageError(f"{run} is that baseline itself. Give a run's folder.")
-    with nullcontext() if dry_run else folder.locked(destination):
-        source = predecessor(destination, shared)
-        old = folder.read_snapshot(source) if source else None
-        require_fit(old, snapshot)
-        if as_noise and not old:
-            raise UsageError(f"There is no baseline in {destination} to widen. Record one, or name it with --baseline.")
-        at_the_time = report.verdict if report else None
-        proposal = widen(old, snapshot) if old and as_noise else promote(old, snapshot, at_the_time)
-        proposal.verdict.baseline, proposal.verdict.snapshot = places.shown(source) if source else None, str(run)
-        if not as_json:
-            _show(proposal, destination)
-        if proposal.objections and not force:
-            raise UsageError(f'Not accepted: {"; ".join(proposal.objections)}. To insist, add --force --reason "...".')
-        if not dry_run:
-            carry_out(proposal, manifest, reason, destination, source)
+    proposal, destination = acceptance.accept(
+        run,
+        baseline=baseline,
+        as_noise=as_noise,
+        backend_only=backend_only,
+        force=force,
+        reason=reason,
+        dry_run=dry_run,
+        show=None if as_json else _show,
+    )
     if as_json:
         done = {"accepted": not dry_run, "baseline": str(destination), "changes": proposal.changes}
         print_json(proposal.verdict.as_json() | {"verdict": "pass", **done, "overrode": proposal.objections})

@@ -1,16 +1,23 @@
-"""Finding the first MoE layer whose output departs from the baseline's, and whether its routing changed."""
+"""Gating each MoE layer's output and routing, and naming the first layer that departs from the baseline."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from moecheck.compare.limits import FLOORS, NOISE_MULTIPLE
-from moecheck.compare.verdict import Finding
+from moecheck.compare.limits import CAPS, FLOORS, NOISE_MULTIPLE, Limit, limit_for, unmeasured_limit, wider
+from moecheck.compare.verdict import Finding, named
 from moecheck.engines.protocol import LayerTrace
 
 # Naming a layer after a failure needs less evidence than failing a run on it.
 NAMING_SHARE = 0.05
+# An earlier layer whose output moves by x explains up to this many x of rerouted tokens.
+MAX_REROUTED_PER_DEPARTURE = 10
+# Near-ties fall both ways, so an expert gains about as many tokens as it loses. A drift is a net change of this many
+# standard deviations, and of this part of the limit on rerouted tokens.
+MAX_DRIFT_Z, MAX_DRIFT_PART = 4.5, 0.1
+# In one layer alone, a frequent token that lies on a near-tie can look like a drift.
+MIN_DRIFTING_LAYERS = 2
 
 Noise = dict[str, list[float]]
 
@@ -28,42 +35,126 @@ class Departures:
         return {name: [float(f"{value:.3g}") for value in values] for name, values in vars(self).items()}
 
 
-def departures(reference: LayerTrace, candidate: LayerTrace) -> Departures:
-    change = relative_change(reference.sketch, candidate.sketch)
-    same_shape = reference.routing.shape == candidate.routing.shape
-    rerouted = (reference.routing != candidate.routing).any(axis=2) if same_shape else np.ones_like(change)
-    reweighted = relative_change(reference.routing_weights, candidate.routing_weights)
+@dataclass(frozen=True)
+class LayerLimits:
+    dtype: str
+    noise: Noise | None
+    across_precisions: bool = False
+
+    def of(self, statistic: str, layer: int) -> Limit:
+        limit = self.measured(statistic, layer)
+        if self.across_precisions:
+            return wider(limit, unmeasured_limit(statistic, self.dtype, "the precisions differ"))
+        if self.noise is None:
+            return unmeasured_limit(statistic, self.dtype, "no noise was measured")
+        return limit
+
+    def measured(self, statistic: str, layer: int) -> Limit:
+        """From the floor and the stored noise alone."""
+        stored = "rerouted" if statistic == "rerouted" else "median"
+        return limit_for(statistic, self.dtype, {statistic: self.noise[stored][layer]} if self.noise else {})
+
+
+def departures(baseline: LayerTrace, candidate: LayerTrace) -> Departures:
+    change = relative_change(baseline.sketch, candidate.sketch)
+    same_shape = baseline.routing.shape == candidate.routing.shape
+    rerouted = (baseline.routing != candidate.routing).any(axis=2) if same_shape else np.ones_like(change)
+    reweighted = relative_change(baseline.routing_weights, candidate.routing_weights)
     return Departures(np.median(change, axis=0), change.mean(axis=0), rerouted.mean(axis=0), reweighted.mean(axis=0))
 
 
-def past_limit(found: Departures, noise: Noise, dtype: str) -> np.ndarray:
-    """[L]. Up to the first layer that reroutes a token, no flipped near-tie has disturbed anything: less can count."""
-    undisturbed = np.concatenate([[0], found.rerouted[:-1]]).cumsum() == 0
-    floors = np.where(undisturbed, FLOORS[dtype]["first_departure"], FLOORS[dtype]["departure"])
-    return found.median > np.maximum(floors, NOISE_MULTIPLE * np.array(noise["median"]))
-
-
-def first_departure(found: Departures, noise: Noise, dtype: str, layers: Sequence[int]) -> Finding | None:
-    def stands_out(name: str, least: float) -> np.ndarray:
-        return getattr(found, name) > np.maximum(least, NOISE_MULTIPLE * np.array(noise[name]))
-
-    least = NAMING_SHARE * FLOORS[dtype]["departure"]
-    departing = np.flatnonzero(stands_out("mean", least) | past_limit(found, noise, dtype))
-    if not len(departing):
+def judge_layers(
+    baseline: LayerTrace, candidate: LayerTrace, limits: LayerLimits, layers: Sequence[int], has_failed: bool
+) -> Finding | None:
+    """A finding if a layer is past a limit, or if the logprobs have failed and a layer stands out."""
+    found = departures(baseline, candidate)
+    moved = _outputs_past_limit(found, limits)
+    misrouted = _drifts(baseline, candidate, limits, layers) | _rerouted_past_limit(found, limits)
+    if not (moved or misrouted or has_failed):
         return None
-    first = departing[0]
-    size = f"Layer {layers[first]} is the first to depart from the baseline, by {found.mean[first]:.2%} a token"
-    if stands_out("rerouted", least)[first] or stands_out("reweighted", found.mean[first] / 20)[first]:
-        how = (
-            f"{found.rerouted[first]:.1%} of tokens go to other experts, weights move by {found.reweighted[first]:.2%}"
+
+    minimum = NAMING_SHARE * FLOORS[limits.dtype]["departure"]
+    if limits.across_precisions:  # every layer departs a little
+        minimum = FLOORS[limits.dtype]["departure"]
+    explaining = found.rerouted[min(misrouted)] / MAX_REROUTED_PER_DEPARTURE if misrouted else 0.0
+    standing_out = np.flatnonzero(_stands_out(found, limits.noise, "mean", max(minimum, explaining))).tolist()
+    first = min([*standing_out, *moved, *misrouted], default=None)
+    if first is None:
+        return None
+
+    message = f"Layer {layers[first]} is the first to depart from the baseline, by {found.mean[first]:.2%} a token."
+    if first in misrouted:
+        message += f" Its routing changed beyond near-ties: {misrouted[first]}."
+        return Finding(message, "routing changed", [layers[first]])
+    if moved:
+        message += f" In layer {layers[min(moved)]}, {moved[min(moved)]}."
+    elif misrouted:
+        message += f" In layer {layers[min(misrouted)]}, {misrouted[min(misrouted)]}."
+    is_rerouted = _stands_out(found, limits.noise, "rerouted", minimum)[first]
+    is_reweighted = _stands_out(found, limits.noise, "reweighted", found.mean[first] / 20)[first]
+    if is_rerouted or is_reweighted:
+        message += (
+            f" The routing of layer {layers[first]} changed: {found.rerouted[first]:.1%} of tokens go to other "
+            f"experts, weights move by {found.reweighted[first]:.2%}."
         )
-        return Finding(f"{size}. Its routing changed: {how}.", "routing changed", [layers[first]])
-    return Finding(f"{size}. Its routing is unchanged: look at its experts.", "layer output changed", [layers[first]])
+        return Finding(message, "routing changed", [layers[first]])
+    message += f" The routing of layer {layers[first]} is unchanged: look at its experts."
+    return Finding(message, "layer output changed", [layers[first]])
 
 
-def relative_change(reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
+def relative_change(baseline: np.ndarray, candidate: np.ndarray) -> np.ndarray:
     """[T, L, few] twice -> [T, L]. So few numbers can be near zero by chance, hence the layer's typical size."""
-    reference, candidate = reference.astype(np.float32), candidate.astype(np.float32)
-    sizes = np.linalg.norm(reference, axis=2)
+    baseline, candidate = baseline.astype(np.float32), candidate.astype(np.float32)
+    sizes = np.linalg.norm(baseline, axis=2)
     sizes = np.maximum(np.maximum(sizes, np.median(sizes, axis=0)), np.finfo(np.float32).tiny)
-    return np.minimum(np.nan_to_num(np.linalg.norm(candidate - reference, axis=2) / sizes, nan=1.0), 1.0)
+    return np.minimum(np.nan_to_num(np.linalg.norm(candidate - baseline, axis=2) / sizes, nan=1.0), 1.0)
+
+
+def _outputs_past_limit(found: Departures, limits: LayerLimits) -> dict[int, str]:
+    """By the layer's position, the reason. Until a token is rerouted, no near-tie has disturbed anything."""
+    reasons = {}
+    for layer, median in enumerate(found.median):
+        limit = limits.of("departure" if found.rerouted[:layer].any() else "first_departure", layer)
+        if median > limit.value:
+            reasons[layer] = f"the median departure of {median:.2g} is over {limit}"
+    return reasons
+
+
+def _rerouted_past_limit(found: Departures, limits: LayerLimits) -> dict[int, str]:
+    """A model with hundreds of experts has many near-ties, but has them in all its layers."""
+    typical = float(np.quantile(found.rerouted, 0.5, method="lower"))
+    usual = Limit(min(NOISE_MULTIPLE * typical, CAPS[limits.dtype]["rerouted"]), f"from {typical:.2g} in other layers")
+    reasons = {}
+    for layer, share in enumerate(found.rerouted):
+        limit = wider(limits.of("rerouted", layer), usual)
+        if share > limit.value:
+            reasons[layer] = f"{share:.1%} of tokens go to other experts, a share over {limit}"
+    return reasons
+
+
+def _drifts(baseline: LayerTrace, candidate: LayerTrace, limits: LayerLimits, layers: Sequence[int]) -> dict[int, str]:
+    """The layers in which some expert gains or loses tokens too one-sidedly for near-ties."""
+    if baseline.routing.shape != candidate.routing.shape:
+        return {}
+    experts = int(max(baseline.routing.max(), candidate.routing.max())) + 1
+    reasons = {}
+    for layer in range(baseline.routing.shape[1]):
+        before, after = baseline.routing[:, layer], candidate.routing[:, layer]  # [T, top_k]
+        same = before[:, :, None] == after[:, None, :]
+        lost = np.bincount(before[~same.any(axis=2)], minlength=experts)
+        gained = np.bincount(after[~same.any(axis=1)], minlength=experts)
+        by_chance = MAX_DRIFT_Z * np.sqrt(gained + lost)
+        by_share = MAX_DRIFT_PART * limits.measured("rerouted", layer).value * len(before)
+        excess = np.abs(gained - lost) - np.maximum(by_chance, by_share)
+        expert = int(excess.argmax())
+        if excess[expert] > 0:
+            reasons[layer] = f"expert {expert} gains {gained[expert]} tokens and loses {lost[expert]}"
+    if len(reasons) < MIN_DRIFTING_LAYERS:
+        return {}
+    where = named("layer", [layers[layer] for layer in reasons])
+    return {layer: f"{reason}, while near-ties fall both ways (so in {where})" for layer, reason in reasons.items()}
+
+
+def _stands_out(found: Departures, noise: Noise | None, name: str, minimum: float) -> np.ndarray:
+    measured = np.array(noise[name]) if noise else 0.0
+    return getattr(found, name) > np.maximum(minimum, NOISE_MULTIPLE * measured)

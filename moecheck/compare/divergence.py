@@ -9,29 +9,48 @@ from moecheck.engines.protocol import NO_TOKEN, Logprobs
 # Below this, the mass outside a float32 top-k list is rounding error.
 MIN_REST = 1e-6
 MIN_PROBABILITY = 1e-300
+MIN_LOGPROB = -50.0  # servers write -inf in their own ways
+# A near-tie is a margin within this part of the list's range. In nats, every margin of a flat model would be one.
+NEAR_TIE_PART = 0.25
 
 
-def kl_by_token(reference: Logprobs, candidate: Logprobs) -> np.ndarray:
-    """KL(reference || candidate) at each position, over the union of both lists and one bucket for the rest.
+def distance(baseline: Logprobs, candidate: Logprobs) -> dict[str, float]:
+    """Every statistic that is gated. `tie` is the widest margin by which one side's top token lost on the other side.
 
-    A token that one list lacks gets the most that it could have there, so disjoint lists are far apart, not equal.
+    The median KL sees a small change everywhere, and the tail a large one in few tokens. The last two statistics see
+    what the KL cannot where the lists hold little of the mass.
     """
-    p_own, q_own = (np.exp(side.top.astype(np.float64)) for side in (reference, candidate))
-    same = reference.top_ids[:, :, None] == candidate.top_ids[:, None, :]  # [N, K, K]
-    q_there, q_rest = _values_for(p_own, q_own, _last_listed(candidate), same)
-    p_there, p_rest = _values_for(q_own, p_own, _last_listed(reference), same.transpose(0, 2, 1))
-    only_candidate = ~same.any(axis=1)
-    return _terms(p_own, q_there).sum(1) + (_terms(p_there, q_own) * only_candidate).sum(1) + _terms(p_rest, q_rest)
-
-
-def kl_statistics(kl: np.ndarray) -> dict[str, float]:
-    """The median sees a small change everywhere, the tail a large one in few tokens."""
+    kl = kl_by_token(baseline, candidate)
+    margins = [_margins(baseline, candidate), _margins(candidate, baseline)]
+    is_changed = (margins[0] > _near_tie(baseline)) | (margins[1] > _near_tie(candidate))
+    shift = np.maximum(baseline.chosen, MIN_LOGPROB) - np.maximum(candidate.chosen, MIN_LOGPROB)
     return {
         "median_kl": float(np.median(kl)),
         "mean_kl": float(kl.mean()),
         "p99_kl": float(np.quantile(kl, 0.99)),
         "max_kl": float(kl.max()),
+        "tie": float(np.max(margins)),
+        "top_changed": float(is_changed.mean()),
+        "chosen_shift": float(np.abs(shift).mean()),
     }
+
+
+def kl_by_token(baseline: Logprobs, candidate: Logprobs) -> np.ndarray:
+    """KL(baseline || candidate) at each position, over the union of both lists and one bucket for the rest.
+
+    A token that one list lacks gets the most that it could have there, so disjoint lists are far apart, not equal.
+    """
+    p_own, q_own = (np.exp(side.top.astype(np.float64)) for side in (baseline, candidate))
+    same = baseline.top_ids[:, :, None] == candidate.top_ids[:, None, :]  # [N, K, K]
+    q_there, q_rest = _values_for(p_own, q_own, _last_listed(candidate), same)
+    p_there, p_rest = _values_for(q_own, p_own, _last_listed(baseline), same.transpose(0, 2, 1))
+    only_candidate = ~same.any(axis=1)
+    return _terms(p_own, q_there).sum(1) + (_terms(p_there, q_own) * only_candidate).sum(1) + _terms(p_rest, q_rest)
+
+
+def list_mass(logprobs: Logprobs) -> float:
+    """How much of the probability the lists hold, on average."""
+    return float(np.exp(logprobs.top.astype(np.float64)).sum(axis=1).mean())
 
 
 def is_finite(logprobs: Logprobs) -> np.ndarray:
@@ -40,8 +59,13 @@ def is_finite(logprobs: Logprobs) -> np.ndarray:
 
 def shortfall(logprobs: Logprobs, position: int, token: int) -> float:
     """How far below the top token this one lies, in nats. At least that far, if it is not in the list."""
-    top, matches = logprobs.top[position], logprobs.top_ids[position] == token
-    return float(top[0] - (top[matches][0] if matches.any() else _last_listed(logprobs[position : position + 1])[0]))
+    return float(logprobs.top[position, 0] - logprob_of(logprobs[position : position + 1], np.array([token]))[0])
+
+
+def logprob_of(logprobs: Logprobs, tokens: np.ndarray) -> np.ndarray:
+    """[N] -> [N]. A token that is not in the list gets the most that it could have."""
+    listed = np.where(logprobs.top_ids == tokens[:, None], logprobs.top, -np.inf).max(axis=1)
+    return np.maximum(listed, _last_listed(logprobs))
 
 
 def to_arrays(prefix: str, logprobs: Logprobs) -> dict[str, np.ndarray]:
@@ -50,6 +74,15 @@ def to_arrays(prefix: str, logprobs: Logprobs) -> dict[str, np.ndarray]:
 
 def from_arrays(prefix: str, arrays: Mapping[str, np.ndarray]) -> Logprobs:
     return Logprobs(*(arrays[f"{prefix}/{name}"] for name in ("top_ids", "top", "chosen")))
+
+
+def _margins(logprobs: Logprobs, other: Logprobs) -> np.ndarray:
+    """[N]: how far below the top the other side's top token lies."""
+    return logprobs.top[:, 0] - np.maximum(logprob_of(logprobs, other.top_ids[:, 0]), MIN_LOGPROB)
+
+
+def _near_tie(logprobs: Logprobs) -> np.ndarray:
+    return NEAR_TIE_PART * (logprobs.top[:, 0] - np.maximum(_last_listed(logprobs), MIN_LOGPROB))
 
 
 def _last_listed(logprobs: Logprobs) -> np.ndarray:

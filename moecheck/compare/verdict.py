@@ -122,7 +122,7 @@ def ranges(numbers: Iterable[int]) -> str:
 
 
 def named(noun: str, numbers: list[int]) -> str:
-    return f"{noun}{'s' * (len(numbers) > 1)} {ranges(numbers)}"
+    return f"{noun}s {ranges(numbers)}" if len(numbers) > 1 else f"{noun} {ranges(numbers)}"
 
 
 def _finite(value: Any) -> Any:

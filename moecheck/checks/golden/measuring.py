@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import cycle, islice
 
 from moecheck.checks.batching import padded_batches
-from moecheck.checks.golden.replies import GATED, between, decode_against_prefill, has_prefill, key, read_replies
+from moecheck.checks.golden.replies import GATE, TOP_K, between, decode_against_prefill, has_prefill, key, read_replies
 from moecheck.compare.divergence import to_arrays
 from moecheck.config.files import PACKAGE, read_records
 from moecheck.config.recipe import GoldenPrompt, Recipe
@@ -13,8 +13,6 @@ from moecheck.engines.serving import scoring_obstacle
 from moecheck.errors import UsageError
 from moecheck.progress import progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
-
-TOP_K = 10
 
 
 class GoldenPlan:
@@ -42,7 +40,8 @@ class GoldenPlan:
         }
         protocol = CheckProtocol(settings=settings, items={id: digest(tokens) for id, tokens in self._tokens.items()})
         about = {"prefill": not scoring_obstacle(engine)}
-        self.header = CheckHeader(kind="golden", protocol=protocol, gate={"expectations": expectations}, about=about)
+        gate = {"expectations": expectations, "max_mean_kl": recipe.replay.max_mean_kl}
+        self.header = CheckHeader(kind="golden", protocol=protocol, gate=gate, about=about)
 
     def measure(self, into: Measurement) -> Iterator[None]:
         self._scored = []
@@ -66,7 +65,8 @@ class GoldenPlan:
         groups.append(read_replies(again))
         distances = [decode_against_prefill(group) for group in groups if has_prefill(measured)]
         distances += [between((whole[reply.id], reply) for reply in group) for group in groups[1:]]
-        measured.header.noise = {"how": how} | {name: max(found[name] for found in distances) for name in GATED}
+        noise = {name: max(found[name] for found in distances) for name in GATE.statistics}
+        measured.header.noise = {"how": how, **noise}
 
     def _decode(self, size: int) -> Iterator[dict[str, Generation]]:
         settings, ids = self._settings, list(self._prompts)

@@ -1,16 +1,20 @@
 """Golden replies as they are stored, and how far two sets of them are apart.
 
-Healthy runs part ways sooner or later, so texts are not compared. Logprobs are, up to and at the token where they part.
+Healthy runs diverge sooner or later, so texts are not compared. Logprobs are, up to and at the token where they do.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from moecheck.compare.divergence import from_arrays, kl_by_token, kl_statistics, shortfall
+import numpy as np
+
+from moecheck.compare.divergence import distance, from_arrays, logprob_of
+from moecheck.compare.gating import Gate
 from moecheck.engines.protocol import Logprobs, Tokens
 from moecheck.store.snapshot import Measurement
 
-GATED = ("median_kl", "mean_kl", "max_kl", "tie")
+TOP_K = 10
+GATE = Gate(("mean_kl", "tie", "max_kl", "median_kl", "top_changed"), TOP_K, few_tokens=True)
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,9 @@ class Reply:
     tokens: Tokens
     decode: Logprobs
     prefill: Logprobs | None  # the same tokens, teacher-forced, where the engine can
+
+
+Replies = dict[tuple[str, int], Reply]  # by prompt and batch size
 
 
 def key(id: str, batch_size: int) -> str:
@@ -45,27 +52,42 @@ def read_replies(measurement: Measurement) -> list[Reply]:
     return [read(record) for record in measurement.records]
 
 
-def parting(first: Reply, second: Reply) -> int | None:
+def by_place(measurement: Measurement | None) -> Replies:
+    return {(reply.id, reply.batch_size): reply for reply in read_replies(measurement)} if measurement else {}
+
+
+def diverges_at(first: Reply, second: Reply) -> int | None:
     return next((i for i, (a, b) in enumerate(zip(first.tokens, second.tokens, strict=False)) if a != b), None)
 
 
 def between(pairs: Iterable[tuple[Reply, Reply]]) -> dict[str, float]:
-    def comparable(reference: Reply, candidate: Reply) -> tuple[Logprobs, Logprobs]:
-        parted = parting(reference, candidate)
-        length = min(len(reference.tokens), len(candidate.tokens)) if parted is None else parted + 1
-        return reference.decode[:length], candidate.decode[:length]
-
-    return _distance([comparable(*pair) for pair in pairs])
+    return _distance([_comparable_part(*pair) for pair in pairs])
 
 
 def decode_against_prefill(replies: Iterable[Reply]) -> dict[str, float]:
     return _distance([(reply.prefill, reply.decode) for reply in replies if reply.prefill is not None])
 
 
+def unrelated_to(reply: Reply) -> Reply:
+    """As a model would decode that is as sure of itself, and shares no token with this one."""
+    decode = replace(reply.decode, top_ids=-2 - reply.decode.top_ids.astype(np.int64))  # NO_TOKEN stays itself
+    return replace(reply, tokens=[-2 - token for token in reply.tokens], decode=decode)
+
+
+def _comparable_part(baseline: Reply, candidate: Reply) -> tuple[Logprobs, Logprobs]:
+    position = diverges_at(baseline, candidate)
+    if position is None:
+        length = min(len(baseline.tokens), len(candidate.tokens))
+        return baseline.decode[:length], candidate.decode[:length]
+    # There the two chose different tokens, so the candidate is asked about the baseline's.
+    shared, last = candidate.decode[:position], candidate.decode[position : position + 1]
+    last = replace(last, chosen=logprob_of(last, np.array([baseline.tokens[position]])))
+    return baseline.decode[: position + 1], Logprobs.join([shared, last])
+
+
 def _distance(pairs: Sequence[tuple[Logprobs, Logprobs]]) -> dict[str, float]:
-    """`tie` is the widest margin by which one side's top token lost on the other side."""
-    reference, candidate = (Logprobs.join(side) for side in zip(*pairs, strict=True))
-    tops = enumerate(zip(reference.top_ids[:, 0], candidate.top_ids[:, 0], strict=True))
-    margins = [max(shortfall(reference, i, ours), shortfall(candidate, i, theirs)) for i, (theirs, ours) in tops]
-    statistics = kl_statistics(kl_by_token(reference, candidate)) | {"tie": max(margins)}
-    return {name: statistics[name] for name in GATED}
+    baseline, candidate = (Logprobs.join(side) for side in zip(*pairs, strict=True))
+    found = distance(baseline, candidate)
+    # A comparison ends where replies diverge, so one changed top token may be a large share by chance.
+    found["top_changed"] = max(found["top_changed"] - 1 / len(baseline), 0.0)
+    return {name: found[name] for name in (*GATE.statistics, "chosen_shift")}

@@ -26,6 +26,10 @@ tasks:
 #   prompts:
 #     - {id: capital, prompt: "The capital of Peru is", contains: Lima}
 
+# Against a baseline of another precision: the mean top-20 KL that this one may cost, in place of the default.
+# replay:
+#   max_mean_kl: 0.2
+
 # For a model that reasons before it answers, with `chat: true` and a larger `max_tokens` on each task:
 # chat_template_args: {enable_thinking: true}
 # reasoning_end: </think>

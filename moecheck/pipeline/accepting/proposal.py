@@ -1,15 +1,20 @@
-"""What accepting a run would do, before anything is written."""
+"""What accepting a run would do, before anything is written: replace the measurements, or widen the noise."""
 
+from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from moecheck.checks.comparability import require_comparable
-from moecheck.compare.precision import precision
-from moecheck.compare.verdict import Verdict
+from moecheck.checks.golden.replies import GATE as GOLDEN_GATE
+from moecheck.checks.judging import judge
+from moecheck.checks.replay import noise_between
+from moecheck.compare.limits import LABELS, excess_noise, label
+from moecheck.compare.precision import arithmetic, precision
+from moecheck.compare.verdict import CheckResult, Verdict
 from moecheck.errors import UsageError
-from moecheck.store.snapshot import Snapshot
+from moecheck.store.snapshot import Measurement, Snapshot
 
 
 @dataclass
@@ -41,12 +46,64 @@ def require_fit(baseline: Snapshot | None, run: Snapshot) -> None:
             raise UsageError(f"The run's '{name}' holds NaN, so it could judge nothing. Accept a healthy run.")
     if baseline:
         require_comparable(baseline, run.manifest.ran, {})
-        theirs, ours = (precision(side.manifest.ran) for side in (baseline, run))
-        if theirs != ours:
-            raise UsageError(f"The baseline is in {theirs}, and the run in {ours}. Name a baseline of that precision.")
+        before, after = (precision(side.manifest.ran) for side in (baseline, run))
+        if before != after:
+            raise UsageError(f"The baseline is in {before}, and the run in {after}. Name a baseline of that precision.")
 
 
-def objections_to(run: Snapshot) -> list[str]:
+def promote(old: Snapshot | None, run: Snapshot, at_the_time: Verdict | None) -> Proposal:
+    """The run's measurements in the place of the baseline's."""
+    judged = comparable_part(old, run) if old else run
+    earlier = old.measurements if old else {}
+    garbled = run.manifest.allow_garbled or bool(old and old.manifest.allow_garbled)
+    manifest = run.manifest.model_copy(update={"role": "baseline", "allow_garbled": garbled})
+    proposal = Proposal(
+        "baseline", Snapshot(manifest, dict(earlier)), judge(old, judged), objections=_objections_to(run)
+    )
+    proposal.changes = dict.fromkeys(earlier, "kept: the run does not have it")
+    finished = [
+        name for name, each in run.measurements.items() if each.header.complete and not each.header.interruption
+    ]
+    if not finished:
+        raise UsageError("The run finished no check, so there is nothing to accept. Run it again with --keep-going.")
+    for name, measured in run.measurements.items():
+        if name not in finished:
+            proposal.changes[name] = f"{'kept' if name in earlier else 'left out'}: the run did not finish it"
+            continue
+        is_comparable = name in judged.measurements
+        proposal.baseline.measurements[name], proposal.changes[name] = _merge(
+            earlier.get(name), measured, is_comparable
+        )
+        if name in earlier and not is_comparable:
+            proposal.objections.append(f"{name} was measured another way than the baseline's, so nothing has judged it")
+    if failed := dict.fromkeys([*_failures(proposal.verdict), *(_failures(at_the_time) if at_the_time else [])]):
+        proposal.objections.insert(0, f"it fails {', '.join(failed)}")
+    return proposal
+
+
+def widen(old: Snapshot, run: Snapshot) -> Proposal:
+    """A healthy run's distance from the baseline, taken as noise."""
+    proposal = Proposal("noise", deepcopy(old), judge(old, run), objections=_objections_to(run))
+    for check in proposal.verdict.checks:
+        before, measured = old.measurements.get(check.name), run.measurements.get(check.name)
+        if not (before and measured and (seen := _noise_seen(check, before, measured))):
+            continue
+        header = proposal.baseline.measurements[check.name].header
+        header.noise = _wider(header.noise, seen)
+        proposal.changes[check.name] = _describe(before.header.noise, header.noise)
+        if excess := excess_noise(seen, arithmetic(old.manifest.ran)):
+            raise UsageError(
+                f"The run's {check.name} is too far to be noise: {excess}. "
+                "If the change is meant, accept the run as the baseline, perhaps with --backend-only."
+            )
+    if not proposal.changes:
+        raise UsageError("Only replay and golden have noise, and the run has neither. Run it again with them.")
+    if failed := _failures(judge(proposal.baseline, run)):
+        proposal.objections.insert(0, f"it fails {', '.join(failed)} even with the wider noise")
+    return proposal
+
+
+def _objections_to(run: Snapshot) -> list[str]:
     """Whatever its verdict."""
     objections = []
     if fault := run.manifest.requested.get("inject"):
@@ -56,5 +113,48 @@ def objections_to(run: Snapshot) -> list[str]:
     return objections
 
 
-def failures(verdict: Verdict) -> list[str]:
+def _failures(verdict: Verdict) -> list[str]:
     return [check.name for check in verdict.checks if check.status == "fail"]
+
+
+def _merge(old: Measurement | None, new: Measurement, is_comparable: bool) -> tuple[Measurement, str]:
+    merged = Measurement(new.header.model_copy(deep=True), list(new.records), new.arrays)
+    needs_noise = new.header.kind in ("replay", "golden") and not (new.header.noise or new.header.repeats)
+    if old is None:
+        return merged, "added, with no measured noise: `record` measures that" if needs_noise else "added"
+    merged.header.noise = new.header.noise or old.header.noise
+    if new.header.kind == "task" and is_comparable:
+        # A run with --limit must not shrink the baseline.
+        kept = [record for record in old.records if record["id"] not in new.header.protocol.items]
+        merged.records += kept
+        merged.header.protocol.items = old.header.protocol.items | new.header.protocol.items
+        replaced = f"{len(new.records)} items replaced"
+        return merged, f"{replaced}, {len(kept)} others kept" if kept else replaced
+    return merged, "replaced; the baseline's noise is kept" if needs_noise and old.header.noise else "replaced"
+
+
+def _noise_seen(check: CheckResult, before: Measurement, measured: Measurement) -> dict[str, Any]:
+    if measured.header.kind == "replay" and not measured.header.repeats and "mean_kl" in check.metrics:
+        return noise_between(before, measured)
+    distances = [value for name, value in check.metrics.items() if name.startswith("against_")]
+    if measured.header.kind == "golden" and distances:
+        return {name: max(distance[name] for distance in distances) for name in GOLDEN_GATE.statistics}
+    return {}
+
+
+def _wider(old: Any, seen: Any) -> Any:
+    """Noise is numbers, in mappings and in lists by layer."""
+    if isinstance(seen, dict):
+        return old | {name: _wider(old[name], value) if name in old else value for name, value in seen.items()}
+    return list(map(max, old, seen)) if isinstance(seen, list) else max(old, seen)
+
+
+def _describe(before: dict[str, Any], after: dict[str, Any]) -> str:
+    moves = [
+        f"{label(name)} {before.get(name, 0):.2g} to {after[name]:.2g}"
+        for name in LABELS
+        if after.get(name, 0) != before.get(name, 0)
+    ]
+    if after.get("layers") != before.get("layers"):
+        moves.append("the layers' departures")
+    return f"noise widens: {'; '.join(moves)}" if moves else "within the noise already"
