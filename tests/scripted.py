@@ -1,0 +1,196 @@
+"""An engine with no model behind it, so that a test of the whole pipeline takes milliseconds.
+
+Its next-token logits are a fixed random table of the last token. Each precision adds its rounding, and a `Script`
+says what else happens. It stands in for every engine: transformers traces its layers, and llama.cpp cannot score.
+"""
+
+import json
+import zlib
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+from moecheck.engines import ENGINES
+from moecheck.engines.protocol import Generation, LayerTrace, Logprobs, Scores
+from moecheck.errors import KernelError, NoVerdict
+
+VOCABULARY, LAYERS, EXPERTS, EXPERTS_A_TOKEN = 256, 5, 32, 4
+# The error of a logit, relative to the logits' spread.
+ROUNDING = {"float32": 1e-6, "float16": 2e-3, "bfloat16": 0.01, "int8": 0.02, "fp8": 0.03, "nvfp4": 0.1, "int4": 0.12}
+CRASHES = {
+    "kernel": lambda: KernelError("raised ValueError", layer=1, tokens=6),
+    "server": lambda: NoVerdict("The server went away."),
+    "bug": ZeroDivisionError,
+}
+
+
+@dataclass(frozen=True)
+class Script:
+    engine: str = "transformers"
+    dtype: str = "float32"
+    quant: str = "none"
+    activations: str | None = None
+    kv_cache: str | None = None
+    is_checkpoint: bool = False  # the weights are stored in `quant`, and nobody passes --quant
+    backend: str = "first"  # each one rounds in its own way
+    spread: float = 3.0  # of the logits; 0.2 is a flat model
+    error: float = 0.0  # of every logit, relative to their spread
+    tail_error: float = 0.0  # in nats, of every token but the 20 likeliest
+    ruined: bool = False  # no two calls have anything in common
+    spike: float = 0.0  # the first token that is scored has its top logit lowered by this many nats
+    noisy_spike: float = 0.0  # the same, while noise is measured
+    misrouted: tuple[int, ...] = ()  # layers in which a token's last expert is wrong
+    misrouted_share: float = 1.0
+    crash: tuple[str, str] | None = None  # in "score" or "decode", a key of CRASHES
+    notes: tuple[str, ...] = ()
+
+
+def install(monkeypatch):
+    for name in ENGINES:
+        monkeypatch.setitem(ENGINES, name, __name__)
+
+
+def write_recipe(script, **fields):
+    """Writes the model's folder too, in the current one."""
+    Path("model").mkdir(exist_ok=True)
+    Path("model/script.json").write_text(json.dumps(asdict(script)))
+    target = {"model": "model", "engine": script.engine, "dtype": script.dtype}
+    if not script.is_checkpoint:
+        target["quant"] = script.quant
+    recipe = {"target": target, "checks": ["replay", "golden"], "allow_garbled": True, **fields}
+    Path("recipe.yaml").write_text(yaml.safe_dump(recipe))
+    return "recipe.yaml"
+
+
+def open_engine(target):
+    script = Script(**json.loads(Path(target.model, "script.json").read_text()))
+    return ScriptedEngine(script) if script.engine == "transformers" else ScriptedServer(script)
+
+
+@lru_cache(maxsize=64)
+def _normal(shape, *seed):
+    return np.random.default_rng(zlib.crc32(repr(seed).encode())).standard_normal(shape, dtype=np.float32)
+
+
+class Words:
+    fingerprint, has_chat_template, start_token = "words", False, 0
+
+    def encode(self, text, add_special_tokens=True):
+        words = [zlib.crc32(word.encode()) % VOCABULARY for word in text.split()]
+        return [self.start_token, *words] if add_special_tokens else words
+
+    def decode(self, tokens):
+        return "".join(f" w{token}" for token in tokens)
+
+    def without_special_tokens(self, text):
+        return text
+
+
+class ScriptedEngine:
+    tokenizer, context_length = Words(), 4096
+
+    def __init__(self, script):
+        self._script, self._backend, self._spike, self._calls = script, script.backend, script.spike, 0
+
+    def score(self, batch, top_k, trace=False):
+        self._begin("score")
+        scores = []
+        for request in batch:
+            tokens = np.array(request.tokens)
+            before, after = tokens[request.first - 1 : -1], tokens[request.first :]
+            logits = self._logits("prefill")[before]
+            logits[0, logits[0].argmax()] -= self._spike
+            self._spike = 0.0
+            scores.append(Scores(_logprobs(logits, after, top_k), self._trace(before) if trace else None))
+        return scores
+
+    def decode_batch(self, batch, top_k):
+        self._begin("decode")
+        table = self._logits("decode")
+        return [self._continue(request, table, top_k) for request in batch]
+
+    def generate(self, requests, advance=None):
+        for index, request in enumerate(requests):
+            yield index, self.decode_batch([request], 1)[0]
+
+    @contextmanager
+    def varied(self):
+        self._backend, self._spike = "varied", self._script.noisy_spike
+        yield "another backend"
+        self._backend = self._script.backend
+
+    def ran(self):
+        stated = ("engine", "backend", "dtype", "quant", "activations", "kv_cache", "notes")
+        shape = {"model": "model", "moe_layers": list(range(LAYERS)), "experts": EXPERTS}
+        return shape | {name: getattr(self._script, name) for name in stated}
+
+    def close(self):
+        pass
+
+    def _begin(self, step):
+        self._calls += 1
+        if self._script.crash and self._script.crash[0] == step:
+            raise CRASHES[self._script.crash[1]]()
+
+    def _rounded(self, name, shape, path="prefill"):
+        """Quantized weights are the same wherever one quantizer made them. All else rounds anew."""
+        script = self._script
+        quantizer = "checkpoint" if script.is_checkpoint else script.engine
+        table = _normal(shape, name) + ROUNDING.get(script.quant, 0) * _normal(shape, name, script.quant, quantizer)
+        anew = max(ROUNDING.get(part, 0) for part in (script.dtype, script.activations, script.kv_cache))
+        return table + anew * _normal(shape, name, script.engine, self._backend, path)
+
+    def _logits(self, path):
+        script, shape = self._script, (VOCABULARY, VOCABULARY)
+        if script.ruined:
+            return script.spread * _normal(shape, "ruined", self._calls)
+        logits = self._rounded("logits", shape, path) + script.error * _normal(shape, "error")
+        logits *= script.spread / np.hypot(1, script.error)
+        if script.tail_error:
+            # The tail's values change places, so that no top-20 list changes.
+            rows, tail = np.arange(VOCABULARY)[:, None], np.argsort(-logits)[:, 20:]
+            places = np.argsort(-logits[rows, tail] + script.tail_error * _normal(tail.shape, "tail"))
+            logits[rows, tail] = np.take_along_axis(logits[rows, tail], places, axis=1)
+        return logits
+
+    def _continue(self, request, table, top_k):
+        path = [request.prompt[-1]]
+        for _ in range(request.max_tokens):
+            path.append(int(table[path[-1]].argmax()))
+        logprobs = _logprobs(table[path[:-1]], np.array(path[1:]), top_k)
+        return Generation(path[1:], self.tokenizer.decode(path[1:]), "length", True, logprobs)
+
+    def _trace(self, tokens):
+        ranked = np.argsort(-self._rounded("router", (VOCABULARY, LAYERS, EXPERTS))[tokens])
+        routing = ranked[:, :, :EXPERTS_A_TOKEN].copy()
+        wrong = tokens < self._script.misrouted_share * VOCABULARY
+        for layer in self._script.misrouted:
+            routing[wrong, layer, -1] = ranked[wrong, layer, EXPERTS_A_TOKEN:].min(axis=1)
+        weights = np.ones((len(tokens), LAYERS, 2), np.float16)
+        sketch = self._rounded("sketch", (VOCABULARY, LAYERS, 4))[tokens]
+        return LayerTrace(np.sort(routing).astype(np.uint8), weights, sketch.astype(np.float16))
+
+
+class ScriptedServer(ScriptedEngine):
+    def scoring_obstacle(self):
+        return "this server cannot score a text" if self._script.engine == "llamacpp" else None
+
+    def logs(self):
+        return {}
+
+    def dry_run(self):
+        return ""
+
+    def _trace(self, tokens):
+        return None
+
+
+def _logprobs(logits, chosen, top_k):
+    logprobs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    ids = np.argsort(-logprobs)[:, :top_k]
+    top = np.take_along_axis(logprobs, ids, axis=1).astype(np.float32)
+    return Logprobs(ids.astype(np.int32), top, logprobs[np.arange(len(chosen)), chosen].astype(np.float32))
