@@ -105,7 +105,8 @@ def test_as_noise_widens_the_limits_and_keeps_the_measurements(moecheck, run, sc
 
 
 def test_a_run_with_a_limit_does_not_shrink_a_task(moecheck, recipe):
-    path = recipe(checks=["gsm8k"], tasks={"gsm8k": {"data": "builtin", "limit": 4, "shots": 0, "max_tokens": 3}})
+    task = {"data": "builtin", "limit": 4, "shots": 0, "max_tokens": 3}
+    path = recipe(checks=["replay", "gsm8k"], tasks={"gsm8k": task})
     assert (moecheck("record", path).code, moecheck("run", path, "--limit", 2, "--out", "run").code) == (0, 0)
-    assert moecheck("accept", "run", "--json").json["changes"] == {"gsm8k": "2 items replaced, 2 others kept"}
+    assert moecheck("accept", "run", "--json").json["changes"]["gsm8k"] == "2 items replaced, 2 others kept"
     assert len(read_snapshot(USUAL).measurements["gsm8k"].records) == 4
