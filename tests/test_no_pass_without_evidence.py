@@ -21,10 +21,13 @@ FAULTS = [{"error": 0.03}, {"error": 0.2}, {"error": 1.0}, {"spike": 6.0}, {"mis
 CRASHES = [{"crash": (step, kind)} for step in ("score", "decode") for kind in scripted.CRASHES]
 MISHAPS = st.sampled_from([{}] * 8 + FAULTS + CRASHES)
 CHECKS = [["audit", "replay", "golden"], ["replay", "golden"], ["golden"], ["replay"], ["audit", "replay"], ["audit"]]
+CHECKS += [["gsm8k"], ["replay", "gsm8k"]]  # no script gets an answer right, so this task has nothing to lose
+TASKS = {"gsm8k": {"data": "builtin", "limit": 8, "shots": 0, "max_tokens": 3}}
 ONE_PROMPT = {"builtin_prompts": False, "prompts": [{"prompt": "One, two,"}]}
 RECIPES = st.fixed_dictionaries(
     {
         "checks": st.sampled_from(CHECKS),
+        "tasks": st.just(TASKS),
         "golden": st.sampled_from([{}, {"batch_sizes": [2]}, ONE_PROMPT, ONE_PROMPT | {"batch_sizes": [1]}]),
         "replay": st.sampled_from([{}, {}, {"max_mean_kl": 0.01}, {"max_mean_kl": 1000}]),
     }
@@ -34,7 +37,7 @@ BLIND_GOLDEN = {"checks": ["golden"], "golden": ONE_PROMPT | {"batch_sizes": [1]
 
 def figures_with_limits(check):
     metrics = check["metrics"]
-    if check["name"] == "replay":
+    if check["name"].startswith("replay"):
         compared = [(metrics, metrics.get("limits", {}))]
     else:
         limits = {"baseline": "limits", "prefill": "own_limits", "batch": "own_limits"}
