@@ -12,7 +12,14 @@ from serving import TASK, target, wait_for
 
 from moecheck.store.folder import is_snapshot, read_snapshot, write_snapshot
 
+GOLDEN = {"batch_sizes": [6], "max_tokens": 2}
 KERNEL = "from transformers.integrations.moe import grouped_mm_experts_forward as forward\n"
+
+
+@pytest.fixture
+def recipe(recipe):
+    """With a short golden too: these tasks have no baseline, and alone could not fail."""
+    return lambda checks, **fields: recipe(checks=["golden", *checks], golden=GOLDEN, **fields)
 
 
 def items(folder):
@@ -48,6 +55,10 @@ def task(recipe):
 
 def assert_refused(result, words):
     assert result.code == 2 and words in result.err and len(items("r")) == 12
+
+
+def test_a_run_that_could_not_have_failed_keeps_its_items(moecheck, task):
+    assert_refused(moecheck(*task, "--only", "gsm8k"), "No check could be judged")
 
 
 def test_other_weights_under_the_same_name(moecheck, task, model):
@@ -117,9 +128,9 @@ def test_only_one_task_keeps_the_others_items(moecheck, recipe):
     tasks = TASK | {"rouge": {"data": "builtin", "limit": 2, "max_tokens": 2}}
     flags = ["run", recipe(checks=["gsm8k", "rouge"], tasks=tasks), "--no-baseline", "--out", "r", "--json"]
     assert moecheck(*flags).code == 0
-    resumed = moecheck(*flags, "--resume", "--only", "rouge")
-    assert [check["name"] for check in resumed.json["checks"]] == ["rouge"] and len(items("r")) == 12
-    assert moecheck(*flags, "--resume").json["target"]["ran"]["calls"] == 0
+    resumed = moecheck(*flags, "--resume", "--only", "golden,rouge")
+    assert [check["name"] for check in resumed.json["checks"]] == ["golden", "rouge"] and len(items("r")) == 12
+    assert moecheck(*flags, "--resume").json["target"]["ran"]["calls"] == resumed.json["target"]["ran"]["calls"]
 
 
 def test_a_run_with_no_fingerprint_is_left_as_it_is(moecheck, task):

@@ -108,7 +108,13 @@ def test_a_failure_that_was_found_earlier_is_not_lost(shell, replay, monkeypatch
 @slow
 def test_finished_items_outlast_a_crash(shell, recipe, monkeypatch):
     tasks = {"gsm8k": {"data": "builtin", "limit": 200, "shots": 0, "max_tokens": 4}}
-    flags = ["run", recipe(checks=["gsm8k"], tasks=tasks), "--backend", unruly("segfaults"), "--no-baseline"]
+    flags = [
+        "run",
+        recipe(checks=["golden", "gsm8k"], golden={"batch_sizes": [6], "max_tokens": 2}, tasks=tasks),
+        "--backend",
+        unruly("segfaults"),
+        "--no-baseline",
+    ]
     monkeypatch.setenv("MOMENT", "False")
     calls = shell(*flags, "--out", "whole", "--json").json["target"]["ran"]["calls"]
     monkeypatch.setenv("MOMENT", f"call == {calls * 3 // 4}")

@@ -78,11 +78,14 @@ def run(
         by_name=by_name,
     )
     trail = Trail(recipe, job.reference)
-    snapshot, verdict = supervised(partial(_run, job), trail, supervisor)
-    verdict.baseline = places.shown(trail.baseline.folder) if trail.baseline else None
-    verdict.reference = str(reference) if reference else None
-    stored = trail.baseline.snapshot if trail.baseline else None
-    store(resuming.with_kept_items(snapshot, job.earlier), verdict, stored, out)
+
+    def keep(snapshot: Snapshot, verdict: Verdict) -> None:
+        verdict.baseline = places.shown(trail.baseline.folder) if trail.baseline else None
+        verdict.reference = str(reference) if reference else None
+        stored = trail.baseline.snapshot if trail.baseline else None
+        store(resuming.with_kept_items(snapshot, job.earlier), verdict, stored, job.out)
+
+    _, verdict = supervised(partial(_run, job), trail, supervisor, keep)
     return verdict
 
 
@@ -100,12 +103,19 @@ def audit(
     return verdict
 
 
-def supervised(work: Callable[[Send], Judged], trail: Trail, supervisor: Supervisor) -> Judged:
+def supervised(
+    work: Callable[[Send], Judged],
+    trail: Trail,
+    supervisor: Supervisor,
+    keep: Callable[[Snapshot, Verdict], None] | None = None,
+) -> Judged:
     """Every run, audit and recording comes through here: from the command line, from Python and from a night."""
     try:
         snapshot, verdict = supervisor.run(work, trail.note)
     except Stopped as stopped:
         snapshot, verdict = trail.run, trail.salvage(stopped)
+    if keep:  # first: a run that could not fail may still be one side of a `diff`
+        keep(snapshot, verdict)
     verdict.require_evidence()
     return snapshot, verdict
 
