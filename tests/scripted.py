@@ -41,6 +41,8 @@ class Script:
     error: float = 0.0  # of every logit, relative to their spread
     tail_error: float = 0.0  # in nats, of every token but the 20 likeliest
     ruined: bool = False  # no two calls have anything in common
+    writes_nan: bool = False  # in tasks
+    second_best: bool = False  # its sampler writes the second likeliest token
     spike: float = 0.0  # the first token that is scored has its top logit lowered by this many nats
     noisy_spike: float = 0.0  # the same, while noise is measured
     misrouted: tuple[int, ...] = ()  # layers in which a token's last expert is wrong
@@ -160,9 +162,9 @@ class ScriptedEngine:
     def _continue(self, request, table, top_k):
         path = [request.prompt[-1]]
         for _ in range(request.max_tokens):
-            path.append(int(table[path[-1]].argmax()))
+            path.append(int(table[path[-1]].argsort()[-2 if self._script.second_best else -1]))
         logprobs = _logprobs(table[path[:-1]], np.array(path[1:]), top_k)
-        return Generation(path[1:], self.tokenizer.decode(path[1:]), "length", True, logprobs)
+        return Generation(path[1:], self.tokenizer.decode(path[1:]), "length", not self._script.writes_nan, logprobs)
 
     def _trace(self, tokens):
         ranked = np.argsort(-self._rounded("router", (VOCABULARY, LAYERS, EXPERTS))[tokens])

@@ -136,10 +136,10 @@ def test_expecting_a_cell_to_be_unavailable_does_not_excuse_its_failure(moecheck
 def test_baselines_are_recorded_only_when_asked_and_only_if_missing(moecheck, night, tmp_path):
     path, baselines = night(backend="eager", quant=["none", "int8"]), tmp_path / "baselines/mixtral/recipe"
     before = read_manifest(baselines / "float32-none")
-    missing = moecheck("nightly", path, *NIGHT)
-    assert missing.code == 2 and "No baseline" in missing.out and not (baselines / "float32-int8").exists()
+    nearest = moecheck("nightly", path, *NIGHT)
+    assert nearest.code == 0 and not (baselines / "float32-int8").exists()
     recorded = moecheck("nightly", path, *NIGHT, "--record-missing")
-    assert recorded.code == 0 and recorded.out.count("Recorded") == 1 and "(fixed)" in recorded.out
+    assert recorded.code == 0 and recorded.out.count("Recorded") == 1 and (baselines / "float32-int8").exists()
     assert read_manifest(baselines / "float32-none") == before
 
 

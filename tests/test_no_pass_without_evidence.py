@@ -89,6 +89,16 @@ def test_exit_0_needs_evidence(call, tmp_path_factory, baseline, candidate, spre
     assert {check["status"] for check in checks} <= {"pass", "skipped"}
     assert any(check["status"] == "pass" and check["could_fail"] for check in checks)
     gated = [pair for check in checks if check["status"] == "pass" for pair in figures_with_limits(check)]
-    assert gated and all(figure <= limit for figure, limit in gated)
-    # Whatever the checks say of themselves.
-    assert call("run", replace(candidate, ruined=True), recipe, *against, "--out", folder / "run", *flags).code == 1
+    assert all(figure <= limit for figure, limit in gated)
+    # Whatever the checks say of themselves, a broken model fails in their place.
+    broken = replace(candidate, ruined=True)
+    if not gated:  # a task alone, with garbling allowed and no score to lose
+        assert "only NaN could have failed" in result.out
+        broken = replace(candidate, writes_nan=True)
+    assert call("run", broken, recipe, *against, "--out", folder / "run", *flags).code == 1
+
+
+def test_a_sampler_that_is_not_greedy_fails(call):
+    recipe = {"checks": ["golden"]}
+    assert call("run", Script(), recipe, "--no-baseline").code == 0
+    assert call("run", Script(second_best=True), recipe, "--no-baseline").causes("golden") == ["not greedy"]

@@ -107,9 +107,12 @@ def test_a_signal_stops_the_server_too(moecheck, task_recipe, sent, code):
         assert len(items("r")) == 5
 
 
-def test_a_resumed_run_equals_an_uninterrupted_one(moecheck, task_recipe):
+def test_a_resumed_run_equals_an_uninterrupted_one(moecheck, task_recipe, monkeypatch):
     assert moecheck("run", task_recipe(), "--no-baseline", "--out", "whole").code == 0
-    broken = moecheck("run", task_recipe({"FAULT": "cuts", "FAULT_FROM": "7"}), "--no-baseline", "--json")
+    with monkeypatch.context() as inherited:  # in server.env, the fault would be a change of settings
+        inherited.setenv("FAULT", "cuts")
+        inherited.setenv("FAULT_FROM", "7")
+        broken = moecheck("run", task_recipe(), "--no-baseline", "--json")
     assert moecheck("diff", "whole", broken.json["snapshot"]).code == 125
     assert "no unfinished run" in moecheck("run", task_recipe(backend="triton"), "--no-baseline", "--resume").err
     refused = moecheck("run", task_recipe(), "--no-baseline", "--resume", "--limit", 11)

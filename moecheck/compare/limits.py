@@ -118,10 +118,6 @@ def excess_noise(noise: Mapping[str, Any], dtype: str) -> str | None:
     return None
 
 
-def is_too_noisy(noise: Mapping[str, Any], dtype: str) -> bool:
-    return excess_noise(noise, dtype) is not None
-
-
 def _floor(statistic: str, dtype: str, few_tokens: bool) -> float:
     multiple = FEW_TOKENS_FLOOR_MULTIPLE.get(statistic, 1) if few_tokens else 1
     return multiple * FLOORS[dtype][statistic]

@@ -9,7 +9,7 @@ from typing import Literal
 from moecheck.checks.judging import judge, judge_check, require_fit_to_judge
 from moecheck.checks.protocol import Plan
 from moecheck.checks.ran import judge_what_ran
-from moecheck.compare.limits import is_too_noisy
+from moecheck.compare.limits import excess_noise
 from moecheck.compare.precision import arithmetic
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.config.recipe import Recipe
@@ -138,7 +138,7 @@ def record(recipe: Recipe, engine: Engine, plans: Mapping[str, Plan], send: Send
     for (name, plan), result in zip(plans.items(), verdict.checks, strict=True):
         plan.measure_noise(snapshot.measurements[name])
         noise = snapshot.measurements[name].header.noise
-        if is_too_noisy(noise, arithmetic(snapshot.manifest.ran)):
-            message = f"Repeated with {noise['how']}, the mean KL is {noise['mean_kl']:.2g}: too much to be noise."
+        if excess := excess_noise(noise, arithmetic(snapshot.manifest.ran)):
+            message = f"Repeated with {noise['how']}, {excess}."
             result.findings.append(Finding(message, "backends disagree"))
     return snapshot, verdict

@@ -43,6 +43,7 @@ class Noise(Stored):
     p99_kl: Size = 0
     max_kl: Size = 0
     tie: Size = 0
+    top_changed: Size = 0
     layers: LayerNoise | None = None
 
 
@@ -63,6 +64,7 @@ class Expectation(Stored):
 
 class GoldenGate(Stored):
     expectations: dict[str, Expectation]
+    max_mean_kl: Size | None = None
 
 
 class TaskAbout(Stored):

@@ -14,6 +14,7 @@ from moecheck.checks.golden.replies import (
 from moecheck.checks.protocol import JudgeContext
 from moecheck.compare.divergence import list_mass
 from moecheck.compare.gating import Distance, Limits
+from moecheck.compare.limits import Limit
 from moecheck.compare.verdict import CheckResult, Finding, named
 from moecheck.engines.protocol import Logprobs
 
@@ -41,6 +42,8 @@ def judge_logprobs(result: CheckResult, replies: list[Reply], budget: float | No
         result.metrics[f"against_{comparison}"] = _worst(by_size)
         if finding := _finding(comparison, by_size, limits[comparison]):
             result.findings.append(finding)
+    if finding := _not_greedy(replies, own_limits["tie"]):
+        result.findings.append(finding)
     shown = [name for name in (other_name, "prefill") if name in distances]
     if figures := [f"{_worst(distances[name])['mean_kl']:.2g} against {name}" for name in shown]:
         result.summary += f"; mean top-{GATE.top_k} KL {', '.join(figures)}"
@@ -58,6 +61,16 @@ def judge_logprobs(result: CheckResult, replies: list[Reply], budget: float | No
     if distances and (warning := GATE.blindness(list_mass(Logprobs.join([reply.decode for reply in replies])))):
         result.notes.append(warning)
     return bool(sighted)
+
+
+def _not_greedy(replies: list[Reply], tie: Limit) -> Finding | None:
+    """A broken sampler, or a penalty that is left on, writes other tokens from the right logprobs."""
+    margin = max(float((reply.decode.top[:, 0] - reply.decode.chosen).max()) for reply in replies)
+    if margin <= tie.value:
+        return None
+    return Finding(
+        f"A token was written that is not the likeliest: a margin of {margin:.2g} is over {tie}.", "not greedy"
+    )
 
 
 def _own_limits(context: JudgeContext) -> Limits:

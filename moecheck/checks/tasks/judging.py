@@ -37,7 +37,7 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
 
     pairs = _pairs(measured, context.baseline) if context.baseline else []
     if context.baseline and pairs:
-        _judge_paired(result, pairs, measured, gated, budget)
+        _judge_paired(result, pairs, measured, gated, budget, context)
         _note_other_items(result, pairs, measured, context.baseline)
     elif header.complete:
         _judge_alone(result, measured, gated, context)
@@ -72,7 +72,12 @@ def _headline(result: CheckResult, measured: Measurement, key: str) -> str:
 
 
 def _judge_paired(
-    result: CheckResult, pairs: list[Pair], measured: Measurement, gated: Directions, budget: paired.Budget
+    result: CheckResult,
+    pairs: list[Pair],
+    measured: Measurement,
+    gated: Directions,
+    budget: paired.Budget,
+    context: JudgeContext,
 ) -> None:
     if all(direction is None for direction in gated.values()):
         raise unknown_direction(result.name, result.metrics["metric"])
@@ -84,6 +89,8 @@ def _judge_paired(
             result.summary += "; underpowered"
     if measured.header.complete:
         judge_replies(result, pairs, budget)
+        if not result.could_fail:  # too few items for any paired test
+            result.could_fail = _judge_collapse(result, measured, context)
         if not result.findings:
             require_all_judged(result.name, pairs, gated, budget)
 
@@ -100,14 +107,24 @@ def _judge_alone(result: CheckResult, measured: Measurement, gated: Directions, 
     has_replies = "reply" in records[0]
     if gate["expect"]:
         could_fail = _judge_first_metric(result, measured, gated, context.alpha)
+        judge_garbling(result, records, context.allow_garbled)
     else:
-        could_fail = has_replies and not context.allow_garbled
+        could_fail = _judge_collapse(result, measured, context)
     if not (gate["expect"] or context.recording):
         result.notes.append("The score is not gated: there is no baseline, and the recipe has no `expect`.")
         result.otherwise = "pass" if has_replies else "skipped"
+    result.could_fail = could_fail or bool(result.findings)
+
+
+def _judge_collapse(result: CheckResult, measured: Measurement, context: JudgeContext) -> bool:
+    """What is left where the score cannot be judged. Returns whether it could have failed."""
+    records = measured.records
     judge_garbling(result, records, context.allow_garbled)
-    # A recording makes no claim: it is what later runs are compared with.
-    result.could_fail = could_fail or context.recording or bool(result.findings)
+    if not context.allow_garbled:
+        return "reply" in records[0]
+    if "finite" in records[0] and not context.recording:  # whoever allows garbling has asked for no more than this
+        result.notes.append("Garbling is allowed, so only NaN could have failed this task.")
+    return "finite" in records[0]
 
 
 def _judge_first_metric(result: CheckResult, measured: Measurement, gated: Directions, alpha: float) -> bool:

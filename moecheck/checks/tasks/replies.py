@@ -24,6 +24,7 @@ def judge_replies(result: CheckResult, pairs: list[Pair], budget: paired.Budget)
                 np.array([bool(record[key]) for record in side], float) for side in zip(*pairs, strict=True)
             )
             result.metrics[key] = {"baseline": int(before.sum()), "candidate": int(after.sum())}
+            result.could_fail |= paired.p_value(1 - before) <= budget.each_reply_test
             if paired.p_value(after - before) <= budget.each_reply_test:
                 message = f"{after.sum():.0f} replies are {adjective}, against {before.sum():.0f} in the baseline."
                 result.findings.append(Finding(message, f"replies {adjective}"))
@@ -47,11 +48,11 @@ def _judge_length(result: CheckResult, pairs: list[Pair], budget: paired.Budget)
 
 
 def judge_garbling(result: CheckResult, records: list[Record], allowed: bool) -> None:
-    """With no baseline."""
+    """With no baseline, or too few items to compare with it."""
     garbled = [record for record in records if record.get("empty") or record.get("garbled")]
     # Half of a healthy small model's summaries can be loops, and a budget that cuts reasoning leaves an empty answer.
-    broken = [r for r in garbled if (r["empty"] and not r["cut_off"]) or set(r["garbled"]) - LOOPS]
-    result.metrics["garbled"] = {"candidate": len(garbled)}
+    broken = [r for r in garbled if (r["empty"] and not r.get("cut_off")) or set(r["garbled"]) - LOOPS]
+    result.metrics.setdefault("garbled", {"candidate": len(garbled)})
     message = f"{len(garbled)} of {len(records)} replies are empty or garbled."
     if not allowed and (is_broad(len(broken), len(records)) or FEW < len(garbled) == len(records)):
         result.findings.append(Finding(message, "garbled"))
