@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moecheck.compare.verdict import EXIT_CODES, Verdict
+from moecheck.config.loading import with_audit
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import Target
 from moecheck.errors import UsageError, unknown_name
@@ -88,9 +89,20 @@ def diff(baseline: Place, run: Place, *, reference: Place | None = None, metric:
     return _result(diffing.diff(Path(baseline), Path(run), _path(reference), metric))
 
 
-def audit(*, layers: Sequence[int] | None = None, seed: int = 0, out: Place | None = None, **target: Any) -> Result:
+def audit(
+    recipe: Place | Mapping[str, Any] | None = None,
+    *,
+    layers: Sequence[int] | None = None,
+    tokens: Sequence[int] | None = None,
+    tolerance: float | None = None,
+    expert_tp: int | None = None,
+    seed: int | None = None,
+    out: Place | None = None,
+    **target: Any,
+) -> Result:
     gate.remove_reports(_path(out))
-    return _result(gate.audit(_recipe(None, target, {}), layers, seed, _path(out)))
+    flags = {"seed": seed, "tolerance": tolerance, "tokens": tokens and list(tokens), "expert_tp": expert_tp}
+    return _result(gate.audit(with_audit(_recipe(recipe, target, {}), flags), layers, _path(out)))
 
 
 def _recipe(source: Place | Mapping[str, Any] | None, target: dict[str, Any], flags: dict[str, Any]) -> Recipe:

@@ -29,7 +29,7 @@ architecture works if `audit` and `golden` pass, and if the audit then names the
 
 {working} of {total} work. Any other model is exit 2, with the reason.
 
-| `model_type` | result | note |
+| `model_type` | result | what the audit checks |
 |---|---|---|
 """
 
@@ -71,7 +71,9 @@ def try_out(kind, folder):
     found = [(f.get("layers"), f.get("experts"), f["cause"]) for check in faulty["checks"] for f in check["findings"]]
     if found != [([layer], [3], "scaled x1.03")]:
         return Outcome("BROKEN", f"the fault was reported as {found}")
-    return Outcome("works", "the oracle borrows its gate or norm" if "oracle borrows" in str(verdict) else "")
+    parts = verdict["checks"][0]["metrics"]["parts"]
+    borrowed = "; its gate or norm is borrowed" if "own gate or norm" in str(verdict) else ""
+    return Outcome("works", ", ".join(parts) + borrowed)
 
 
 def page(outcomes):

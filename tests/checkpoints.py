@@ -64,3 +64,13 @@ def quantize(source, folder, preset, skip="nothing", ignore=()):
 def edit_config(folder, **fields):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def add_input_scales(folder, name, value):
+    """As calibration would, for every expert's matrices."""
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+    modules = [
+        key.removesuffix("weight_scale") for key in tensors if ".experts." in key and key.endswith("weight_scale")
+    ]
+    scales = {f"{module}{name}": torch.tensor([value]) for module in modules}
+    save_file(tensors | scales, folder / "model.safetensors", {"format": "pt"})

@@ -81,7 +81,13 @@ def _int4_product(rows, packed, number):
     return rows @ (values * packed.scale[number].repeat_interleave(128, dim=1)[:, : values.shape[1]]).T
 
 
+def _int4_product_with_zero_points(rows, packed, number):
+    offsets = (packed.zero_point[number] * packed.scale[number]).repeat_interleave(128, dim=1)
+    return _int4_product(rows, packed, number) - rows @ offsets.T
+
+
 int4 = _kernel(_int4_product, quant="int4")
+int4_asymmetric = _kernel(_int4_product_with_zero_points, quant="int4")
 
 
 def ignores_its_packed_weights(experts, hidden, index, weights):

@@ -30,4 +30,4 @@ def test_the_page_lists_every_architecture_and_enough_of_them_work():
 )
 def test_an_architecture_does_what_the_page_says(kind, tmp_path):
     outcome = architectures.try_out(kind, tmp_path)
-    assert outcome.result == DOCUMENTED[kind], outcome.note
+    assert f"| `{kind}` | {outcome.result} | {outcome.note} |" in architectures.PAGE.read_text(), outcome.note

@@ -4,7 +4,10 @@ import sys
 
 import pytest
 
-from moecheck.config.recipe import AuditSettings
+from moecheck.auditor.audit import audit as run_audit
+from moecheck.auditor.calls import token_counts
+from moecheck.auditor.report import AuditOptions
+from moecheck.engines.auditing import AuditRequest
 from moecheck.engines.protocol import ScoreRequest
 
 FOUR = ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss"]
@@ -68,7 +71,7 @@ def test_users_kernels_are_explained_on_every_architecture(audit, kernel, archit
         ("rounds_its_input", "low precision", None),
         ("weights_squared", "router weight misplaced", None),
         ("expert_3_halved_at_7_tokens", "scaled x0.5", [7]),
-        ("last_partial_tile_skipped", "rows dropped", [65, 127, 129, 255, 257, 511, 513]),
+        ("last_partial_tile_skipped", "rows dropped", [n for n in token_counts(2, [], None) if n > 64 and n % 64]),
         ("columns_reversed", "unexplained", None),
         ("jitter", "not repeatable", None),
         ("overwrites_its_input", "inputs changed", None),
@@ -141,5 +144,10 @@ def test_nan_from_outside_the_experts_is_no_pass(moecheck, model, tmp_path):
 
 def test_a_second_audit_on_one_engine_is_as_thorough_as_the_first(engine):
     local, batches = engine(), [[ScoreRequest(list(range(1, 30)))]]
-    first, second = (list(local.audit(batches, 1, AuditSettings()))[-1].coverage for _ in range(2))
-    assert first == second and first["real_rows"] == 3 * 29
+
+    def coverage():
+        with local.audited_layers(AuditRequest(batches)) as layers:
+            return run_audit(layers, AuditOptions(max_tokens=64), lambda _: None).coverage
+
+    first, second = coverage(), coverage()
+    assert first == second and first.real_rows == 3 * 29

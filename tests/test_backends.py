@@ -99,7 +99,7 @@ def test_backends_says_what_runs_and_it_does(moecheck, golden):
 def test_each_format_loses_what_it_should_on_gaussian_weights(quant, loss):
     import torch
 
-    from moecheck.engines.transformers.quant import FORMATS
+    from moecheck.engines.transformers.quant import QUANTIZERS
 
     weight = torch.randn(200, 500, generator=torch.Generator().manual_seed(0))
-    assert (FORMATS[quant].round_trip(weight) - weight).norm() / weight.norm() == pytest.approx(loss, rel=0.12)
+    assert (QUANTIZERS[quant].round_trip(weight) - weight).norm() / weight.norm() == pytest.approx(loss, rel=0.12)

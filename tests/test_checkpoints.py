@@ -96,6 +96,14 @@ def test_a_kernel_gets_the_checkpoints_own_packed_weights(audit, preset, backend
     assert (result.code, result.json["target"]["ran"]["quantization"]) == (0, "real"), result.out
 
 
+def test_a_kernel_is_given_the_zero_points_and_fails_without_them(audit):
+    codes = [
+        audit("W4A16_ASYM", "--backend", f"{KERNELS}:{name}", "--layers", "1").code
+        for name in ("int4_asymmetric", "int4")
+    ]
+    assert codes == [0, 1]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["mixtral", "deepseek_v3", "nemotron_h"])
 def test_other_stored_layouts(moecheck, model, tmp_path, architecture):
@@ -123,7 +131,6 @@ def test_experts_that_the_quantizer_skipped_fail_unless_it_was_told_to(audit):
         ("W4A16", ["--quant", "int8"], "is stored in int4"),
         ("W4A16", ["--backend", "int8_mm"], "takes int8 weights"),
         ("W8A16", ["--backend", "int8_mm"], "several scales in a row"),
-        ("W4A16_ASYM", ["--backend", f"{KERNELS}:int4"], "has zero points"),
     ],
 )
 def test_what_does_not_fit_the_checkpoint_is_refused(audit, preset, flags, reason):

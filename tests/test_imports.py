@@ -1,4 +1,4 @@
-"""Imports point one way, and only the local engine knows of torch."""
+"""Imports point one way, and only what runs or audits a model knows of torch."""
 
 import ast
 
@@ -7,7 +7,7 @@ import pytest
 from moecheck.config.files import PACKAGE
 
 LEVELS = [
-    {"errors"},
+    {"causes", "errors"},
     {"supervision"},
     {"progress"},
     {"config"},
@@ -45,7 +45,16 @@ def test_imports_point_one_way():
 @pytest.mark.parametrize(
     ("prefix", "allowed"),
     [
-        ("torch", ("engines/transformers/",)),
+        ("torch", ("engines/transformers/", "auditor/", "formats/")),
+        (
+            "moecheck.auditor.faults",
+            (
+                "auditor/faults/",
+                "engines/changing.py",
+                "engines/transformers/faults/",
+                "engines/transformers/engine.py",
+            ),
+        ),
         ("transformers", ("engines/transformers/", "engines/chat.py")),
         ("moecheck.engines.transformers.faults", ("engines/transformers/faults/", "engines/transformers/engine.py")),
     ],

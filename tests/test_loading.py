@@ -12,7 +12,8 @@ from moecheck.errors import UsageError
 FORKS = """
 import os, sys, torch
 from moecheck.config.target import Target
-from moecheck.engines.transformers.engine import open_engine, preload
+from moecheck.engines import open_engine
+from moecheck.engines.transformers.preloading import preload
 from moecheck.engines.protocol import ScoreRequest
 
 torch.set_num_threads(2)

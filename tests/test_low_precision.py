@@ -9,8 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moecheck.engines.transformers.activations import ACTIVATION_FORMATS
-from moecheck.engines.transformers.quant import FORMATS
+from moecheck.engines.transformers.quant import QUANTIZERS
+from moecheck.formats.activations import ACTIVATION_FORMATS
 
 KERNELS = Path(__file__).with_name("quantized_kernels.py")
 CORRECT = [("int8", "w8a8"), ("int8", "w8a8_with_other_levels"), ("fp8", "fp8_in_groups"), ("nvfp4", "w4a4")]
@@ -116,7 +116,7 @@ def test_the_saved_call_holds_the_packed_weights(audit, tmp_path):
 def test_rounding_activations_is_idempotent_and_scales_with_its_row(form, width, exponent, seed):
     rows = torch.randn(3, width, generator=torch.Generator().manual_seed(seed))
     rounded = form.round_trip(rows)
-    assert (rounded - rows).norm() < form.noise * rows.norm()
+    assert (rounded - rows).norm() < {8: 0.07, 4: 0.45}[form.bits] * rows.norm()
     assert form.round_trip(rounded).allclose(rounded)
     assert form.round_trip(rows * 2.0**exponent).equal(rounded * 2.0**exponent)
 
@@ -125,6 +125,6 @@ def test_rounding_activations_is_idempotent_and_scales_with_its_row(form, width,
 @given(st.sampled_from(["int8", "fp8", "fp8-block"]), st.integers(1, 300), st.integers(1, 300))
 def test_packed_bytes_times_their_rows_scales_are_the_simulated_weights(quant, rows, columns):
     weight = torch.randn(rows, columns, generator=torch.Generator().manual_seed(rows))
-    _, packed = FORMATS[quant].pack(weight)
+    _, packed = QUANTIZERS[quant].pack(weight)
     scales = packed.scale.repeat_interleave(128 if quant == "fp8-block" else columns, dim=1)[:, :columns]
-    assert (packed.weight.float() * scales).allclose(FORMATS[quant].round_trip(weight))
+    assert (packed.weight.float() * scales).allclose(QUANTIZERS[quant].round_trip(weight))

@@ -2,8 +2,9 @@ import pytest
 
 # What the audit, or else replay, must call each fault.
 CAUSES = {
-    "wrong-scoring": "routing changed",
-    "renormalise": "routing changed",
+    "wrong-scoring": "wrong routing",
+    "renormalise": "wrong routing",
+    "router-bf16": "router in low precision",
     "drop-last-slot": "rows dropped",
     "wrong-at-counts": "unexplained",
     "zero-small-batch": "rows dropped",
@@ -11,7 +12,7 @@ CAUSES = {
     "crowded-expert": "rows dropped",
     "double-allreduce": "scaled x2",
     "missing-allreduce": "expert dead",
-    "double-shared": "layer output changed",
+    "double-shared": "wrong shared expert",
     "routed-scale": "scaled x2.5",
     "scale": "scaled x1.03",
     "stale-rows": "stale rows",
@@ -24,7 +25,7 @@ CAUSES = {
     "infinite-scale": "non-finite",
     "expert-map": "experts swapped",
     "swapped-experts": "experts swapped",
-    "shared-weight": "layer output changed",
+    "shared-weight": "wrong shared expert",
     "gate-up-swapped": "gate and up swapped",
     "wrong-layout": "wrong weight layout",
     "weight-on-input": "router weight misplaced",
@@ -54,5 +55,5 @@ def test_faults_of_a_quantizer_apply_under_quantization(moecheck, model):
 
 
 def test_a_miss_fails_the_selftest(moecheck, model):
-    result = moecheck("selftest", "--model", model(), "--only", "audit", "--faults", "wrong-scoring")
+    result = moecheck("selftest", "--model", model(), "--only", "replay", "--faults", "wrong-at-counts")
     assert result.code == 1 and "MISSED" in result.out

@@ -1,6 +1,7 @@
 from typing import Annotated
 
 import typer
+from typer import Option
 
 from moecheck.cli import options as o
 from moecheck.cli.exits import conclude
@@ -8,30 +9,40 @@ from moecheck.cli.streams import libraries_to_stderr
 from moecheck.cli.target_flags import with_target_flags
 from moecheck.errors import UsageError
 
-Layers = Annotated[str | None, typer.Option(metavar="N,...", help="Load only these layers, one at a time.")]
+Layers = Annotated[str | None, Option(metavar="N,...", help="Load only these layers, one at a time.")]
+Tokens = Annotated[str | None, Option(metavar="N,...", help="Also try calls of these sizes, in every layer.")]
+Tolerance = Annotated[float | None, Option(metavar="X", help="The relative error of a row that never fails.")]
+ExpertTp = Annotated[int | None, Option(metavar="N", help="Cut each expert's width into N shards, as servers do.")]
+Seed = Annotated[int | None, Option(min=0, help="Seeds the forced routing and the choice of rows. Default: 0.")]
 
 
 @with_target_flags
 def audit(
     context: typer.Context,
+    recipe: o.RecipeName = None,
     layers: Layers = None,
-    seed: Annotated[int, typer.Option(min=0, help="Seeds the forced routing and the choice of rows.")] = 0,
+    tokens: Tokens = None,
+    tolerance: Tolerance = None,
+    expert_tp: ExpertTp = None,
+    seed: Seed = None,
     out: o.Out = None,
     timeout: o.Timeout = None,
     as_json: o.Json = False,
 ) -> int:
-    """Compare every expert with an fp32 oracle, with no baseline."""
+    """Compare every MoE block with an fp32 oracle, with no baseline."""
+    from moecheck.config.loading import with_audit
     from moecheck.pipeline import gate
 
     gate.remove_reports(out)
-    settings, numbers = o.recipe_of(context), None if layers is None else _parse_layers(layers)
+    flags = {"seed": seed, "tolerance": tolerance, "tokens": _numbers("--tokens", tokens), "expert_tp": expert_tp}
+    settings, numbers = with_audit(o.recipe_of(context), flags), _numbers("--layers", layers)
     with libraries_to_stderr():
-        verdict = gate.audit(settings, numbers, seed, out, o.supervisor_of(context))
+        verdict = gate.audit(settings, numbers, out, o.supervisor_of(context))
     return conclude(verdict, as_json)
 
 
-def _parse_layers(text: str) -> list[int]:
+def _numbers(flag: str, text: str | None) -> list[int] | None:
     try:
-        return sorted({int(part) for part in text.split(",")})
+        return None if text is None else sorted({int(part) for part in text.split(",")})
     except ValueError as error:
-        raise UsageError(f"--layers takes numbers such as 3,30, not '{text}'.") from error
+        raise UsageError(f"{flag} takes numbers such as 3,30, not '{text}'.") from error

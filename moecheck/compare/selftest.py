@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from moecheck.auditor.report import Change
 from moecheck.compare.verdict import Verdict
-from moecheck.engines.auditing import Change
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,30 @@ class Outcome:
             return "never triggered" if self.verdict.outcome == "pass" else "FALSE ALARM"
         if self.change.harmless:
             return "quiet" if self.verdict.outcome == "pass" else "FALSE ALARM"
-        return "caught" if self.verdict.outcome == "fail" else "MISSED"
+        if self.verdict.outcome != "fail":
+            return "MISSED"
+        return "caught" if _is_rightly_placed(self.change, self.verdict) else "MISPLACED"
 
 
 def judge_outcomes(outcomes: Sequence[Outcome]) -> str:
     results = {outcome.result for outcome in outcomes} - {"not applicable", "never triggered"}
-    if results & {"MISSED", "FALSE ALARM"}:
+    if results & {"MISSED", "MISPLACED", "FALSE ALARM"}:
         return "fail"
     if any(outcome.is_dormant and outcome.was_named for outcome in outcomes):
         return "error"
     return "error" if "no verdict" in results or not results else "pass"
+
+
+def _is_rightly_placed(change: Change, verdict: Verdict) -> bool:
+    """The audit must name the fault's place and no other. If it names none, `replay` must name no wrong layer."""
+    findings = {check.name: check.findings for check in verdict.checks}
+    located = [*findings.get("audit", []), *findings.get("ran", [])]
+    layers = {layer for finding in located or findings.get("replay", []) for layer in finding.layers or []}
+    if change.layer is not None and layers != {change.layer} and (located or layers):
+        return False
+    if not findings.get("audit"):
+        return True
+    experts = {expert for finding in findings["audit"] for expert in finding.experts or []}
+    counts = {count for finding in findings["audit"] for count in finding.token_counts or []}
+    experts_fit = not change.experts or experts == set(change.experts)
+    return experts_fit and (not change.token_counts or counts == set(change.token_counts))

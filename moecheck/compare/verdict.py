@@ -1,11 +1,10 @@
 """What judging produces. `as_json` is the contract that people's scripts read."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from itertools import groupby
 from typing import Any, Literal
 
+from moecheck.auditor.report import ranges
 from moecheck.errors import KernelError, NoVerdict, UsageError, report_bug
 
 Status = Literal["pass", "fail", "error", "skipped"]
@@ -113,12 +112,6 @@ def giving_up(error: Exception) -> tuple[int, str]:
     if isinstance(error, KernelError):
         return 1, f"In layer {error.layer}, the backend {error}."
     return 125, str(error) if isinstance(error, NoVerdict) else report_bug(error)
-
-
-def ranges(numbers: Iterable[int]) -> str:
-    """[0, 1, 2, 5] -> '0-2, 5'"""
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])]
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
 
 
 def named(noun: str, numbers: list[int]) -> str:

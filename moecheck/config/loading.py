@@ -13,7 +13,7 @@ from moecheck.config.files import SHIPPED
 from moecheck.config.paths import path_from, with_paths_from
 from moecheck.config.problems import Locate, refusal
 from moecheck.config.prompts import read_prompts
-from moecheck.config.recipe import Recipe
+from moecheck.config.recipe import AuditSettings, Recipe
 from moecheck.config.schema import free_form_keys
 from moecheck.config.target import DEFAULT_MODEL, SERVED_MODEL, Target
 from moecheck.config.yaml_document import YamlDocument
@@ -55,6 +55,14 @@ def with_target(recipe: Recipe, flags: Mapping[str, Any]) -> Recipe:
         return recipe.model_copy(update={"target": Target.model_validate(defaults | fields)})
     except ValidationError as error:
         raise refusal(error, lambda _: "The target", ("target",)) from error
+
+
+def with_audit(recipe: Recipe, flags: Mapping[str, Any]) -> Recipe:
+    given = {name: value for name, value in flags.items() if value is not None}
+    try:
+        return recipe.model_copy(update={"audit": AuditSettings.model_validate(recipe.audit.model_dump() | given)})
+    except ValidationError as error:
+        raise refusal(error, lambda _: "The audit", ("audit",)) from error
 
 
 def with_checks(recipe: Recipe, only: str | None) -> Recipe:

@@ -1,7 +1,7 @@
 """What is checked, and how strictly."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
@@ -11,11 +11,15 @@ from moecheck.config.settings import Settings
 from moecheck.config.target import Target
 
 BUILTIN_DATA = "builtin"
+MAX_AUDIT_TOKENS = 2**18
 
 
 class AuditSettings(Settings):
     seed: NonNegativeInt = 0
     tolerance: float | None = Field(None, gt=0, lt=1)
+    tokens: list[Annotated[int, Field(ge=1, le=MAX_AUDIT_TOKENS)]] = []
+    max_tokens: int | None = Field(None, ge=4)
+    expert_tp: PositiveInt = 1
 
 
 class ReplaySettings(Settings):

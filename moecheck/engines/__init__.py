@@ -8,7 +8,7 @@ from moecheck.errors import unknown_name
 
 # Imported on demand: each module has `open_engine(target)`.
 ENGINES = {
-    "transformers": "moecheck.engines.transformers.engine",
+    "transformers": "moecheck.engines.transformers.opening",
     "vllm": "moecheck.engines.server.vllm",
     "sglang": "moecheck.engines.server.sglang",
     "trtllm": "moecheck.engines.server.trtllm",

@@ -1,57 +1,28 @@
-"""The optional protocol of engines that can reach inside a model's MoE layers."""
+"""The optional protocols of engines that can reach inside a model's MoE layers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
-from moecheck.config.recipe import AuditSettings
+from moecheck.auditor.report import Change
 from moecheck.engines.protocol import ScoreRequest
 
-
-@dataclass
-class Deviation:
-    """One way in which one layer differs from its oracle or its checkpoint."""
-
-    layer: int
-    source: str  # "kernel", "weights" or "inputs"
-    cause: str
-    detail: str = ""
-    error: float | None = None  # relative, of the worst row
-    limit: float | None = None
-    factor: float | None = None
-    experts: list[int] = field(default_factory=list)
-    token_counts: list[int] = field(default_factory=list)  # empty: at every count tried
-    occasion: str = ""  # what else it takes, such as "on large inputs"
+if TYPE_CHECKING:  # it imports torch
+    from moecheck.auditor.protocol import EngineLayer
 
 
-@dataclass
-class AuditReport:
-    coverage: dict[str, Any]
-    deviations: list[Deviation]
-    notes: list[str]
-    reproduction: dict[str, bytes]  # file name -> content
+@dataclass(frozen=True)
+class AuditRequest:
+    batches: Sequence[Sequence[ScoreRequest]] = ()  # whose forward passes give the real rows
+    top_k: int = 1  # of their logprobs, should `replay` ask for the same batches next
+    layers: Sequence[int] = ()  # these alone, without loading the model. Empty: all
+    expert_tp: int = 1
 
 
 @runtime_checkable
 class Auditable(Protocol):
-    def audit(
-        self, batches: Sequence[Sequence[ScoreRequest]], top_k: int, settings: AuditSettings
-    ) -> Iterator[AuditReport]:
-        """Audit on these probes, with a report after each batch. Scoring the same batches next costs nothing."""
-
-    def audit_layers(self, layers: Sequence[int], settings: AuditSettings) -> AuditReport:
-        """Audit these layers on seeded inputs, without loading the model."""
-
-
-@dataclass(frozen=True)
-class Change:
-    """A fault or a harmless change that `selftest` can make."""
-
-    name: str  # for a fault, as --inject takes it
-    kind: str
-    harmless: bool
-    obstacle: str | None = None  # why it cannot apply to this target
+    def audited_layers(self, request: AuditRequest) -> AbstractContextManager[Sequence["EngineLayer"]]: ...
 
 
 @runtime_checkable
@@ -61,3 +32,6 @@ class Injectable(Protocol):
 
     def changed(self, change: Change) -> AbstractContextManager[None]:
         """Make the change, with the record of what ran started afresh, and undo it afterwards."""
+
+    def fault_is_dormant(self) -> bool:
+        """A fault is injected, and has not triggered. This is no part of `ran`, which the detectors read."""

@@ -47,7 +47,7 @@ def _with_shared_weights(work: Work, waiting: list[Cell]) -> Iterator[tuple[Cell
 def _hold_weights(work: Work, cells: list[Cell], pipe: Connection) -> None:
     """No kernel runs here, and what a cell does to the weights stays in its own copy of their pages."""
     with suppress(Exception):  # each cell meets it again, and reports it
-        import_module("moecheck.engines.transformers.engine").preload(cells[0].recipe.target)
+        import_module("moecheck.engines.transformers.preloading").preload(cells[0].recipe.target)
     pipe.send("loaded")
     for cell in cells:
         pipe.send(_run(work, cell))

@@ -10,9 +10,9 @@ from moecheck.checks.audit import AuditPlan
 from moecheck.checks.judging import judge
 from moecheck.checks.registry import kind_of
 from moecheck.compare.verdict import Verdict
-from moecheck.config.recipe import AuditSettings, Recipe
+from moecheck.config.recipe import Recipe
 from moecheck.engines import open_engine
-from moecheck.engines.injecting import fault_is_dormant
+from moecheck.engines.auditing import Injectable
 from moecheck.engines.protocol import Engine
 from moecheck.engines.serving import Served
 from moecheck.errors import NoVerdict, Stopped, UsageError
@@ -90,10 +90,10 @@ def run(
 
 
 def audit(
-    recipe: Recipe, layers: Sequence[int] | None, seed: int, out: Path | None, supervisor: Supervisor = IN_PROCESS
+    recipe: Recipe, layers: Sequence[int] | None, out: Path | None, supervisor: Supervisor = IN_PROCESS
 ) -> Verdict:
     """It is stored only if that was asked for, or if there is a failing call to keep."""
-    recipe = recipe.model_copy(update={"checks": ["audit"], "audit": AuditSettings(seed=seed)})
+    recipe = recipe.model_copy(update={"checks": ["audit"]})
     destination = out or places.new_run_folder()
     remove_reports(destination)
     _check_out(destination)
@@ -141,7 +141,7 @@ def store(snapshot: Snapshot, verdict: Verdict, baseline: Snapshot | None, out: 
 
 def require_triggered(recipe: Recipe, engine: Engine, verdict: Verdict) -> None:
     """A pass with a fault that never came into play would look like a miss, and prove nothing."""
-    if verdict.outcome == "error" or not recipe.target.inject or not fault_is_dormant(engine):
+    if verdict.outcome == "error" or not (isinstance(engine, Injectable) and engine.fault_is_dormant()):
         return
     message = f"The injected fault '{recipe.target.inject}' never triggered"
     if verdict.outcome == "pass":

@@ -4,17 +4,18 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
+from moecheck.auditor.report import Change
 from moecheck.checks.judging import judge
 from moecheck.checks.protocol import Plan
 from moecheck.compare.selftest import Outcome, judge_outcomes
 from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.engines import open_engine
-from moecheck.engines.auditing import Change, Injectable
-from moecheck.engines.injecting import fault_is_dormant
+from moecheck.engines.auditing import Auditable, Injectable
 from moecheck.engines.protocol import Engine
 from moecheck.errors import Crashed, NoVerdict, Stopped, UsageError, unknown_name
 from moecheck.pipeline import runner
@@ -85,6 +86,12 @@ def choose_changes(engine: Engine, baseline: Snapshot | None, names: Sequence[st
 def _selftest(recipe: Recipe, names: Sequence[str], by_name: bool, send: Send) -> None:
     """Sends the verdict on the target as it is, and then each change's outcome."""
     with closing(open_engine(recipe.target)) as engine:
+        if isinstance(engine, Auditable) and not isinstance(engine, Injectable):
+            from moecheck.engines.changing import ChangingEngine  # it imports torch
+
+            if by_name and recipe.checks != ["audit"]:
+                raise UsageError("On this engine only the audit meets an injected fault. Drop --only.")
+            recipe, engine = recipe.model_copy(update={"checks": ["audit"]}), cast(Engine, ChangingEngine(engine))
         choose_changes(engine, None, names)  # a wrong name is refused before the long work
         plans = plan_checks(recipe, engine, by_name)
         baseline, verdict = runner.record(recipe, engine, plans, send)
@@ -105,11 +112,11 @@ def _try_change(
     recipe: Recipe, engine: Engine, plans: Mapping[str, Plan], baseline: Snapshot, change: Change
 ) -> Outcome:
     assert isinstance(engine, Injectable)
-    if change.obstacle:
+    if change.unsupported_reason:
         return Outcome(change, None)
     with engine.changed(change):
         run = runner.measure(recipe, engine, plans, baseline)
-        is_dormant = fault_is_dormant(engine)
+        is_dormant = engine.fault_is_dormant()
     for measurement in run.measurements.values():
         if (stop := measurement.header.interruption) and stop.cause == CRASH:  # a rank's, which is no catch
             raise Crashed(stop.message, stop.layer, stop.tokens)

@@ -15,7 +15,9 @@ def as_table(outcomes: Sequence[Outcome]) -> Table:
     for outcome in outcomes:
         seen = _seen_by(outcome)
         marks = ["x" if check in seen else "" for check in COLUMNS]
-        rows.append([outcome.change.name, outcome.result, *marks, outcome.change.obstacle or _diagnosis(outcome)])
+        rows.append(
+            [outcome.change.name, outcome.result, *marks, outcome.change.unsupported_reason or _diagnosis(outcome)]
+        )
     return Table("", ["change", "result", *COLUMNS, "what it was called"], rows)
 
 
@@ -26,7 +28,10 @@ def tally(outcomes: Sequence[Outcome]) -> str:
 def as_json(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
     return [
         {
-            **vars(outcome.change),
+            "name": outcome.change.name,
+            "kind": outcome.change.kind,
+            "harmless": outcome.change.harmless,
+            "obstacle": outcome.change.unsupported_reason,
             "result": outcome.result,
             "seen_by": _seen_by(outcome),
             "checks": outcome.verdict.as_json()["checks"] if outcome.verdict else [],

@@ -1,1 +1,1 @@
-"""transformers in this process. The only package that imports torch."""
+"""transformers in this process, or on its ranks."""

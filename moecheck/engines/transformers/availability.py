@@ -8,21 +8,21 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from moecheck.engines.transformers.backends import Backend, builtin_kernels, find_backend, require_runnable
 from moecheck.engines.transformers.layers import MoeLayer
-from moecheck.engines.transformers.quant import FORMATS, quantize_and_pack
+from moecheck.engines.transformers.quant import QUANTIZERS, quantize_and_pack
 from moecheck.errors import NoVerdict, describe
 
 
 def survey_backends() -> list[dict[str, Any]]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     backends = [find_backend(name) for name in sorted(builtin_kernels())]
-    obstacles = [_obstacle(backend, device) for backend in backends]
+    reasons = [_unsupported_reason(backend, device) for backend in backends]
     return [
-        {"name": backend.name, "runs": not obstacle, "reason": obstacle, "quant": list(backend.quant)}
-        for backend, obstacle in zip(backends, obstacles, strict=True)
+        {"name": backend.name, "runs": not reason, "reason": reason, "quant": list(backend.quant)}
+        for backend, reason in zip(backends, reasons, strict=True)
     ]
 
 
-def _obstacle(backend: Backend, device: torch.device) -> str | None:
+def _unsupported_reason(backend: Backend, device: torch.device) -> str | None:
     config = MixtralConfig(hidden_size=256, intermediate_size=256, num_local_experts=4)
     experts = MixtralExperts(config).to(device, torch.bfloat16).requires_grad_(False)
     for parameter in experts.parameters():
@@ -33,7 +33,7 @@ def _obstacle(backend: Backend, device: torch.device) -> str | None:
     try:
         require_runnable(backend, layer, device)
         if backend.quant:
-            experts.packed = quantize_and_pack(layer, FORMATS[backend.quant[0]])
+            experts.packed = quantize_and_pack(layer, QUANTIZERS[backend.quant[0]])
         backend.kernel(experts, hidden, index, torch.full_like(index, 0.5, dtype=torch.bfloat16))
     except Exception as error:  # whatever it is, it is the answer
         return str(error) if isinstance(error, NoVerdict) else describe(error)

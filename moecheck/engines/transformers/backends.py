@@ -1,6 +1,8 @@
 """From a backend's name to its kernel."""
 
 import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,28 +10,46 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from moecheck.engines.transformers.activations import ACTIVATION_FORMATS, ActivationFormat
+from moecheck.auditor.protocol import Call
 from moecheck.engines.transformers.kernels import eager, reference
 from moecheck.engines.transformers.layers import Kernel, MoeLayer
 from moecheck.engines.transformers.low_precision import WIDTH_MULTIPLE, fp8_grouped_mm, int8_mm
 from moecheck.engines.transformers.memory import GIB, free_bytes
-from moecheck.engines.transformers.quant import FORMATS
+from moecheck.engines.transformers.quant import QUANTIZERS
 from moecheck.engines.transformers.user_kernel import import_kernel, lacks_library, not_installed
 from moecheck.errors import NoVerdict, UsageError, unknown_name
+from moecheck.formats.activations import ACTIVATION_FORMATS, ActivationFormat
 
 DEFAULT_BACKEND = "grouped_mm"
 PURE_TORCH = ("auto", "batched_mm", "eager", "grouped_mm", "reference")
 LOW_PRECISION: dict[str, Kernel] = {"int8_mm": int8_mm, "fp8_grouped_mm": fp8_grouped_mm}
 # Under this name, ranks register the way back to moecheck from inside transformers' exchange of tokens.
 ON_THIS_RANK = "moecheck"
+PREPARED = "_moecheck_prepared"
+MAX_COMPILATIONS = 100_000
 
 
 @dataclass(frozen=True)
 class Backend:
     name: str
-    kernel: Kernel
+    kernel: Callable[..., Tensor]
     quant: tuple[str, ...]  # the formats whose packed weights it takes. Empty: it takes dense ones
     activations: ActivationFormat | None
+    takes_logits: bool = False
+    prepare: Callable[[Any], object] | None = None
+    inplace: bool = False
+    padding: bool = False
+
+    def __call__(self, layer: MoeLayer, call: Call) -> Tensor:
+        experts = layer.experts
+        if self.prepare and not getattr(experts, PREPARED, False):
+            setattr(experts, PREPARED, True)
+            self.prepare(experts)
+        # The block may need its input again, for a shared expert or a residual.
+        hidden_states = call.hidden_states.clone() if self.inplace else call.hidden_states
+        if self.takes_logits:
+            return self.kernel(experts, hidden_states, call.router_logits)
+        return self.kernel(experts, hidden_states, call.topk_ids, call.topk_weights)
 
     @property
     def is_transformers(self) -> bool:
@@ -47,12 +67,32 @@ def find_backend(name: str) -> Backend:
     kernel = import_kernel(name) if ":" in name else builtin_kernels()[name]
     quant, activations = getattr(kernel, "quant", None) or (), getattr(kernel, "activations", None)
     formats = tuple(map(str, quant if isinstance(quant, list | tuple | set) else [quant]))
-    for stranger in set(formats) - set(FORMATS):
-        raise unknown_name(f"`quant` of {name}:", stranger, FORMATS)
+    if unknown := sorted(set(formats) - set(QUANTIZERS)):
+        raise unknown_name(f"`quant` of {name}:", unknown[0], QUANTIZERS)
     if activations is not None and str(activations) not in ACTIVATION_FORMATS:
         raise unknown_name(f"`activations` of {name}:", str(activations), ACTIVATION_FORMATS)
-    kernel = _batched_mm_in_chunks if name == "batched_mm" else kernel
-    return Backend(name, kernel, formats, ACTIVATION_FORMATS.get(str(activations)))
+    takes, prepare = getattr(kernel, "takes", None), getattr(kernel, "prepare", None)
+    if takes not in (None, "logits"):
+        raise UsageError(f"`takes` of {name} is {takes!r}. Set it to 'logits', or remove it for ids and weights.")
+    if not (prepare is None or callable(prepare)):
+        raise UsageError(f"`prepare` of {name} is {prepare!r}. Set it to a function that takes `experts`.")
+    return Backend(
+        name=name,
+        kernel=_batched_mm_in_chunks if name == "batched_mm" else kernel,
+        quant=formats,
+        activations=ACTIVATION_FORMATS.get(str(activations)),
+        takes_logits=takes == "logits",
+        prepare=prepare,
+        inplace=bool(getattr(kernel, "inplace", False)),
+        padding=bool(getattr(kernel, "padding", False)),
+    )
+
+
+def staying_compiled() -> AbstractContextManager[None]:
+    """After a few sizes torch.compile would give up and run a kernel eagerly, and other code would be tested."""
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(recompile_limit=MAX_COMPILATIONS, accumulated_recompile_limit=MAX_COMPILATIONS)
 
 
 def require_runnable(backend: Backend, layer: MoeLayer, device: torch.device) -> None:
@@ -77,20 +117,20 @@ def _require_library(backend: Backend, layer: MoeLayer, device: torch.device) ->
     """Registered backends import their library at the first call. Make that call now."""
     # In bf16, since some refuse any other dtype before they look for their library.
     experts = copy.deepcopy(layer.experts).to(torch.bfloat16).to_empty(device=device)
-    hidden = torch.zeros(1, layer.hidden_size, dtype=torch.bfloat16, device=device)
-    index = torch.arange(layer.top_k, device=device)[None]
+    hidden_states = torch.zeros(1, layer.hidden_size, dtype=torch.bfloat16, device=device)
+    topk_ids = torch.arange(layer.top_k, device=device)[None]
     try:
         with torch.no_grad():
-            backend.kernel(experts, hidden, index, torch.ones_like(index, dtype=torch.bfloat16))
+            backend.kernel(experts, hidden_states, topk_ids, torch.ones_like(topk_ids, dtype=torch.bfloat16))
     except Exception as error:
         if lacks_library(error):  # any other failure is for the checks to find and report, on real weights
             raise not_installed(backend.name, error) from error
 
 
-def _batched_mm_in_chunks(experts: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+def _batched_mm_in_chunks(experts: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
     """batched_mm copies one expert for each token and slot: tens of GB for a long prompt."""
-    per_token = index.shape[1] * sum(parameter[0].nbytes for parameter in experts.parameters(recurse=False))
-    budget = min(free_bytes(hidden.device) // 4, GIB if hidden.is_cpu else 8 * GIB)
+    per_token = topk_ids.shape[1] * sum(parameter[0].nbytes for parameter in experts.parameters(recurse=False))
+    budget = min(free_bytes(hidden_states.device) // 4, GIB if hidden_states.is_cpu else 8 * GIB)
     size = max(1, budget // per_token)
-    chunks = zip(hidden.split(size), index.split(size), weights.split(size), strict=True)
+    chunks = zip(hidden_states.split(size), topk_ids.split(size), topk_weights.split(size), strict=True)
     return torch.cat([ALL_EXPERTS_FUNCTIONS["batched_mm"](experts, *chunk) for chunk in chunks])

@@ -4,16 +4,17 @@ from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
 
+import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from moecheck.engines.transformers.compressed import StoredMatrix
 from moecheck.engines.transformers.layers import MoeLayer
-from moecheck.engines.transformers.packing import FIELDS, Packed, PackedWeights
 from moecheck.engines.transformers.source import ModelSource
 from moecheck.engines.transformers.stored import StoredTensors
 from moecheck.errors import UsageError
+from moecheck.formats.packing import FIELDS, Packed, PackedWeights
 
 Decode = Callable[[StoredMatrix], Tensor]
 
@@ -44,8 +45,16 @@ class Checkpoint:
         tensors = self._read(layer, list(expected), StoredMatrix.dequantized)
         for name, tensor in expected.items():
             if name not in tensors or tensors[name].shape != tensor.shape:
-                raise UsageError(f"{self._source.name} lacks all or part of {layer.path}.{name}. Fetch it again.")
+                raise self._lack(layer, name)
         return {name: tensors[name] for name in expected}
+
+    def read_around_experts(self, layer: MoeLayer) -> dict[str, Tensor]:
+        """The other tensors of the layer's block: its router's and its shared expert's."""
+        block, names = layer.path.rpartition(".")[0], list(layer.around_experts())
+        tensors = self._read_under(block, names, StoredMatrix.dequantized)
+        if missing := [name for name in names if name not in tensors]:
+            raise UsageError(f"{self._source.name} lacks {block}.{missing[0]}. Fetch or save it again.")
+        return {name: tensors[name] for name in names}
 
     def read_all(self, layers: list[MoeLayer]) -> dict[str, Tensor]:
         """Every weight, decompressed. The experts are joined here, a layer at a time, so no second copy is made."""
@@ -61,7 +70,17 @@ class Checkpoint:
         return PackedWeights({name: Packed(*(field[name] for field in fields)) for name in layer.matrix_names})
 
     def global_scales(self, layer: MoeLayer) -> dict[str, Tensor]:
-        return layer.projections(self._read(layer, layer.matrix_names, StoredMatrix.global_scale))
+        """[E, out, 1] by matrix. Empty unless all the layer's matrices are quantized."""
+        is_quantized = all(map(self.stored.is_quantized, self.expert_keys(layer)))
+        return self._by_row(layer, StoredMatrix.global_scale) if is_quantized else {}
+
+    def input_peaks(self, layer: MoeLayer) -> Tensor | None:
+        """[E, 2], if the inputs have static scales. Of gate's and up's, an unusable or else the larger one."""
+        if not all(map(self.stored.has_static_inputs, self.expert_keys(layer))):
+            return None
+        by_row = self._by_row(layer, StoredMatrix.input_peak)
+        extremes = (by_row[name].flatten(1).aminmax(dim=1) for name in layer.matrix_names)
+        return torch.stack([largest.where(least > 0, least) for least, largest in extremes], dim=1)
 
     def expert_keys(self, layer: MoeLayer) -> list[str]:
         return [key for name in layer.matrix_names for key, _ in self._parts_of.get(f"{layer.path}.{name}", [])]
@@ -70,12 +89,29 @@ class Checkpoint:
         tensors = self._read(layer, layer.matrix_names, decode)
         return {name: layer.oriented(tensor).contiguous() for name, tensor in tensors.items()}
 
+    def _lack(self, layer: MoeLayer, name: str) -> UsageError:
+        known = {f"{layer.path}.{known}" for known in layer.experts.state_dict()}
+        unknown = (
+            parts
+            for target, parts in self._parts_of.items()
+            if target.startswith(f"{layer.path}.") and target not in known
+        )
+        if f"{layer.path}.{name}" not in self._parts_of and (parts := next(unknown, None)):
+            return UsageError(
+                f"{self._source.name} stores its experts under names that no loader knows, such as {parts[0][0]}. "
+                "Save it with one quantized matrix for each expert and projection."
+            )
+        return UsageError(f"{self._source.name} lacks all or part of {layer.path}.{name}. Fetch it again.")
+
     def _read(self, layer: MoeLayer, names: list[str], decode: Decode) -> dict[str, Tensor]:
+        return self._read_under(layer.path, names, decode)
+
+    def _read_under(self, path: str, names: list[str], decode: Decode) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
         for name in names:
-            if parts := self._parts_of.get(f"{layer.path}.{name}"):
-                tensors |= self._assemble(f"{layer.path}.{name}", parts, decode)
-        return {name.removeprefix(f"{layer.path}."): tensor for name, tensor in tensors.items()}
+            if parts := self._parts_of.get(f"{path}.{name}"):
+                tensors |= self._assemble(f"{path}.{name}", parts, decode)
+        return {name.removeprefix(f"{path}."): tensor for name, tensor in tensors.items()}
 
     def _assemble(self, name: str, parts: list[tuple[str, str | None]], decode: Decode) -> dict[str, Tensor]:
         stored = self.stored.read([key for key, _ in parts], decode)

@@ -7,13 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moecheck.engines.transformers.packing import Packed, encode
-from moecheck.engines.transformers.quant import FORMATS
+from moecheck.engines.transformers.quant import QUANTIZERS, encode
 from moecheck.errors import UsageError, describe
+from moecheck.formats.activations import ACTIVATION_FORMATS, FP8_MAX
 from moecheck.formats.names import stored_format
+from moecheck.formats.packing import Packed
 
 # What is stored of one quantized matrix, after its module's name.
-PARTS = ("weight", "weight_packed", "weight_scale", "weight_global_scale", "weight_zero_point", "weight_shape")
+PARTS = (
+    "weight",
+    "weight_packed",
+    "weight_scale",
+    "weight_global_scale",
+    "weight_zero_point",
+    "weight_shape",
+    "input_scale",
+    "input_global_scale",
+)
 WAY_OUT = "Give the unquantized model and choose a format with --quant, or check this one on a server with --engine."
 
 
@@ -29,15 +39,15 @@ class Compression:
         try:
             self._config = QuantizationConfig.model_validate(dict(stated))
         except (ValueError, KeyError, TypeError) as error:
-            reason = " ".join(describe(error).split())[:300]
-            raise UsageError(f"The quantization_config of {model} cannot be used ({reason}). {WAY_OUT}") from error
+            cause = " ".join(describe(error).split())[:300]
+            raise UsageError(f"The quantization_config of {model} cannot be used ({cause}). {WAY_OUT}") from error
         self.stated = stated
         self.format = stored_format(self._config.model_dump(mode="json"))
-        if obstacle := self._obstacle():
-            raise UsageError(f"{model} is a quantized checkpoint {obstacle}, which is unsupported. {WAY_OUT}")
+        if reason := self._unsupported_reason():
+            raise UsageError(f"{model} is a quantized checkpoint {reason}, which is unsupported. {WAY_OUT}")
 
-    def arguments(self, module: str) -> Any:
-        """How the weights of the module of this stored name are quantized. None: they are not meant to be."""
+    def scheme(self, module: str) -> Any:
+        """How the module of this stored name is quantized. None: it is not meant to be."""
         from compressed_tensors.utils.match import match_name
 
         if any(match_name(module, pattern) for pattern in self._config.ignore or []):
@@ -46,10 +56,10 @@ class Compression:
         named = [group for group in groups if any(match_name(module, target) for target in group.targets)]
         by_class = [group for group in groups if any(target.isidentifier() for target in group.targets)]
         by_class.sort(key=lambda group: "Linear" not in group.targets)
-        return next((group.weights for group in named + by_class), None)
+        return next(iter(named + by_class), None)
 
-    def _obstacle(self) -> str | None:
-        if self.format.quant not in FORMATS:
+    def _unsupported_reason(self) -> str | None:
+        if self.format.quant not in QUANTIZERS:
             return f"with {self.format.quant} weights"
         if (self.stated.get("sparsity_config") or {}).get("format", "dense") != "dense":
             return "with sparse weights"
@@ -62,8 +72,12 @@ class Compression:
 class StoredMatrix:
     """[out, in], or [experts, out, in] where a checkpoint stores a layer's experts as one."""
 
-    arguments: Any
+    scheme: Any
     parts: Mapping[str, Tensor]
+
+    @property
+    def arguments(self) -> Any:
+        return self.scheme.weights
 
     def dequantized(self) -> Tensor:
         values = self._values()
@@ -81,7 +95,18 @@ class StoredMatrix:
         weight = self._stored
         if weight.dtype == torch.int32 and self.arguments.num_bits == 8:
             weight = encode(self._values(), is_float=False, bits=8)
-        return Packed(weight, self._scale(), self.global_scale())
+        scale = self._scale()
+        zero_point = torch.zeros_like(scale) if self.arguments.symmetric else self._by_row(self._zero_point())
+        return Packed(weight, scale, self.global_scale(), zero_point.to(torch.int8))
+
+    def input_peak(self) -> Tensor:
+        """[..., out, 1]: the input that the static scale maps to the format's largest value. NaN if there is none."""
+        inputs, missing = self.scheme.input_activations, torch.full((1,), torch.nan)
+        if inputs.strategy == "tensor_group":
+            largest = FP8_MAX * ACTIVATION_FORMATS["nvfp4"].largest
+            return self._by_row(largest / self.parts.get("input_global_scale", missing).float())
+        largest = FP8_MAX if inputs.type == "float" else 2 ** (inputs.num_bits - 1) - 1
+        return self._by_row(largest * self.parts.get("input_scale", missing).float())
 
     def global_scale(self) -> Tensor:
         has_one = self.arguments.strategy == "tensor_group"

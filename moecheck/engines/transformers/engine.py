@@ -7,39 +7,36 @@ from typing import Any
 
 import torch
 
-from moecheck.config.recipe import AuditSettings
+from moecheck.auditor.calls import is_round_robin
+from moecheck.auditor.faults.injection import Injection
+from moecheck.auditor.protocol import EngineLayer
+from moecheck.auditor.report import Change
 from moecheck.config.target import Target
-from moecheck.engines.auditing import AuditReport, Change
-from moecheck.engines.protocol import Engine, GenerateRequest, Generation, ScoreRequest, Scores
+from moecheck.engines.auditing import AuditRequest
+from moecheck.engines.protocol import GenerateRequest, Generation, ScoreRequest, Scores
 from moecheck.engines.speculating import Speculated
-from moecheck.engines.transformers import backends, evidence, validation
-from moecheck.engines.transformers.audit.running import AuditRun
+from moecheck.engines.transformers import backends, evidence
+from moecheck.engines.transformers.agent import Agent
+from moecheck.engines.transformers.architectures import knows_router
+from moecheck.engines.transformers.audited_layer import AuditedLayer
 from moecheck.engines.transformers.decoding.continuous import PACKABLE, PackedDecoder
 from moecheck.engines.transformers.decoding.plain import decode_plainly
 from moecheck.engines.transformers.decoding.speculative import Drafter
 from moecheck.engines.transformers.decoding.state import DecodeState
 from moecheck.engines.transformers.deployment import Deployment
-from moecheck.engines.transformers.faults.changes import list_changes, making
-from moecheck.engines.transformers.faults.injection import Injection
+from moecheck.engines.transformers.faults.injection import ModelInjection, changes_of, making
+from moecheck.engines.transformers.layers import MoeLayer
 from moecheck.engines.transformers.memory import reporting_out_of_memory
-from moecheck.engines.transformers.preloading import preload
 from moecheck.engines.transformers.scoring import score_batch
+from moecheck.engines.transformers.sharding import require_cuttable
 from moecheck.engines.transformers.source import ModelSource
 from moecheck.engines.transformers.tokenizer import LocalTokenizer
 from moecheck.engines.transformers.variation import Variation
 from moecheck.errors import UsageError
-from moecheck.progress import Advance, unreported
-
-__all__ = ["LocalEngine", "open_engine", "preload"]
+from moecheck.progress import Advance, track, unreported
 
 PLAIN_BATCH_SIZE = 8
-
-
-def open_engine(target: Target) -> Engine:
-    from moecheck.engines.transformers.ranks.proxy import open_ranks  # it builds on the engine below
-
-    validation.refuse_server_settings(target)
-    return open_ranks(target) or LocalEngine(target, ModelSource(target))
+MAX_PROBE_ON_A_CPU = 256  # tokens
 
 
 class LocalEngine:
@@ -48,9 +45,11 @@ class LocalEngine:
     def __init__(self, target: Target, source: ModelSource) -> None:
         self._source = source
         self.deployment = deployment = self.deployment_class(target, source)
-        self._injection = Injection(target.inject, deployment) if target.inject else None
-        if self._injection:
-            deployment.tamper = partial(self._injection.applied, undo=False)
+        self._injection: Injection | None = None
+        if target.inject:
+            self._injection = injection = ModelInjection(target.inject, deployment)
+            deployment.tamper = partial(injection.applied, undo=False)
+        self.agent = Agent(deployment)
         self._drafter = Drafter(deployment) if target.speculative else None
         self._variation = Variation(deployment)
         self._audited_scores: dict[tuple, list[Scores]] = {}
@@ -112,26 +111,30 @@ class LocalEngine:
     def close(self) -> None:
         self.deployment.lifetime.close()
 
-    def audit(
-        self, batches: Sequence[Sequence[ScoreRequest]], top_k: int, settings: AuditSettings
-    ) -> Iterator[AuditReport]:
-        run = self._start_audit(settings)
-        self._audited_scores.clear()  # an earlier audit's would stand in for this one's forward pass
-        for position, batch in enumerate(batches):
-            with run.observing():
-                scores = self.score(batch, top_k, trace=True)
-            report, is_undisturbed = run.follow_up(self.deployment.layers if position == 0 else [])
-            if is_undisturbed:
-                self._audited_scores[_key(batch, top_k)] = scores
-            yield report
+    @contextmanager
+    def audited_layers(self, request: AuditRequest) -> Iterator[Sequence[EngineLayer]]:
+        deployment, layers = self.deployment, self._layers_asked_for(request)
+        batches = request.batches
+        if is_round_robin(self._source.device, len(layers)):  # a long probe is a costly call in every layer
+            batches = [batch for batch in batches if len(batch[0].tokens) <= MAX_PROBE_ON_A_CPU]
+        self.agent.start(request.expert_tp)
+        try:
+            for batch in track("audit: real rows", batches) if batches else ():
+                self.observe(batch, request.top_k)
+            is_alone = bool(request.layers)
+            with reporting_out_of_memory():
+                yield [AuditedLayer(deployment, self.agent, layer, is_alone, request.expert_tp) for layer in layers]
+        finally:
+            self.agent.finish()
 
-    def audit_layers(self, layers: Sequence[int], settings: AuditSettings) -> AuditReport:
-        if self._injection and self._injection.fault.site not in ("dispatch", "kernel", "weights"):
-            raise UsageError("That fault lies outside the experts, and --layers loads nothing else. Drop one flag.")
-        return AuditRun(self.deployment, settings).of_layers(layers)
+    def observe(self, batch: Sequence[ScoreRequest], top_k: int) -> None:
+        """A forward pass whose calls the agent keeps. Scoring the same batch next costs nothing."""
+        self._audited_scores.pop(_key(batch, top_k), None)
+        with self.agent.observing():
+            self._audited_scores[_key(batch, top_k)] = self.score(batch, top_k, trace=True)
 
     def changes(self, rare_layer: int, rare_expert: int) -> list[Change]:
-        return list_changes(self.deployment, rare_layer, rare_expert)
+        return changes_of(self.deployment, rare_layer, rare_expert)
 
     @contextmanager
     def changed(self, change: Change) -> Iterator[None]:
@@ -147,8 +150,19 @@ class LocalEngine:
     def fault_is_dormant(self) -> bool:
         return self._injection is not None and not self._injection.has_triggered
 
-    def _start_audit(self, settings: AuditSettings) -> Any:
-        return AuditRun(self.deployment, settings)
+    def _layers_asked_for(self, request: AuditRequest) -> list[MoeLayer]:
+        deployment = self.deployment
+        by_number = {layer.number: layer for layer in deployment.skeleton}
+        if unknown := sorted(set(request.layers) - set(by_number)):
+            raise UsageError(f"Layer {unknown[0]} is no MoE layer. Choose from {min(by_number)} to {max(by_number)}.")
+        layers = [by_number[number] for number in request.layers or by_number]
+        site = self._injection.fault.site if self._injection else None
+        is_in_block = site in ("router", "shared expert")
+        if request.layers and (site == "drafter" or (is_in_block and not knows_router(layers[0]))):
+            raise UsageError("That fault lies outside what --layers loads. Drop one flag.")
+        quantizer = deployment.quantizer if deployment.backend.quant else None
+        require_cuttable(layers[0], request.expert_tp, quantizer.weight_format if quantizer else None)
+        return layers
 
     def _takes_graphs(self) -> bool:
         """A user's kernel or an injected fault may decide things in Python, and a graph replays one decision."""

@@ -40,7 +40,7 @@ def caveats(deployment: Deployment) -> list[str]:
 
 def _describe_model(deployment: Deployment) -> dict[str, Any]:
     source, layers = deployment.source, deployment.skeleton
-    used = {layer.experts.down_proj.device for layer in deployment.layers}
+    used = {layer.device for layer in deployment.layers}
     name = torch.cuda.get_device_name(source.device) if source.device.type == "cuda" else "cpu"
     return {
         "revision": source.revision,
@@ -67,13 +67,13 @@ def _describe_calls(deployment: Deployment) -> dict[str, Any]:
 
 
 def _describe_precision(deployment: Deployment) -> dict[str, Any]:
-    form, backend = deployment.form, deployment.backend
+    quantizer, backend = deployment.quantizer, deployment.backend
     is_real = backend.quant and not _unread_packed_weights(deployment)
     return {
-        "quant": form.name if form else "none",
+        "quant": quantizer.name if quantizer else "none",
         "activations": backend.activations.name if backend.activations else None,
         "kv_cache": None,
-        "quantization": "real" if is_real else "simulated" if form or backend.activations else None,
+        "quantization": "real" if is_real else "simulated" if quantizer or backend.activations else None,
         "layers_unquantized": sorted(deployment.unquantized),
     }
 

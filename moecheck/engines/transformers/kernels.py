@@ -7,40 +7,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moecheck.engines.transformers.activations import ActivationFormat
 from moecheck.engines.transformers.layers import Kernel
+from moecheck.formats.activations import ActivationFormat
 
 Multiply = Callable[[Any, str, int, Tensor], Tensor]  # experts, a matrix's name, an expert, rows [n, in] -> [n, out]
 
 
-def eager(experts: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+def eager(experts: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
     """The architecture's own loop."""
-    return inspect.unwrap(type(experts).forward)(experts, hidden, index, weights)
+    return inspect.unwrap(type(experts).forward)(experts, hidden_states, topk_ids, topk_weights)
 
 
-def reference(experts: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+def reference(experts: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
     """A plain loop over the experts in fp32, whatever the model's dtype."""
-    return loop_over_experts(experts, hidden.float(), index, weights, _multiply).to(hidden.dtype)
+    return loop_over_experts(experts, hidden_states.float(), topk_ids, topk_weights, _multiply).to(hidden_states.dtype)
 
 
 def reference_with(activations: ActivationFormat) -> Kernel:
     def multiply(experts: Any, name: str, expert: int, rows: Tensor) -> Tensor:
         return _multiply(experts, name, expert, activations.round_trip(rows))
 
-    def kernel(experts: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-        return loop_over_experts(experts, hidden.float(), index, weights, multiply).to(hidden.dtype)
+    def kernel(experts: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        return loop_over_experts(experts, hidden_states.float(), topk_ids, topk_weights, multiply).to(
+            hidden_states.dtype
+        )
 
     return kernel
 
 
-def loop_over_experts(experts: Any, hidden: Tensor, index: Tensor, weights: Tensor, multiply: Multiply) -> Tensor:
-    output = torch.zeros_like(hidden, dtype=torch.float32)
+def loop_over_experts(
+    experts: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor, multiply: Multiply
+) -> Tensor:
+    output = torch.zeros_like(hidden_states, dtype=torch.float32)
     # Among ranks, the number after the last stands for another rank's expert.
-    for expert in index[index < len(experts.down_proj)].unique().tolist():
-        rows, slots = torch.where(index == expert)
-        result = feed_forward(experts, hidden[rows], index[rows, slots], _of_expert(multiply, experts, expert))
-        output.index_add_(0, rows, result.float() * weights[rows, slots, None].float())
-    return output.to(hidden.dtype)
+    for expert in topk_ids[topk_ids < len(experts.down_proj)].unique().tolist():
+        rows, slots = torch.where(topk_ids == expert)
+        result = feed_forward(
+            experts, hidden_states[rows], topk_ids[rows, slots], _of_expert(multiply, experts, expert)
+        )
+        output.index_add_(0, rows, result.float() * topk_weights[rows, slots, None].float())
+    return output.to(hidden_states.dtype)
 
 
 def feed_forward(experts: Any, rows: Tensor, owners: Tensor, multiply: Callable[[str, Tensor], Tensor]) -> Tensor:

@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from moecheck.auditor.model import Expert, Matrix
+from moecheck.auditor.protocol import Call
+
 # transformers' signature: (experts, hidden_states [T, H], top_k_index [T, K], top_k_weights [T, K]) -> [T, H]
 Kernel = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
+LayerCall = Callable[["MoeLayer", Call], Tensor]
 
 # `use_experts_implementation` sets these on every module that it decorates.
 INTERFACE_FLAGS = ("has_gate", "has_bias", "is_transposed")
@@ -24,18 +29,28 @@ class MoeLayer:
     block: nn.Module  # holds the experts, and as a rule the router and any shared expert
     shares: int = 1  # the ranks that split the layer's experts, of which `experts` then holds one rank's
     first_expert: int = 0
+    # Noted at the start, since a kernel may repack the weights into any shape.
+    expert_count: int = field(init=False)
+    hidden_size: int = field(init=False)
+    width: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        count, hidden_size, width = self.oriented(self.experts.down_proj).shape
+        vars(self).update(expert_count=count, hidden_size=hidden_size, width=width)
+
+    @cached_property
+    def device(self) -> torch.device:
+        return next(tensor.device for tensor in self.block.parameters() if not tensor.is_meta)
 
     @property
-    def expert_count(self) -> int:
-        return self.experts.down_proj.shape[0]
+    def router(self) -> nn.Module | None:
+        """The module that picks the experts. A bare Linear gives only logits, and the block picks."""
+        children = (getattr(self.block, name, None) for name in ("router", "gate"))
+        return next((child for child in children if isinstance(child, nn.Module) and hasattr(child, "top_k")), None)
 
     @property
     def span(self) -> slice:
         return slice(self.first_expert, self.first_expert + self.expert_count)
-
-    @property
-    def hidden_size(self) -> int:
-        return self.projections()["down"].shape[1]
 
     @property
     def top_k(self) -> int:
@@ -49,6 +64,29 @@ class MoeLayer:
     @property
     def matrix_names(self) -> list[str]:
         return ["gate_up_proj" if self.experts.has_gate else "up_proj", "down_proj"]
+
+    @property
+    def stacked_names(self) -> tuple[str, ...]:
+        """Of the tensors that have a part for each expert."""
+        return (*self.matrix_names, *(f"{name}_bias" for name in self.matrix_names))
+
+    def around_experts(self) -> dict[str, Tensor]:
+        """The block's other tensors."""
+        prefix = self.path.rpartition(".")[2] + "."
+        return {name: tensor for name, tensor in self.block.state_dict().items() if not name.startswith(prefix)}
+
+    def expert(self, tensors: Mapping[str, Tensor], number: int, scales: Mapping[str, Tensor] | None = None) -> Expert:
+        """In the oracle's layout, from `tensors` like the module's. `scales` are global ones, [E, out, 1]."""
+
+        def matrix(name: str) -> Matrix:
+            bias, scale = tensors.get(f"{name}_bias"), scales[name][number, :, 0] if scales else None
+            parts = [self.oriented(tensors[name][number]), None if bias is None else bias[number], scale]
+            if name == "gate_up_proj" and not self.is_concatenated:
+                parts = [None if part is None else torch.cat([part[0::2], part[1::2]]) for part in parts]
+            return Matrix(*parts)  # type: ignore[arg-type]
+
+        first, second = self.matrix_names
+        return matrix(first), matrix(second)
 
     def oriented(self, matrices: Tensor) -> Tensor:
         """From the module's layout to [E, out, in]."""

@@ -12,15 +12,15 @@ WIDTH_MULTIPLE = 16
 FP8 = torch.float8_e4m3fn
 
 
-def int8_mm(experts: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+def int8_mm(experts: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
     """Weight-only int8, on a CPU or a CUDA GPU."""
-    return loop_over_experts(experts, hidden, index, weights, _int8_product)
+    return loop_over_experts(experts, hidden_states, topk_ids, topk_weights, _int8_product)
 
 
-def fp8_grouped_mm(experts: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+def fp8_grouped_mm(experts: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
     """fp8 weights, and fp8 activations with a dynamic scale for each token, on Hopper."""
     count = len(experts.down_proj)
-    owners, order = index.flatten().sort()
+    owners, order = topk_ids.flatten().sort()
     ends = torch.searchsorted(owners, torch.arange(count, device=owners.device), right=True, out_int32=True)
 
     def multiply(name: str, rows: Tensor) -> Tensor:
@@ -32,10 +32,10 @@ def fp8_grouped_mm(experts: Any, hidden: Tensor, index: Tensor, weights: Tensor)
         )
         return product.float()
 
-    parts = feed_forward(experts, hidden[order // index.shape[1]], owners.clamp(max=count - 1), multiply)
+    parts = feed_forward(experts, hidden_states[order // topk_ids.shape[1]], owners.clamp(max=count - 1), multiply)
     # Rows past the last group belong to other ranks, and the operator leaves them unwritten.
     parts = parts.masked_fill((owners >= count)[:, None], 0)[order.argsort()]
-    return (parts.unflatten(0, index.shape) * weights[:, :, None]).sum(dim=1).to(hidden.dtype)
+    return (parts.unflatten(0, topk_ids.shape) * topk_weights[:, :, None]).sum(dim=1).to(hidden_states.dtype)
 
 
 def _int8_product(experts: Any, name: str, expert: int, rows: Tensor) -> Tensor:

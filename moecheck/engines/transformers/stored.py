@@ -29,10 +29,20 @@ class StoredTensors:
     def is_quantized(self, key: str) -> bool:
         return key in self._parts_of
 
-    def arguments(self, key: str) -> Any:
-        """How the configuration says that this tensor is quantized, if at all."""
+    def scheme(self, key: str) -> Any:
+        """How the configuration says that this tensor's module is quantized, if at all."""
         compression = self._source.compression
-        return compression.arguments(key.removesuffix(".weight")) if compression else None
+        return compression.scheme(key.removesuffix(".weight")) if compression else None
+
+    def arguments(self, key: str) -> Any:
+        """The part of that for its weights."""
+        scheme = self.scheme(key)
+        return scheme and scheme.weights
+
+    def has_static_inputs(self, key: str) -> bool:
+        inputs = self.scheme(key).input_activations if self.is_quantized(key) and self.arguments(key) else None
+        # NVFP4's "local" is a static global scale over dynamic groups.
+        return inputs is not None and inputs.dynamic is not True
 
     def read(self, keys: Sequence[str], decode: Callable[[StoredMatrix], Tensor]) -> dict[str, Tensor]:
         raw = self._read_keys([part for key in keys for part in self._parts_of.get(key, [key])])
@@ -41,10 +51,10 @@ class StoredTensors:
     def _decode(self, key: str, raw: dict[str, Tensor], decode: Callable[[StoredMatrix], Tensor]) -> Tensor:
         parts = {part.rpartition(".")[2]: raw.pop(part) for part in self._parts_of[key]}
         damaged = f"{key} of {self._source.name} is not stored as its quantization_config says"
-        if (arguments := self.arguments(key)) is None:
+        if self.arguments(key) is None:
             raise UsageError(f"{damaged}: no group names it, yet it has scales. Quantize the model again.")
         try:
-            return decode(StoredMatrix(arguments, parts))
+            return decode(StoredMatrix(self.scheme(key), parts))
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
             raise UsageError(f"{damaged} ({describe(error)}). Fetch or quantize the model again.") from error
 

@@ -1,18 +1,21 @@
 """Whether a target, its model and its backend fit together."""
 
 from moecheck.config.target import ServerSettings, Target
-from moecheck.engines.transformers.backends import Backend
+from moecheck.engines.transformers.architectures import knows_router
+from moecheck.engines.transformers.backends import LOW_PRECISION, Backend
 from moecheck.engines.transformers.checkpoint import Checkpoint
 from moecheck.engines.transformers.layers import MoeLayer, find_moe_layers
-from moecheck.engines.transformers.quant import FORMATS, Format, find_format
+from moecheck.engines.transformers.quant import QUANTIZERS, Quantizer, find_quantizer
 from moecheck.engines.transformers.source import ModelSource
 from moecheck.errors import UsageError
 
 
 def refuse_server_settings(target: Target) -> None:
     given = {"--url": target.url, "--server-log": target.server_log, "target.server": target.server != ServerSettings()}
-    for name in (name for name, value in given.items() if value):
-        raise UsageError(f"{name} is for a server, and transformers runs in this process. Drop it, or add --engine.")
+    if names := [name for name, value in given.items() if value]:
+        raise UsageError(
+            f"{names[0]} is for a server, and transformers runs in this process. Drop it, or add --engine."
+        )
 
 
 def require_moe_layers(source: ModelSource) -> list[MoeLayer]:
@@ -27,38 +30,48 @@ def require_moe_layers(source: ModelSource) -> list[MoeLayer]:
     return layers
 
 
-def choose_format(quant: str, source: ModelSource) -> Format | None:
-    asked = find_format(quant)
+def choose_format(quant: str, source: ModelSource) -> Quantizer | None:
+    asked = find_quantizer(quant)
     if not source.compression:
         return asked
-    stored = FORMATS[source.compression.format.quant]
+    stored = QUANTIZERS[source.compression.format.quant]
     if asked not in (None, stored):
         raise UsageError(f"{source.name} is stored in {stored.name}, and is not quantized again. Drop --quant.")
     return stored
 
 
-def require_format(backend: Backend, form: Format | None, source: ModelSource) -> None:
-    if backend.quant and (form is None or form.name not in backend.quant):
-        formats = " or ".join(backend.quant)
+def require_format(backend: Backend, quantizer: Quantizer | None, source: ModelSource) -> None:
+    if backend.quant and (quantizer is None or quantizer.name not in backend.quant):
+        formats, held = " or ".join(backend.quant), quantizer.name if quantizer else "unquantized"
         way_out = "Choose another --backend." if source.compression else f"Pass --quant {formats}."
+        raise UsageError(f"Backend '{backend.name}' takes {formats} weights, and these are {held}. {way_out}")
+
+
+def require_routable(backend: Backend, target: Target, layers: list[MoeLayer]) -> None:
+    """A kernel that takes logits must be told the routing function, and must see every token of a call."""
+    if not backend.takes_logits:
+        return
+    way_out = "Give it ids and weights: remove `takes`."
+    if not all(layer.router and knows_router(layer) for layer in layers):
         raise UsageError(
-            f"Backend '{backend.name}' takes {formats} weights, and these are {form.name if form else 'unquantized'}. "
-            + way_out
+            f"Backend '{backend.name}' takes logits, and this model's router is not a known one. {way_out}"
         )
+    if max(target.tp, target.ep) > 1:
+        raise UsageError(f"Backend '{backend.name}' takes logits, and ranks route before the experts. {way_out}")
 
 
-def require_packable(backend: Backend, form: Format, checkpoint: Checkpoint, layer: MoeLayer) -> None:
+def require_packable(backend: Backend, quantizer: Quantizer, checkpoint: Checkpoint, layer: MoeLayer) -> None:
     """A checkpoint can differ from the format of its name in ways that `experts.packed` does not tell a kernel."""
     for key in checkpoint.expert_keys(layer):
-        stored, usual = checkpoint.stored.arguments(key), form.arguments
+        stored, usual = checkpoint.stored.arguments(key), quantizer.arguments
         if not stored or not checkpoint.stored.is_quantized(key):
-            obstacle = "is not quantized"
+            reason = "is not quantized"
         elif (stored.type, stored.num_bits) != (usual.type, usual.num_bits):
-            obstacle = "is in another format"
-        elif not stored.symmetric:
-            obstacle = "has zero points"
+            reason = "is in another format"
+        elif not stored.symmetric and backend.name in LOW_PRECISION:
+            reason = "has zero points"
         elif usual.strategy == "channel" and stored.strategy not in ("channel", "tensor"):
-            obstacle = "has several scales in a row"
+            reason = "has several scales in a row"
         else:
             continue
-        raise UsageError(f"Backend '{backend.name}' takes packed {form.name}, but {key} {obstacle}. Choose another.")
+        raise UsageError(f"Backend '{backend.name}' takes packed {quantizer.name}, but {key} {reason}. Choose another.")

@@ -1,1 +1,1 @@
-"""Faults and harmless changes made on purpose. Nothing that detects imports this package."""
+"""The catalogue's faults in a model of transformers. No detector imports them."""

@@ -10,16 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from moecheck.engines.transformers.layers import MoeLayer
 
-Forward = Callable[[], Any]  # the sound call, with its arguments bound
+Forward = Callable[[], Any]  # the correct call, with its arguments bound
 
 SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
 SIGMOIDS = (F.sigmoid, torch.sigmoid, Tensor.sigmoid)
-
-
-def find_router(layer: MoeLayer) -> nn.Module | None:
-    """The module that picks the experts. A bare Linear gives only logits, and the block picks."""
-    children = (getattr(layer.block, name, None) for name in ("router", "gate"))
-    return next((child for child in children if isinstance(child, nn.Module) and hasattr(child, "top_k")), None)
 
 
 def find_shared_expert(layer: MoeLayer) -> nn.Module | None:
@@ -68,3 +62,12 @@ def flip_renormalisation(forward: Forward, _: float) -> Any:
 
 def scale_output(forward: Forward, factor: float) -> Any:
     return forward() * factor
+
+
+WRAPPERS: dict[str, Callable[[Forward, float], Any]] = {
+    "wrong-scoring": wrong_scoring,
+    "renormalise": flip_renormalisation,
+    "router-bf16": round_logits,
+    "double-shared": scale_output,
+    "shared-weight": scale_output,
+}

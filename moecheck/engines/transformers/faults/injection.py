@@ -1,141 +1,160 @@
-"""Putting a fault of the catalogue into a loaded model, and taking it out again."""
+"""Putting a fault of the catalogue into a loaded model, where every check meets it, and taking it out again."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from moecheck.auditor.faults.catalogue import SITES, Subject
+from moecheck.auditor.faults.in_kernel import HARMLESS, Kernel
+from moecheck.auditor.faults.in_weights import Victim
+from moecheck.auditor.faults.injection import Injection, list_changes
+from moecheck.auditor.model import Expert
+from moecheck.auditor.oracle import Oracle
+from moecheck.auditor.protocol import Call
+from moecheck.auditor.report import Change
+from moecheck.engines.transformers import architectures
 from moecheck.engines.transformers.deployment import Deployment
-from moecheck.engines.transformers.dispatch import Dispatcher
-from moecheck.engines.transformers.faults import in_block, in_kernel
-from moecheck.engines.transformers.faults.catalogue import FAULTS
-from moecheck.engines.transformers.faults.in_weights import Victim
-from moecheck.engines.transformers.faults.trigger import Trigger
+from moecheck.engines.transformers.describing import layer_spec
+from moecheck.engines.transformers.dispatch import CallLog
+from moecheck.engines.transformers.faults import in_block, in_drafter
 from moecheck.engines.transformers.kernels import eager
-from moecheck.engines.transformers.layers import Kernel, MoeLayer
-from moecheck.errors import UsageError, unknown_name
+from moecheck.engines.transformers.layers import LayerCall, MoeLayer
+from moecheck.engines.transformers.variation import Variation
+
+OTHER_BACKEND, OTHER_SHAPE = "other backend", "other batch shape"
 
 
-class Injection:
-    def __init__(self, spec: str, deployment: Deployment) -> None:
-        """Refuses a fault that could not trigger: it would look like one that the checks missed."""
-        name, _, options = spec.partition(":")
-        if name not in FAULTS:
-            raise unknown_name("fault", name, FAULTS)
-        self.fault, self._deployment, skeleton = FAULTS[name], deployment, deployment.skeleton
-        self._trigger = trigger = Trigger.parse(f"{self.fault.defaults},{options}")
-        self.has_triggered = False
-        covered = [layer for layer in skeleton if trigger.covers(layer.number)]
-        if not covered:
-            obstacle: str | None = f"the MoE layers are {skeleton[0].number} to {skeleton[-1].number}"
-        elif trigger.expert is not None and trigger.expert >= covered[0].expert_count:
-            obstacle = f"the experts are 0 to {covered[0].expert_count - 1}"
-        elif trigger.expert is not None and self.fault.site not in ("kernel", "weights"):
-            obstacle = "it is not a fault of one expert"
-        elif self.fault.site == "weights" and (trigger.tokens or trigger.after or trigger.p < 1):
-            obstacle = "a fault in the weights takes only layer and expert"
-        elif self.fault.site == "shared expert" and trigger.factor == 1:
-            obstacle = "a factor of 1 changes nothing"
-        else:
-            obstacle = self.fault.obstacle(covered[0], deployment)
-        if obstacle:
-            raise UsageError(f"Cannot inject '{spec}': {obstacle}.")
+class ModelInjection(Injection):
+    def __init__(self, text: str, deployment: Deployment) -> None:
+        super().__init__(text, [layer.number for layer in deployment.skeleton], partial(_subject, deployment))
+        self._deployment = deployment
 
     @contextmanager
     def applied(self, model: Any, layers: Sequence[MoeLayer], undo: bool) -> Iterator[None]:
-        dispatcher = self._deployment.dispatcher
-        covered = [layer for layer in layers if self._trigger.covers(layer.number)]
+        dispatcher, site = self._deployment.dispatcher, self.fault.site
+        covered = [layer for layer in layers if self.trigger.covers(layer.number)]
         with ExitStack() as stack:
-            if self.fault.site == "dispatch":
-                stack.enter_context(dispatcher.swapped(route=self._bypass(dispatcher)))
-            elif self.fault.site == "kernel":
-                stack.enter_context(dispatcher.swapped(kernel=self._broken_kernel(dispatcher, layers)))
-            elif self.fault.site == "weights":
+            if site == "dispatch":
+                stack.enter_context(dispatcher.swapped(route=partial(self._bypass, dispatcher.route)))
+            elif site in ("kernel", "packed weights"):
+                stack.enter_context(dispatcher.swapped(kernel=partial(self._broken_kernel, dispatcher.kernel)))
+            elif site == "weights":
                 for layer in covered:
-                    if undo:
-                        sound = {name: tensor.clone() for name, tensor in layer.experts.state_dict().items()}
-                        stack.callback(layer.experts.load_state_dict, sound)
-                    self._damage(layer)
-            elif self.fault.site == "drafter":
-                stack.enter_context(self.fault.action(model, partial(self._triggers, covered[0].number)))
+                    stack.enter_context(self._damaged(layer, undo))
+            elif site == "drafter":
+                stack.enter_context(in_drafter.wrong_drafts(model, partial(self.triggers, covered[0].number)))
             else:
-                find = in_block.find_router if self.fault.site == "router" else in_block.find_shared_expert
                 for layer in covered:
-                    stack.enter_context(self._wrapped(find(layer), layer.number))
+                    module = layer.router if site == "router" else in_block.find_shared_expert(layer)
+                    stack.enter_context(self._wrapped(module, layer.number))
             yield
 
-    def _triggers(self, layer: int, tokens: int) -> bool:
-        triggers = self._trigger.triggers(layer, tokens)
-        self.has_triggered |= triggers
-        return triggers
+    def _bypass(self, route: LayerCall, layer: MoeLayer, call: Call) -> Tensor:
+        if not self.triggers(layer.number, len(call)):
+            return route(layer, call)
+        return eager(self._deployment.pristine(layer).experts, call.hidden_states, call.topk_ids, call.topk_weights)
 
-    def _bypass(self, dispatcher: Dispatcher) -> Any:
-        sound = dispatcher.route
+    def _broken_kernel(self, correct: LayerCall, layer: MoeLayer, call: Call) -> Tensor:
+        def shift_packed_scales(_: Kernel, call: Call) -> Tensor:
+            experts, down = copy.copy(layer.experts), layer.experts.packed["down_proj"]
+            experts.packed = copy.copy(layer.experts.packed)
+            experts.packed["down_proj"] = replace(down, scale=down.scale.roll(1, dims=1))
+            return correct(replace(layer, experts=experts), call)
 
-        def route(layer: MoeLayer, *call: Tensor) -> Tensor:
-            triggers = self._triggers(layer.number, len(call[0]))
-            return eager(layer.experts, *call) if triggers else sound(layer, *call)
+        kernel = Kernel(partial(correct, layer), cache(partial(self._oracle, layer)), layer.expert_count)
+        action = shift_packed_scales if self.fault.site == "packed weights" else None
+        return self.run_kernel(layer.number, kernel, call, layer.first_expert, action)
 
-        return route
+    def _oracle(self, layer: MoeLayer) -> Oracle:
+        layer = self._deployment.pristine(layer)
+        tensors, experts = layer.experts.state_dict(), layer.experts
 
-    def _broken_kernel(self, dispatcher: Dispatcher, layers: Sequence[MoeLayer]) -> Any:
-        sound, trigger = dispatcher.kernel, self._trigger
-        broken = self._watched_fault(sound)
-        if trigger.expert is not None:
-            broken = in_kernel.for_one_expert(sound, broken, trigger.expert - layers[0].first_expert)
-        number_of = {layer.experts: layer.number for layer in layers}
+        def read(expert: int) -> Expert:
+            first, second = layer.expert(tensors, expert)
+            return first.float(), second.float()
 
-        def kernel(experts: Any, *call: Tensor) -> Tensor:
-            return (broken if trigger.triggers(number_of[experts], len(call[0])) else sound)(experts, *call)
+        activation = architectures.activation_of(self._deployment.whole(layer))
+        post_norm = experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None
+        return Oracle(read, layer.expert_count, activation or architectures.borrowed_activation(layer), post_norm, 8)
 
-        return kernel
-
-    def _watched_fault(self, correct: Kernel) -> Kernel:
-        """The broken kernel. It has triggered once it does anything but pass a call on, and the output back."""
-        passed_on: list[tuple[Any, list[Tensor]]] = []
-
-        def spy(experts: Any, *call: Tensor) -> Tensor:
-            output = correct(experts, *call)
-            if not self.has_triggered:
-                passed_on.append((experts, [*call, output.clone()]))
-            return output
-
-        broken = self.fault.action(spy, self._trigger.factor)
-
-        def kernel(experts: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-            output = broken(experts, hidden_states, topk_ids, topk_weights)
-            # The weights are all zero if the fault is of one expert, and no token was routed to it.
-            if not self.has_triggered and topk_weights.any():
-                whole = [hidden_states, topk_ids, topk_weights, output]
-                self.has_triggered = not any(
-                    module is experts and all(map(torch.equal, tensors, whole)) for module, tensors in passed_on
-                )
-            passed_on.clear()
-            return output
-
-        return kernel
-
-    def _damage(self, layer: MoeLayer) -> None:
-        original = cache(lambda: layer.projections(self._deployment.read(layer)))
+    @contextmanager
+    def _damaged(self, layer: MoeLayer, undo: bool) -> Iterator[None]:
+        deployment, quantizer = self._deployment, self._deployment.quantizer
+        saved = {name: tensor.clone() for name, tensor in layer.experts.state_dict().items()} if undo else None
+        original = cache(lambda: layer.projections(deployment.read(layer)))
         for expert in range(layer.expert_count):
-            if self._trigger.expert in (None, layer.first_expert + expert):
-                self.fault.action(Victim(layer, expert, self._deployment.form, original))
+            if self.trigger.expert in (None, layer.first_expert + expert):
+                weight_format = quantizer.weight_format if quantizer else None
+                self.fault.action(Victim(layer.projections(), expert, weight_format, original))
                 self.has_triggered = True
+        deployment.inspect_weights(layer)
+        try:
+            yield
+        finally:
+            if saved:
+                layer.experts.load_state_dict(saved)
+                deployment.inspect_weights(layer)
 
     @contextmanager
     def _wrapped(self, module: Any, number: int) -> Iterator[None]:
-        sound = module.forward
+        correct = module.forward
 
-        def forward(hidden: Tensor, *others: Any, **named: Any) -> Any:
-            bound = partial(sound, hidden, *others, **named)
-            triggers = self._triggers(number, hidden.shape[:-1].numel())
-            return self.fault.action(bound, self._trigger.factor) if triggers else bound()
+        def forward(hidden_states: Tensor, *others: Any, **named: Any) -> Any:
+            bound = partial(correct, hidden_states, *others, **named)
+            if not self.triggers(number, hidden_states.shape[:-1].numel()):
+                return bound()
+            return in_block.WRAPPERS[self.name](bound, self.trigger.factor)
 
         module.forward = forward
         try:
             yield
         finally:
-            module.forward = sound
+            module.forward = correct
+
+
+def changes_of(deployment: Deployment, layer: int, expert: int) -> list[Change]:
+    own = [Change(name, "harmless", harmless=True) for name in (OTHER_BACKEND, OTHER_SHAPE)]
+    return own + list_changes(_subject(deployment, layer), expert)
+
+
+@contextmanager
+def making(change: Change, deployment: Deployment, variation: Variation) -> Iterator[Injection | None]:
+    """Yields the injection, if the change is a fault."""
+    dispatcher, model, injection = deployment.dispatcher, deployment.model, None
+    with dispatcher.swapped(log=CallLog()), ExitStack() as stack:
+        if change.name == OTHER_BACKEND:
+            stack.enter_context(variation.other_backend())
+        elif change.name == OTHER_SHAPE:
+            stack.enter_context(variation.other_shape())
+        elif change.harmless:
+            stack.enter_context(dispatcher.swapped(kernel=partial(_harmless, change.name, dispatcher.kernel)))
+        else:
+            injection = ModelInjection(change.name, deployment)
+            stack.enter_context(injection.applied(model, deployment.layers, undo=True))
+        yield injection
+
+
+def _harmless(name: str, correct: LayerCall, layer: MoeLayer, call: Call) -> Tensor:
+    return HARMLESS[name](partial(correct, layer), call)
+
+
+def _subject(deployment: Deployment, number: int) -> Subject:
+    layer = next(layer for layer in deployment.skeleton if layer.number == number)
+    activation, backend = architectures.activation_of(layer), deployment.backend
+    return Subject(
+        layer_spec(deployment, layer, deployment.source.device),
+        sites=frozenset(SITES if deployment.target.speculative else set(SITES) - {"drafter"}),
+        gated=layer.experts.has_gate,
+        clamped=activation is not None and activation.limit is not None,
+        # A kernel that routes by itself takes no more than the logits from the model's router.
+        router_dtype=deployment.source.dtype if layer.router and not backend.takes_logits else None,
+        has_shared_expert=in_block.find_shared_expert(layer) is not None,
+        weight_format=deployment.quantizer.name if deployment.quantizer else None,
+        is_quantized_at_load=not deployment.source.compression,
+        is_repacked=any(deployment.is_repacked(live) for live in deployment.layers if live.number == number),
+    )

@@ -7,10 +7,9 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from moecheck.config.recipe import AuditSettings
 from moecheck.engines.transformers.engine import LocalEngine
 from moecheck.engines.transformers.ranks import group
-from moecheck.engines.transformers.ranks.audit import FollowingAudit, LeadingAudit
+from moecheck.engines.transformers.ranks.group import pickled, unpickle
 from moecheck.engines.transformers.ranks.shard import Shard
 
 LISTS = ("layers_bypassed", "delegates_to", "layers_unquantized")
@@ -52,8 +51,9 @@ class RankEngine(LocalEngine):
             "ep": min(layer.shares for layer in self.deployment.layers),
         }
 
-    def _start_audit(self, settings: AuditSettings) -> Any:
-        return LeadingAudit(self.deployment, settings) if group.is_leader() else FollowingAudit(self.deployment)
+    def ask_agent(self, method: str, pickled_arguments: bytes) -> bytes:
+        answer = getattr(self.agent, method)(*unpickle(pickled_arguments))
+        return pickled(answer if group.is_leader() else None)
 
     def _takes_graphs(self) -> bool:
         return False

@@ -1,5 +1,6 @@
 """The ranks' own messages, on a process group apart from the model's."""
 
+import io
 import os
 import sys
 from datetime import timedelta
@@ -54,6 +55,17 @@ def collect(value: Any) -> list[Any]:
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value, group=_control)
     return values
+
+
+def pickled(value: Any) -> bytes:
+    """For tensors between moecheck's own processes. A pipe would pass them through shared memory, or the GPU's."""
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def unpickle(content: bytes) -> Any:
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
 
 
 def raise_together(error: Exception | None) -> None:

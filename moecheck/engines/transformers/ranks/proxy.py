@@ -2,18 +2,21 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from moecheck.config.recipe import AuditSettings
+from moecheck.auditor.protocol import EngineLayer
+from moecheck.auditor.report import Change
 from moecheck.config.target import Target
-from moecheck.engines.auditing import AuditReport, Change
+from moecheck.engines.auditing import AuditRequest
 from moecheck.engines.protocol import GenerateRequest, Generation, ScoreRequest, Scores
 from moecheck.engines.speculating import Speculated
+from moecheck.engines.transformers.agent import Agent
 from moecheck.engines.transformers.engine import LocalEngine
 from moecheck.engines.transformers.ranks import torchrun, worker
+from moecheck.engines.transformers.ranks.group import pickled, unpickle
 from moecheck.engines.transformers.ranks.layout import rank_count, require_splittable, under_torchrun
 from moecheck.engines.transformers.ranks.processes import Ranks
 from moecheck.engines.transformers.source import ModelSource
@@ -52,11 +55,26 @@ def _follow(target: Target) -> None:
     raise Follower(0)
 
 
+class RanksAgent:
+    """Has each method of an Agent called on every rank, and gives the leader's answer. The auditor stays here."""
+
+    def __init__(self, ranks: Callable[[], Ranks]) -> None:
+        self._ranks = ranks
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return lambda *arguments: unpickle(self._ranks().ask("ask_agent", method, pickled(arguments)))
+
+    def finish(self) -> None:
+        if not self._ranks().failure:
+            self._ranks().ask("ask_agent", "finish", pickled(()))
+
+
 class RanksProxy(LocalEngine):
     def __init__(self, target: Target, started: Ranks | None) -> None:
         super().__init__(target, ModelSource(target))
         require_splittable(self.deployment)
         self._target, self._started, self._is_loaded = target, started, False
+        self.agent = cast(Agent, RanksAgent(lambda: self._ranks))
         self._ran = super().ran() | {"tp": target.tp, "ep": rank_count(target)}
 
     @property
@@ -99,13 +117,16 @@ class RanksProxy(LocalEngine):
         if self._started:
             self._started.close()
 
-    def audit(
-        self, batches: Sequence[Sequence[ScoreRequest]], top_k: int, settings: AuditSettings
-    ) -> Iterator[AuditReport]:
-        yield from self._ranks.stream("audit", batches, top_k, settings)
+    def audited_layers(self, request: AuditRequest) -> AbstractContextManager[Sequence[EngineLayer]]:  # type: ignore[override]
+        if request.layers or request.expert_tp > 1:
+            flag = "--layers" if request.layers else "--expert-tp"
+            raise UsageError(
+                f"{flag} audits in one process, so it would not test the ranks. Drop it, or --tp and --ep."
+            )
+        return super().audited_layers(request)
 
-    def audit_layers(self, layers: Sequence[int], settings: AuditSettings) -> AuditReport:
-        raise UsageError("--layers audits in one process, so it would not test the ranks. Drop it, or --tp and --ep.")
+    def observe(self, batch: Sequence[ScoreRequest], top_k: int) -> None:
+        self._ranks.ask("observe", batch, top_k)
 
     @contextmanager
     def changed(self, change: Change) -> Iterator[None]:

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from moecheck.auditor.protocol import Call
 from moecheck.engines.transformers.backends import ON_THIS_RANK
 from moecheck.engines.transformers.deployment import Deployment
 from moecheck.engines.transformers.devices import weight_bytes
 from moecheck.engines.transformers.dispatch import Dispatcher
 from moecheck.engines.transformers.kernels import eager
-from moecheck.engines.transformers.layers import Kernel, MoeLayer, find_moe_layers
+from moecheck.engines.transformers.layers import LayerCall, MoeLayer, find_moe_layers
 from moecheck.engines.transformers.memory import require_memory
 from moecheck.engines.transformers.ranks import group
 from moecheck.engines.transformers.ranks.layout import distributed_config
@@ -26,8 +27,8 @@ from moecheck.errors import KernelError, NoVerdict
 class ShardDispatcher(Dispatcher):
     """`call` is the whole layer: transformers sends each rank its rows, calls the kernel there, and reduces."""
 
-    def __init__(self, name: str, kernel: Kernel) -> None:
-        super().__init__(name, kernel)
+    def __init__(self, name: str, backend: LayerCall) -> None:
+        super().__init__(name, backend)
         self._exchanges: dict[int, Any] = {}
         self._layer_of: dict[nn.Module, MoeLayer] = {}
         self._error: Exception | None = None
@@ -38,20 +39,20 @@ class ShardDispatcher(Dispatcher):
         layer.experts.config._experts_implementation = ON_THIS_RANK
         super().attach(layer)
 
-    def call(self, layer: MoeLayer, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    def call(self, layer: MoeLayer, call: Call) -> Tensor:
         self._error = None
-        output = self._exchanges[layer.number](hidden, index, weights)
+        output = self._exchanges[layer.number](call.hidden_states, call.topk_ids, call.topk_weights)
         group.raise_together(self._error)
         return output
 
-    def _on_this_rank(self, experts: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    def _on_this_rank(self, experts: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         if self._inside:  # a kernel that hands the work back to the module
-            return eager(experts, hidden, index, weights)
+            return eager(experts, hidden_states, topk_ids, topk_weights)
         try:
-            return super().call(self._layer_of[experts], hidden, index, weights)
+            return super().call(self._layer_of[experts], Call(hidden_states, topk_ids, topk_weights))
         except (KernelError, NoVerdict) as error:
             self._error = error
-            return torch.zeros_like(hidden)  # the other ranks wait in the reduction
+            return torch.zeros_like(hidden_states)  # the other ranks wait in the reduction
 
 
 class Shard(Deployment):
@@ -60,6 +61,17 @@ class Shard(Deployment):
     def free_bytes(self) -> int:
         sharers = int(os.environ["LOCAL_WORLD_SIZE"]) if self.source.device.type == "cpu" else 1
         return min(group.collect(super().free_bytes() // sharers))
+
+    def loaded_tensors(self, layer: MoeLayer) -> dict[str, Tensor] | None:
+        """Gathered on the leader."""
+        if any(group.collect(self.is_repacked(layer))):
+            return None
+        tensors = layer.experts.state_dict()
+        for name, whole in self.whole(layer).experts.state_dict().items():
+            if (part := tensors[name]).shape != whole.shape:
+                tensors[name] = part.new_empty(whole.shape) if group.is_leader() else part
+                dist.gather(part.contiguous(), list(tensors[name].split(len(part))) if group.is_leader() else None)
+        return tensors
 
     def _load(self, **_: Any) -> Any:
         device = self.source.device

@@ -1,0 +1,145 @@
+"""The block around the routed experts: the router, the routed scale and the shared expert."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from moecheck.auditor.calls import CallMaker
+from moecheck.auditor.mistakes import mistaken_routers
+from moecheck.auditor.model import Block
+from moecheck.auditor.oracle import shared_output
+from moecheck.auditor.protocol import Call, EngineLayer
+from moecheck.auditor.report import Deviation
+from moecheck.auditor.rounding import dtype_name
+from moecheck.auditor.routers import Router
+from moecheck.auditor.systematic import MedianTest
+from moecheck.auditor.tolerance import DTYPE_FLOORS
+from moecheck.auditor.trial import Bench
+from moecheck.causes import Cause
+
+MIN_WEIGHT_ERROR = 1e-4
+BLOCK_COUNTS = (1, 36)
+SHARED_EXPERT_COUNTS = (3, 300)  # engines overlap a shared expert with the routed ones only in small calls
+ROW_MULTIPLE = 8  # one row of a shared expert can be ill-conditioned, so it fails alone only far past the limit
+
+
+def audit_router(layer: EngineLayer, router: Router, rows: Tensor, counts: Sequence[int]) -> list[Deviation] | None:
+    """`rows` are hidden states, of which each call takes the next ones. None: the routing is out of sight."""
+    if (routed := _route(layer, rows, counts)) is None:
+        return None
+    wrong_choice, wrong_weights = _judge_routing(router, routed)
+    wrong = wrong_choice | wrong_weights
+    if not wrong.any():
+        return []
+    cause, detail = _explain_routing(router, routed[wrong])
+    what = "go to other experts" if wrong_choice.any() else "get other weights"
+    share = (wrong_choice if wrong_choice.any() else wrong_weights).float().mean()
+    detail = f"{detail}{share:.2%} of tokens {what} than a near-tie in {dtype_name(router.dtype)} explains"
+    again = _route(layer, routed.hidden_states[wrong], counts) or routed
+    is_wrong = torch.logical_or(*_judge_routing(router, again)).split(list(counts))
+    failing = [count for count, part in zip(counts, is_wrong, strict=True) if part.any()]
+    token_counts = [] if len(failing) == len(counts) else failing
+    return [Deviation(layer.spec.number, "router", cause, detail, token_counts=token_counts)]
+
+
+def audit_block(bench: Bench, maker: CallMaker, router: Router, block: Block) -> list[Deviation]:
+    """The block's output less the kernel's own on the same rows, so that the experts' rounding drops out."""
+    counts = [*BLOCK_COUNTS, *(SHARED_EXPERT_COUNTS if block.shared else ())]
+    parts = [_run_block(bench, maker, router, min(count, bench.max_tokens or count)) for count in counts]
+    hidden_states, output, routed, is_clear = (torch.cat(part) for part in zip(*parts, strict=True))
+    shared = shared_output(block.shared, hidden_states) if block.shared else torch.zeros_like(output)
+    usable = is_clear & routed.isfinite().all(dim=1) & shared.isfinite().all(dim=1)
+    if not usable.any():
+        return []
+    sizes = torch.tensor([len(part[0]) for part in parts], device=usable.device)
+    output, routed, shared = output[usable], routed[usable] * block.routed_scale, shared[usable]
+
+    # A loader may dequantize a shared expert in bf16.
+    floors = DTYPE_FLOORS[torch.bfloat16] if block.shared and maker.stored.weight_format else bench.tolerance.floors
+    metric, limit = bench.tolerance.metric, max(floors.row, bench.tolerance.row_limit)
+    difference = (output - routed - shared).nan_to_num(1e15, 1e15, 1e15)
+    errors = metric.errors(difference, torch.maximum(metric.norm(routed), metric.norm(shared)))
+    by_count = sizes.repeat_interleave(sizes)[usable]
+    failing = [count for count in by_count.unique().tolist() if _is_wrong(errors[by_count == count], limit)]
+    terms = torch.stack([routed, shared], dim=2) * metric.column_weights[:, None]
+    offsets = (torch.linalg.pinv(terms) @ (difference * metric.column_weights)[:, :, None])[:, :, 0]  # [T, 2]
+    is_scaled = MedianTest(offsets, max(floors.gain, bench.tolerance.floors.gain)).is_wrong
+    if not (failing or is_scaled.any()):
+        return []
+
+    rows = torch.isin(by_count, by_count.new_tensor(failing)) if failing else usable[usable]
+    cause, detail = _explain_block(block, terms[rows], difference[rows] * metric.column_weights, offsets[rows])
+    is_confined = not rows.all() and errors[~rows].median() < errors[rows].median() / 4
+    token_counts = failing if is_confined else []
+    error = float(errors.max()) if failing else None
+    return [Deviation(bench.layer.spec.number, "block", cause, detail, error, limit, token_counts=token_counts)]
+
+
+def _route(layer: EngineLayer, rows: Tensor, counts: Sequence[int]) -> Call | None:
+    calls = []
+    for hidden_states in rows[torch.arange(sum(counts)) % len(rows)].split(list(counts)):
+        if (routing := layer.run_router(hidden_states.clone())) is None:
+            return None
+        calls.append(Call(hidden_states, *routing))
+    return Call.join(calls)
+
+
+def _judge_routing(router: Router, routed: Call) -> tuple[Tensor, Tensor]:
+    """[T] twice: the rows with the wrong experts, and those with the wrong weights for the experts that they have."""
+    if routed.topk_ids.shape[1] != router.top_k:
+        return (routed.topk_ids.new_ones(len(routed), dtype=torch.bool),) * 2
+    logits, error = router.logits(routed.hidden_states), router.logit_error(routed.hidden_states)
+    topk_ids = routed.topk_ids.long().clamp(0, logits.shape[1] - 1)
+    wrong_choice = ~router.could_choose(logits, error, topk_ids) | (topk_ids != routed.topk_ids).any(dim=1)
+    rounding = 2 * max(torch.finfo(dtype).eps for dtype in (router.dtype, routed.topk_weights.dtype))
+    limit = (2 * error.gather(1, topk_ids).amax(dim=1, keepdim=True)).expm1() + max(rounding, MIN_WEIGHT_ERROR)
+    expected = router.weights(logits, topk_ids)
+    is_near = (routed.topk_weights - expected).abs() <= limit * expected + 1e-6 * expected.amax(dim=1, keepdim=True)
+    return wrong_choice, ~is_near.all(dim=1)
+
+
+def _explain_routing(router: Router, routed: Call) -> tuple[Cause, str]:
+    def fits(other: Router) -> bool:
+        return not torch.logical_or(*_judge_routing(other, routed)).any()
+
+    if not routed.topk_weights.isfinite().all():
+        return Cause.NON_FINITE, "its weights hold NaN or infinity; "
+    if router.dtype == torch.float32 and fits(replace(router, dtype=torch.bfloat16)):
+        return Cause.ROUTER_LOW_PRECISION, "the model states fp32, and this is as in 16 bits: "
+    return Cause.WRONG_ROUTING, next((f"{detail}: " for detail, other in mistaken_routers(router) if fits(other)), "")
+
+
+def _run_block(bench: Bench, maker: CallMaker, router: Router, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The rows, the block's output, the routed experts' output, and which rows are sure to be routed alike in both."""
+    layer, hidden_states = bench.layer, maker.draw(count).call.hidden_states
+    logits, routing = router.logits(hidden_states), layer.run_router(hidden_states.clone())
+    topk_ids, topk_weights = routing or router.route(logits)
+    is_clear = topk_ids.new_ones(count, dtype=torch.bool)
+    if routing is None or layer.spec.takes_logits:
+        is_clear = router.must_choose(logits, router.logit_error(hidden_states), topk_ids, topk_ids)
+    call = Call(hidden_states, topk_ids, topk_weights, logits.to(router.dtype) if layer.spec.takes_logits else None)
+    routed, violation = bench.caller.call(layer, call)
+    return hidden_states, layer.run_block(hidden_states.clone()).float(), routed, is_clear & (violation is None)
+
+
+def _is_wrong(errors: Tensor, limit: float) -> bool:
+    return bool(errors.max() > ROW_MULTIPLE * limit or (len(errors) > 2 and errors.median() > limit))
+
+
+def _explain_block(block: Block, terms: Tensor, difference: Tensor, offsets: Tensor) -> tuple[Cause, str]:
+    medians = offsets.median(dim=0).values
+    contributions = (terms * medians).norm(dim=1).median(dim=0).values
+    is_factor = (difference - terms @ medians).norm(dim=1).median() < 0.7 * difference.norm(dim=1).median()
+    routed_factor, shared_factor = (1 + medians).tolist()
+    if not is_factor and block.shared:
+        return Cause.SHARED_EXPERT, "the output is not the routed experts' plus the shared expert's"
+    if not is_factor:
+        return Cause.UNEXPLAINED, "the output is not that of the routed experts"
+    if contributions[1] > 3 * contributions[0]:
+        return Cause.SHARED_EXPERT, f"it counts x{round(shared_factor, 3) + 0:g}"
+    detail = f"the routed experts count x{routed_factor:.3g}"
+    if contributions[0] < 3 * contributions[1]:
+        detail += f", and the shared expert x{shared_factor:.3g}"
+    return Cause.ROUTED_SCALE, detail

@@ -1,0 +1,161 @@
+"""The calls that the audit makes: real rows, with routing and sizes that real text seldom brings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from moecheck.auditor.matmul import full_precision
+from moecheck.auditor.model import StoredLayer
+from moecheck.auditor.oracle import FIRST
+from moecheck.auditor.protocol import PADDING_ID, Call, LayerSpec
+from moecheck.auditor.rounding import Random
+from moecheck.auditor.tolerance import Case, Rows, Tolerance
+
+MAX_LAYERS_SWEPT_IN_FULL = 4
+DECODE_COUNTS = (1, 2, 3, 4)
+# Every count to 64, those that servers capture as graphs, each side of a tile, and ragged prefills.
+TOKEN_COUNTS = sorted({*range(1, 65), *range(72, 513, 8), 65, 127, 129, 255, 257, 511, 513, 1031, 4099, 8191})
+# Kernels that count tokens times top-k in 16 bits fail from here on, and some only if the last tile is ragged.
+MANY_SLOTS = 2**15 + 64
+CROWDS, LARGE_CALL = (300, 2053), 261
+SEEDED_ROWS, VARIANT_ROWS = 256, 16
+# The largest pre-activation: past any clamp in use, and large enough that gate * up overflows fp16.
+PAST_CLAMP, PAST_FLOAT16 = 40.0, 4000.0
+PERTURBATION = 0.2  # of each value of a row: enough to make it round anew, even in 4 bits
+OFF_LOGIT = -20.0
+LARGE_INPUTS = "on large inputs"
+
+
+def is_round_robin(device: torch.device, layers: int) -> bool:
+    """Whether each costly call goes to one layer, and not to all."""
+    return device.type == "cpu" and layers > MAX_LAYERS_SWEPT_IN_FULL
+
+
+def token_counts(top_k: int, extra: Sequence[int], max_tokens: int | None) -> list[int]:
+    counts = set(TOKEN_COUNTS)
+    if max(counts) * top_k < MANY_SLOTS:
+        counts.add(-(-MANY_SLOTS // top_k) | 1)
+    if max_tokens:
+        counts = {min(count, max_tokens) for count in counts}
+    return sorted({*counts, *extra})
+
+
+def seeded_call(spec: LayerSpec, stored: StoredLayer, random: Random) -> Call:
+    """Rows of unit variance, as after a norm layer, for when no model is there to give real ones."""
+    hidden_states = random.normal(SEEDED_ROWS, spec.hidden_size).to(spec.dtype)
+    logits = random.normal(SEEDED_ROWS, spec.expert_count)
+    if spec.takes_logits and stored.router:
+        return Call(hidden_states, *stored.router.route(logits), logits.to(stored.router.dtype))
+    top_logits, topk_ids = logits.topk(spec.top_k)
+    return Call(hidden_states, topk_ids, top_logits.softmax(dim=1).to(spec.dtype))
+
+
+def as_routed(call: Call, stored: StoredLayer) -> tuple[Call, Tensor]:
+    """The call with the routing that its logits lead to, if it has any, and which rows have no near-tie."""
+    if call.router_logits is None or stored.router is None:
+        return call, torch.ones(len(call), dtype=torch.bool, device=call.topk_ids.device)
+    topk_ids, topk_weights = stored.router.route(call.router_logits)
+    # A slot of no weight may go to any expert.
+    decisive = topk_ids.where(topk_weights > 1e-6 * topk_weights.amax(dim=1, keepdim=True), -1)
+    decisive = decisive.where(decisive >= 0, decisive.amax(dim=1, keepdim=True))
+    is_clear = stored.router.must_choose(call.router_logits, torch.zeros_like(call.router_logits), topk_ids, decisive)
+    return replace(call, topk_ids=topk_ids, topk_weights=topk_weights), is_clear
+
+
+@dataclass(frozen=True)
+class CallMaker:
+    spec: LayerSpec
+    stored: StoredLayer
+    tolerance: Tolerance
+    pool: Rows
+    random: Random
+
+    def draw(self, count: int, rows: Rows | None = None, occasion: str = "") -> Case:
+        rows = rows or self.pool
+        usable = (rows.is_judged & (rows.size > 0)).nonzero()[:, 0]
+        if not len(usable):
+            usable = torch.arange(len(rows.call), device=usable.device)
+        return Case(rows, usable[self.random.picks(len(usable), count)], occasion)
+
+    def isolated(self, experts: Tensor, rows_each: int) -> Case:
+        """Each row weights one expert alone, so its error is that expert's and not one part in K of it.
+
+        Row r * len(experts) + i is of experts[i]. The second half of the rows are twins of the first: nearly the same
+        inputs, which round differently.
+        """
+        count, top_k = len(experts) * rows_each, self.spec.top_k
+        like = self.draw(count // 2).call
+        hidden_states = like.hidden_states.repeat(2, 1)
+        hidden_states = hidden_states * (1 + PERTURBATION * self.random.normal(*hidden_states.shape))
+        # The other slots and the expert's own are random, which tells its faults from those of a place or a neighbour.
+        preference = self.random.uniform(count, self.spec.expert_count)
+        topk_ids = preference.scatter(1, experts.repeat(rows_each)[:, None], 2.0).topk(top_k).indices
+        topk_weights = torch.zeros_like(preference[:, :top_k])
+        topk_weights[:, 0] = 0.3 + 0.5 * self.random.uniform(count)
+        slots = self.random.uniform(count, top_k).argsort(dim=1)
+        rows = self._forced(hidden_states, topk_ids.gather(1, slots), topk_weights.gather(1, slots))
+        case = Case(rows, torch.arange(count, device=experts.device))
+        # A router's bias can keep an expert out of reach of any logits.
+        rows.is_judged.logical_and_(case.lead_experts == experts.repeat(rows_each))
+        return case
+
+    def covering(self) -> Case:
+        """The fewest rows that use every expert, each with the same weight."""
+        spec = self.spec
+        count = -(-spec.expert_count // spec.top_k)
+        topk_ids = torch.arange(count * spec.top_k, device=spec.device).view(count, -1) % spec.expert_count
+        rows = self._forced(self.draw(count).call.hidden_states, topk_ids, torch.ones_like(topk_ids) / spec.top_k)
+        return Case(rows, torch.arange(count, device=spec.device))
+
+    def crowded(self, count: int) -> Case:
+        """Every row goes to the same experts, and the others get none."""
+        call = self._on_same_experts(8 * VARIANT_ROWS)
+        return self.draw(count, self._rows(call), f"when one expert has {count} rows")
+
+    def large(self, peak: float, count: int) -> Case:
+        """Inputs scaled so that each row's largest pre-activation is `peak`."""
+        is_exact = self.tolerance.fit.rounding.dtype == torch.float32
+        if self.spec.dtype == torch.float16 or (self.stored.activation.limit is not None and not is_exact):
+            peak = PAST_CLAMP  # far past a clamp, the rounding of a sum is wider than it, and decides the output
+        call = self._on_same_experts(VARIANT_ROWS)
+        first = self.tolerance.oracle.read_expert(int(call.topk_ids[0, 0]))[FIRST]
+        with full_precision():
+            peaks = (call.hidden_states.float() @ first.weight.T).abs().amax(dim=1, keepdim=True)
+        hidden_states = (call.hidden_states.float() * peak / peaks.clamp(min=1e-6)).to(self.spec.dtype)
+        return self.draw(count, self._rows(replace(call, hidden_states=hidden_states)), LARGE_INPUTS)
+
+    def named_twice(self) -> Case:
+        """As with hash routing, or with redundant experts mapped back to one."""
+        call = self._on_same_experts(VARIANT_ROWS)
+        topk_ids = torch.cat([call.topk_ids[:, :1], call.topk_ids[:, :-1]], dim=1)
+        rows = self._rows(replace(call, topk_ids=topk_ids))
+        return self.draw(VARIANT_ROWS, rows, "when a token names one expert twice")
+
+    def padded(self, count: int, padding: int) -> Case:
+        """Filled up as for a captured graph, with NaN. Some of those rows have PADDING_ID, and some were routed."""
+        case = self.draw(count, occasion="with padding rows")
+        filler = case.call[self.random.picks(count, padding)]
+        filler.hidden_states[:] = torch.nan
+        filler.topk_ids[1::2], filler.topk_weights[1::4] = PADDING_ID, torch.nan
+        if filler.router_logits is not None:
+            filler.router_logits[1::2] = torch.nan
+        return replace(case, padding=filler)
+
+    def _on_same_experts(self, count: int) -> Call:
+        call = self.draw(count).call
+        first = call[:1].map(lambda part: part.repeat(count, 1))
+        weights = call.topk_weights if call.router_logits is None else first.topk_weights
+        return replace(first, hidden_states=call.hidden_states, topk_weights=weights)
+
+    def _forced(self, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Rows:
+        like, logits = self.pool.call, None
+        if like.router_logits is not None:
+            logits = OFF_LOGIT - 4 * self.random.uniform(len(topk_ids), self.spec.expert_count)
+            logits = logits.scatter(1, topk_ids, (4 + topk_weights.log()).clamp(min=OFF_LOGIT)).to(like.router_logits)
+        parts = hidden_states.to(like.hidden_states), topk_ids.to(like.topk_ids), topk_weights.to(like.topk_weights)
+        return self._rows(Call(*parts, logits))
+
+    def _rows(self, call: Call) -> Rows:
+        return self.tolerance.rows(*as_routed(call, self.stored))

@@ -1,0 +1,157 @@
+"""The audit of one layer's routed experts: fit the kernel's rounding, then make calls until one fails."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from moecheck.auditor import calls
+from moecheck.auditor.calls import CallMaker, as_routed, seeded_call
+from moecheck.auditor.fitting import Fit, Sample, fit_rounding
+from moecheck.auditor.model import StoredLayer
+from moecheck.auditor.oracle import Oracle
+from moecheck.auditor.protocol import Call, EngineLayer, OutOfMemory, RealCall
+from moecheck.auditor.report import AuditOptions, AuditReport
+from moecheck.auditor.rounding import Random
+from moecheck.auditor.tolerance import Case, Metric, Tolerance, floors_for
+from moecheck.auditor.trial import Bench, Caller, Trial
+from moecheck.causes import Cause
+
+SAMPLE_ROWS = 32
+MIN_REAL_ROWS = 16
+# Past these, running out of memory and then raising are a kernel's limits, which the verdict states, and no faults.
+MAX_TOKENS_THAT_MUST_FIT, MAX_TOKENS_THAT_MUST_RUN = 513, 16384
+
+
+@dataclass(frozen=True)
+class Test:
+    tokens: int
+    make: Callable[[CallMaker], Case]
+
+
+def cheap_tests(layer: EngineLayer, options: AuditOptions) -> list[Test]:
+    """For every layer. Decode's sizes come twice, since a stale buffer needs an earlier call of its size."""
+    tests = [_of_size(count) for count in (*calls.DECODE_COUNTS, 1, 1, *options.tokens)]
+    if not layer.real_calls():  # first, since a call of a few rows fits many causes
+        tests.insert(0, _of_size(SAMPLE_ROWS))
+    tests += [_of_peak(peak, 4) for peak in (calls.PAST_CLAMP, calls.PAST_FLOAT16)]
+    if layer.spec.top_k > 1 and not layer.spec.takes_logits:
+        tests.append(Test(calls.VARIANT_ROWS, CallMaker.named_twice))
+    if layer.spec.padding:
+        for count, padding in ((1, 7), (5, 3), (13, 19), (1, 1), (70, 10)):
+            tests.append(Test(count + padding, partial(CallMaker.padded, count=count, padding=padding)))
+    return tests
+
+
+def costly_tests(counts: Sequence[int]) -> list[Test]:
+    tests = [_of_size(count) for count in counts if count not in calls.DECODE_COUNTS]
+    tests += [Test(count, partial(CallMaker.crowded, count=count)) for count in calls.CROWDS]
+    tests += [_of_peak(peak, calls.LARGE_CALL) for peak in (calls.PAST_CLAMP, calls.PAST_FLOAT16)]
+    return tests
+
+
+class ExpertsAudit:
+    def __init__(
+        self, layer: EngineLayer, stored: StoredLayer, caller: Caller, options: AuditOptions, likely: Fit | None
+    ) -> None:
+        spec, self._real = layer.spec, list(layer.real_calls())
+        random = Random(options.seed * 1009 + spec.number, spec.device)
+        parts = [real.call for real in self._real]
+        if sum(int(_is_usable(part).sum()) for part in parts) < MIN_REAL_ROWS:
+            parts.append(seeded_call(spec, stored, random))
+        call, is_clear = as_routed(Call.join(parts), stored)
+        usable = (_is_usable(call) & is_clear).nonzero()[:, 0]
+        sample = call[usable[random.picks(len(usable), SAMPLE_ROWS)]] if len(usable) else call[:SAMPLE_ROWS]
+        sample = sample[: options.max_tokens]
+        tolerance = _calibrate(layer, stored, caller, sample, options, likely, random)
+        self.bench = Bench(layer, tolerance, caller, options.max_tokens)
+        self.maker = CallMaker(spec, stored, tolerance, tolerance.rows(call, is_clear), random)
+
+    def real_trials(self) -> Iterator[Trial]:
+        start = 0
+        for real in self._real:
+            picks = torch.arange(start, start + len(real.call), device=self.maker.spec.device)
+            start += len(real.call)
+            self.bench.caller.coverage.real_rows += len(real.call)
+            yield self._judge_real(Case(self.maker.pool, picks), real)
+
+    def one_token_trial(self, isolated: Case, is_thorough: bool) -> Trial:
+        """Each expert in a call of one token: decoding often has a path of its own.
+
+        Unless it is thorough, K experts share each token, if a missing one would be far past a row's limit.
+        """
+        spec = self.maker.spec
+        if is_thorough or spec.activations or spec.takes_logits:
+            return self.bench.run_in_calls(isolated[torch.arange(spec.expert_count)], 1)
+        return self.bench.run_in_calls(self.maker.covering(), 1)
+
+    def run(self, test: Test, report: AuditReport) -> Trial | None:
+        """Gives the trial if it failed."""
+        if self.bench.max_tokens and test.tokens > self.bench.max_tokens:
+            return None
+        try:
+            trial = self.bench.run(test.make(self.maker))
+        except OutOfMemory:
+            if test.tokens <= MAX_TOKENS_THAT_MUST_FIT:
+                raise
+            report.note(f"The kernel ran out of memory on {test.tokens} tokens, so that size is not checked.")
+            return None
+        violation = trial.contract_violation
+        if violation and violation[0] == Cause.KERNEL_RAISES and test.tokens > MAX_TOKENS_THAT_MUST_RUN:
+            report.note(f"On {test.tokens} tokens {violation[1]}, so that size is not checked.")
+            return None
+        if trial.failed and self._is_clipped(trial):
+            report.note("Large inputs are clipped, as by static scales that are not the checkpoint's: not checked.")
+            return None
+        return trial if trial.failed else None
+
+    def _judge_real(self, case: Case, real: RealCall) -> Trial:
+        if real.output is None:
+            return self.bench.judge(case, case.expected, (Cause.KERNEL_RAISES, f"it {real.error}"))
+        output = real.output.to(self.maker.spec.device, torch.float32)
+        self.bench.caller.count(real.call, output)
+        return self.bench.judge(case, output, None)
+
+    def _is_clipped(self, trial: Trial) -> bool:
+        tolerance, case = self.bench.tolerance, trial.case
+        if not tolerance.fit.is_unknown or case.occasion != calls.LARGE_INPUTS or trial.contract_violation:
+            return False
+        gains = tolerance.metric.gains(trial.output, case.expected)[trial.wrong]
+        return bool(((gains < 1) & trial.output[trial.wrong].any(dim=1)).all())
+
+
+def _of_size(count: int) -> Test:
+    return Test(count, lambda maker: maker.draw(count))
+
+
+def _of_peak(peak: float, count: int) -> Test:
+    return Test(count, lambda maker: maker.large(peak, count))
+
+
+def _is_usable(call: Call) -> Tensor:
+    return call.hidden_states.isfinite().all(dim=1) & call.hidden_states.any(dim=1)
+
+
+def _calibrate(
+    layer: EngineLayer,
+    stored: StoredLayer,
+    caller: Caller,
+    call: Call,
+    options: AuditOptions,
+    likely: Fit | None,
+    random: Random,
+) -> Tolerance:
+    spec, oracle = layer.spec, Oracle.of(stored, layer.spec.expert_count)
+    exact, squares = oracle(call)
+    metric = Metric(squares)
+    size, _ = metric.sizes(exact, squares)
+
+    def run() -> Tensor:
+        return caller.call(layer, call)[0]
+
+    sample = Sample(oracle, call, run(), exact, lambda difference: metric.errors(difference, size))
+    fit = fit_rounding(spec, stored, sample, floors_for(spec, stored, spec.dtype, None).row, run, likely)
+    floors = floors_for(spec, stored, fit.rounding.dtype, options.tolerance)
+    return Tolerance(oracle, fit, floors, metric, random)

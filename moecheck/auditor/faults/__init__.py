@@ -1,0 +1,1 @@
+"""The faults that `--inject` and `selftest` make. No detector imports them."""

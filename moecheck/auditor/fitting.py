@@ -1,0 +1,185 @@
+"""Finding out how a kernel rounds, from its output on one small call.
+
+The fit sets the noise that is allowed and never a verdict: a fault that passes for noise here is still systematic,
+which `systematic.py` tests.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from moecheck.auditor.model import StoredLayer
+from moecheck.auditor.oracle import Batch, Linear, Oracle
+from moecheck.auditor.protocol import Call, LayerSpec
+from moecheck.auditor.rounding import BF16_WEIGHTS, FULL_HEADROOM, REQUANTIZED, TF32, Random, Rounding
+from moecheck.formats.activations import ACTIVATION_FORMATS, ActivationFormat
+
+# A rounding matches if it leaves less than this share of the error that it predicts. An unrelated one leaves 1.4.
+MATCH_SHARE, CLOSE_MATCH_SHARE = 0.75, 0.45
+MIN_HEADROOM = 0.02  # covers scales that a kernel holds in bf16
+MAX_NOISE_MULTIPLE = 4  # an unknown rounding may be this much coarser than the format's usual one
+MIN_NOISE_SHARE = 0.45
+SUM_TILES = (256, 128, 64, 32, 16)
+SIZE_SLACK = 1.25
+
+
+@dataclass(frozen=True)
+class Fit:
+    rounding: Rounding
+    noise: float  # a typical row's error, for a correct kernel
+    share_left: float | None = None  # of the rounding's own error, if it matches
+    is_too_exact: bool = False  # for the activations that the kernel declares
+    undeclared: Rounding | None = None  # quantized activations that match, and that it does not declare
+
+    @property
+    def is_modelled(self) -> bool:
+        """Whether the expected output has this rounding. A scale for each tensor differs from call to call."""
+        return self.share_left is not None and not self.rounding.depends_on_call
+
+    @property
+    def is_close(self) -> bool:
+        """Whether it has the kernel's quantized activations almost value for value."""
+        return self.is_modelled and self.rounding.activations is not None and (self.share_left or 0) < CLOSE_MATCH_SHARE
+
+    @property
+    def is_unknown(self) -> bool:
+        return self.rounding.activations is not None and self.share_left is None
+
+    @property
+    def linear(self) -> Linear:
+        return self.rounding.modelled if self.is_modelled else Batch.multiply
+
+    @property
+    def first_headroom(self) -> float:
+        """The closer the match, the less the kernel's first scales can differ from the model's."""
+        if self.share_left is None or not self.is_modelled:
+            return FULL_HEADROOM
+        return max(MIN_HEADROOM, FULL_HEADROOM * self.share_left**2)
+
+    def __str__(self) -> str:
+        if self.rounding.activations and self.is_unknown:
+            return f"{self.rounding.activations.name} activations with scales of no known kind"
+        return str(self.undeclared or self.rounding)
+
+
+@dataclass
+class Sample:
+    """A call, with the kernel's output and the exact one."""
+
+    oracle: Oracle
+    call: Call
+    output: Tensor
+    exact: Tensor
+    errors: Callable[[Tensor], Tensor]  # a difference [T, H] -> each row's relative error
+
+    def __post_init__(self) -> None:
+        # A wrong factor is for the audit to find, and must not spoil the fit.
+        gain = ((self.output * self.exact).sum(dim=1) / self.exact.square().sum(dim=1)).nanmedian()
+        self._outputs = [self.output, self.output / gain]
+        self.observed = self.left_by(self.exact)
+
+    def typical(self, difference: Tensor) -> float:
+        """Below the median, since a faulty expert may spoil many of the rows."""
+        return float(self.errors(difference).clamp(max=1e30).quantile(0.35))
+
+    def left_by(self, prediction: Tensor) -> float:
+        return min(self.typical(output - prediction) for output in self._outputs)
+
+    def predict(self, rounding: Rounding) -> "Prediction":
+        output, _ = self.oracle(self.call, rounding.for_call(self.oracle, self.call).modelled)
+        return Prediction(rounding, self.typical(output - self.exact), self.left_by(output))
+
+    def with_noise(self, fit: Fit) -> Fit:
+        rounding, random = fit.rounding.for_call(self.oracle, self.call), Random(0, self.exact.device)
+        simulated = rounding.simulate(self.oracle, self.call, random, fit.first_headroom)
+        expected = self.oracle(self.call, fit.linear)[0] if fit.is_modelled else self.exact
+        return replace(fit, noise=self.typical(simulated - expected))
+
+
+@dataclass(frozen=True)
+class Prediction:
+    rounding: Rounding
+    loss: float  # its distance from the exact output
+    left: float  # its distance from the kernel's
+
+    @property
+    def share_left(self) -> float:
+        return self.left / self.loss if self.loss else torch.inf
+
+
+def fit_rounding(
+    spec: LayerSpec, stored: StoredLayer, sample: Sample, floor: float, repeat: Callable[[], Tensor], likely: Fit | None
+) -> Fit:
+    """`repeat` runs the sample's call again. `likely` is the last layer's fit, which is tried first."""
+    if spec.activations:
+        return _fit_activations(spec, spec.activations, stored, sample, likely)
+    plain = Fit(Rounding(spec.dtype, shards=spec.shards), noise=sample.observed)
+    if sample.observed < floor / 3:
+        return plain
+    plain = sample.with_noise(plain)
+    if spec.dtype == torch.float32:
+        return _fit_fp32(stored, sample) or plain
+    if sample.observed < SIZE_SLACK * plain.noise:
+        return plain
+    for activation_format in (ACTIVATION_FORMATS["fp8"], ACTIVATION_FORMATS["int8"]):
+        best = _best([sample.predict(rounding) for rounding in _candidates(spec, activation_format, stored)])
+        if best.share_left < MATCH_SHARE:
+            return replace(plain, undeclared=best.rounding)
+    # Long sums in 16 bits are made in a fixed order. Noise that changes from call to call is something else.
+    if sample.typical(repeat() - sample.output) > 2 * plain.noise:
+        return plain
+    fits = (sample.with_noise(replace(plain, rounding=replace(plain.rounding, sum_tile=tile))) for tile in SUM_TILES)
+    return next((fit for fit in fits if sample.observed < SIZE_SLACK * fit.noise), plain)
+
+
+def _fit_fp32(stored: StoredLayer, sample: Sample) -> Fit | None:
+    # TF32 has fp16's precision, and a difference in the last bit of the first product can flip a step of it.
+    candidates = [Rounding(torch.float16, operands=operands) for operands in TF32]
+    if stored.weight_format:
+        candidates.append(Rounding(torch.float32, operands=BF16_WEIGHTS))
+    best = _best([sample.predict(rounding) for rounding in candidates])
+    return sample.with_noise(Fit(best.rounding, 0, best.share_left)) if best.share_left < CLOSE_MATCH_SHARE else None
+
+
+def _fit_activations(
+    spec: LayerSpec, activation_format: ActivationFormat, stored: StoredLayer, sample: Sample, likely: Fit | None
+) -> Fit:
+    candidates = list(_candidates(spec, activation_format, stored))
+    if likely and likely.share_left is not None:
+        same = [sample.predict(rounding) for rounding in candidates if str(rounding) == str(likely.rounding)]
+        if same and same[0].share_left < min(CLOSE_MATCH_SHARE, SIZE_SLACK * likely.share_left):
+            return sample.with_noise(Fit(same[0].rounding, 0, same[0].share_left))
+    predictions = [sample.predict(rounding) for rounding in candidates]
+    best, usual = _best(predictions), predictions[0]
+    if best.share_left < MATCH_SHARE:
+        return sample.with_noise(Fit(best.rounding, 0, best.share_left))
+
+    # Only the size of the noise is known: take the finest rounding that loses as much.
+    plausible = [found for found in predictions if found.loss <= MAX_NOISE_MULTIPLE * usual.loss]
+    plausible = [found for found in plausible if not found.rounding.operands and found.rounding.peaks is None]
+    plausible.sort(key=lambda found: found.loss)
+    coarse_enough = (found for found in plausible if found.loss >= max(sample.observed, usual.loss))
+    fit = sample.with_noise(Fit(next(coarse_enough, plausible[-1]).rounding, 0))
+    is_too_exact = sample.observed < min(MIN_NOISE_SHARE * usual.loss, MATCH_SHARE * plausible[0].loss)
+    return replace(fit, is_too_exact=is_too_exact)
+
+
+def _candidates(spec: LayerSpec, activation_format: ActivationFormat, stored: StoredLayer) -> Iterator[Rounding]:
+    # Such kernels give their products in 16 bits, whatever the model's dtype.
+    dtype = torch.float16 if spec.dtype == torch.float16 else torch.bfloat16
+    for scaling in activation_format.scalings:
+        rounding = Rounding(dtype, activation_format, scaling, shards=spec.shards)
+        if not scaling.is_static:
+            yield rounding
+        elif (peaks := stored.input_peaks) is not None:
+            yield replace(rounding, peaks=peaks if scaling.scope == "static" else peaks.amax(dim=0).expand_as(peaks))
+        if activation_format.name == "fp8" and scaling.stored == "ceil" and stored.weight_format:
+            yield replace(rounding, operands=REQUANTIZED)
+
+
+def _best(predictions: list[Prediction]) -> Prediction:
+    """Of those that fit alike, the first: it is the simplest."""
+    least = min(found.left for found in predictions)
+    return next(found for found in predictions if found.left <= 1.02 * least)

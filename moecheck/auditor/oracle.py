@@ -1,0 +1,92 @@
+"""What a layer's experts should return, in fp32. It shares no code and no weights with any engine."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from moecheck.auditor.matmul import full_precision
+from moecheck.auditor.model import Activation, Expert, Matrix, SharedExpert, StoredLayer
+from moecheck.auditor.protocol import Call
+
+FIRST, SECOND = 0, 1  # an expert's matrices
+MAX_BYTES_HELD = 2**29  # of experts in fp32; one is held whatever its size
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A few experts, and n rows that are sorted by expert."""
+
+    experts: list[Expert]
+    counts: list[int]
+    owners: Tensor  # [n], each row's expert
+
+    def multiply(self, stage: int, rows: Tensor, change: Callable[[Matrix], Matrix] = lambda matrix: matrix) -> Tensor:
+        products = []
+        for expert, own_rows in zip(self.experts, rows.split(self.counts), strict=True):
+            matrix = change(expert[stage])
+            product = (matrix.weight @ own_rows.T).T  # for few rows, much quicker than the other way round
+            products.append(product if matrix.bias is None else product + matrix.bias)
+        return torch.cat(products)
+
+
+# One of the two products. `rounding.py` has those that round as kernels do.
+Linear = Callable[[Batch, int, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Oracle:
+    read_expert: Callable[[int], Expert]  # in fp32
+    expert_count: int
+    activation: Activation
+    post_norm: Callable[[Tensor, Tensor], Tensor] | None = None
+    experts_held: int = 1
+
+    @staticmethod
+    def of(stored: StoredLayer, expert_count: int) -> "Oracle":
+        def read(expert: int) -> Expert:
+            first, second = stored.read_expert(expert)
+            return first.float(), second.float()
+
+        held = max(1, MAX_BYTES_HELD // sum(4 * matrix.weight.numel() for matrix in stored.read_expert(0)))
+        return Oracle(lru_cache(held)(read), expert_count, stored.activation, stored.post_norm, held)
+
+    @full_precision()
+    def __call__(self, call: Call, linear: Linear = Batch.multiply) -> tuple[Tensor, Tensor]:
+        """The output [T, H], and the sum of its parts' squares: where experts cancel, rounding errors do not."""
+        hidden_states = call.hidden_states.float()
+        output, squares = torch.zeros_like(hidden_states), torch.zeros_like(hidden_states)
+        for batch, tokens, weights in self.batches(call):
+            projected = linear(batch, FIRST, hidden_states[tokens])
+            parts = linear(batch, SECOND, self.activation(projected))
+            if self.post_norm:
+                parts = self.post_norm(parts, batch.owners).float()
+            parts = parts * weights[:, None]
+            output.index_add_(0, tokens, parts)
+            squares.index_add_(0, tokens, parts.square())
+        return output, squares
+
+    def batches(self, call: Call) -> Iterator[tuple[Batch, Tensor, Tensor]]:
+        """The slots that have a weight, sorted by expert. With each batch come its rows' tokens and weights."""
+        tokens, slots = call.topk_weights.nonzero(as_tuple=True)
+        owners, order = call.topk_ids[tokens, slots].sort(stable=True)
+        tokens, weights = tokens[order], call.topk_weights[tokens, slots][order].float()
+        present, counts = (part.tolist() for part in owners.unique_consecutive(return_counts=True))
+        for start in range(0, len(present), self.experts_held):
+            end = start + self.experts_held
+            rows = slice(sum(counts[:start]), sum(counts[:end]))
+            experts = [self.read_expert(expert) for expert in present[start:end]]
+            yield Batch(experts, counts[start:end], owners[rows]), tokens[rows], weights[rows]
+
+    def with_experts(self, change: Callable[[Matrix, Matrix], Expert]) -> "Oracle":
+        return replace(self, read_expert=lambda expert: change(*self.read_expert(expert)))
+
+
+@full_precision()
+def shared_output(shared: SharedExpert, hidden_states: Tensor) -> Tensor:
+    rows, (first, second) = hidden_states.float(), (matrix.float() for matrix in shared.expert)
+    inner = shared.activation(torch.nn.functional.linear(rows, first.weight, first.bias))
+    output = torch.nn.functional.linear(inner, second.weight, second.bias)
+    return output if shared.gate is None else output * (rows @ shared.gate.float().T).sigmoid()

@@ -1,0 +1,154 @@
+"""The ways in which a correct kernel rounds, as changes to the oracle's two products."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from moecheck.auditor.matmul import full_precision
+from moecheck.auditor.model import Matrix
+from moecheck.auditor.oracle import FIRST, SECOND, Batch, Oracle
+from moecheck.auditor.protocol import Call
+from moecheck.formats.activations import FP8_MAX, ActivationFormat, Scaling, nearest_fp8
+from moecheck.formats.weights import WEIGHT_FORMATS
+
+RMS_OF_EPS = 0.21  # the root mean square of a rounding's relative error, as a share of the dtype's epsilon
+SPLIT_K = 4  # any kernel may add this many partial sums in its own dtype
+FULL_HEADROOM = 0.25  # scales that are up to this much larger round independently of the modelled ones
+SMALLER_CALL = 0.25  # the least share of its rows' peak that a simulated call's peak is
+
+
+class Random:
+    """Seeded numbers that are the same on every device."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self._generator, self._device = torch.Generator().manual_seed(seed), device
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu").to(self._device)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu").to(self._device)
+
+    def picks(self, choices: int, count: int) -> Tensor:
+        """Each choice once before any comes again, and in no order that repeats."""
+        return self.uniform(-(-count // choices), choices).argsort(dim=1).flatten()[:count]
+
+
+@dataclass(frozen=True)
+class Operands:
+    """A rounding of the weights, and perhaps of the rows, that is the same in every call."""
+
+    words: str
+    weights: Callable[[Tensor], Tensor]
+    rows: Callable[[Tensor], Tensor] = lambda rows: rows
+
+
+def _tf32(half_step: int) -> Callable[[Tensor], Tensor]:
+    return lambda values: ((values.contiguous().view(torch.int32) + half_step) & ~0x1FFF).view(torch.float32)
+
+
+def _fp8_with_power_of_two_scales(weight: Tensor) -> Tensor:
+    blocks = WEIGHT_FORMATS["fp8-block"]
+    scale = blocks.spread((blocks.block_peaks(weight).clamp(min=1e-30) / FP8_MAX).log2().ceil().exp2(), weight.shape)
+    return nearest_fp8(weight / scale) * scale
+
+
+TF32 = (Operands("TF32", _tf32(0x1000), _tf32(0x1000)), Operands("TF32, truncated", _tf32(0), _tf32(0)))
+BF16_WEIGHTS = Operands("weights dequantized in bf16", lambda weight: weight.bfloat16().float())
+REQUANTIZED = Operands("weights quantized again with power-of-two scales", _fp8_with_power_of_two_scales)
+
+
+@dataclass(frozen=True)
+class Rounding:
+    dtype: torch.dtype  # of each product
+    activations: ActivationFormat | None = None
+    scaling: Scaling | None = None
+    operands: Operands | None = None
+    sum_tile: int | None = None  # the sum is rounded to `dtype` after each so many terms
+    shards: int = 1  # of the second product's inputs, each with scales of its own
+    peaks: Tensor | None = None  # [E, 2], for a scale that is wider than a token
+
+    def __str__(self) -> str:
+        parts = []
+        if self.activations:
+            parts.append(f"{self.activations.name} activations with {self.scaling}")
+        if self.operands:
+            parts.append(self.operands.words)
+        if self.sum_tile:
+            parts.append(f"partial sums in {dtype_name(self.dtype)}, of about {self.sum_tile} terms each")
+        return ", and ".join(parts) or f"plain {dtype_name(self.dtype)}"
+
+    @property
+    def depends_on_call(self) -> bool:
+        return bool(self.scaling and self.scaling.depends_on_call)
+
+    def for_call(self, oracle: Oracle, call: Call, every_slot: bool = True) -> "Rounding":
+        """With the scales that this call's rows set. `every_slot`: those of weight zero count too."""
+        if not (self.scaling and self.scaling.depends_on_call):
+            return self
+        peaks = call.hidden_states.new_zeros(int(call.topk_ids.max()) + 1, 2, dtype=torch.float32)
+        bound = replace(self, peaks=peaks)
+        if every_slot:
+            call = replace(call, topk_weights=torch.ones_like(call.topk_weights))
+        for stage in (FIRST, SECOND):
+            for batch, tokens, _ in oracle.batches(call):
+                rows = call.hidden_states[tokens].float()
+                if stage == SECOND:
+                    with full_precision():
+                        rows = oracle.activation(bound.modelled(batch, FIRST, rows))
+                peaks[:, stage].scatter_reduce_(0, batch.owners, rows.abs().amax(dim=1).nan_to_num(0, 0), "amax")
+            if self.scaling.scope == "call":
+                peaks[:, stage] = peaks[:, stage].max()
+        return bound
+
+    def modelled(self, batch: Batch, stage: int, rows: Tensor, headroom: Tensor | float = 1.0) -> Tensor:
+        """A product with the rounding that can be predicted value by value."""
+        if self.activations:
+            peak = None if self.peaks is None else self.peaks[batch.owners, stage, None, None]
+            pieces = rows.chunk(self.shards if stage == SECOND else 1, dim=1)
+            rows = torch.cat([self.activations.round_trip(piece, self.scaling, peak, headroom) for piece in pieces], 1)
+        if operands := self.operands:
+            return batch.multiply(stage, operands.rows(rows), lambda m: replace(m, weight=operands.weights(m.weight)))
+        return batch.multiply(stage, rows)
+
+    def simulate(self, oracle: Oracle, call: Call, random: Random, first_headroom: float = FULL_HEADROOM) -> Tensor:
+        """The output of some correct kernel that rounds like this. Each row is of another such kernel."""
+
+        def linear(batch: Batch, stage: int, rows: Tensor) -> Tensor:
+            if stage == SECOND:
+                rows = self._rounded(rows, rows.square(), random)
+            headroom = self._headroom(batch, stage, rows, random, first_headroom)
+            terms = batch.multiply(stage, rows.square(), lambda matrix: Matrix(matrix.weight.square()))
+            sums = max(SPLIT_K, self.shards, rows.shape[1] / (self.sum_tile or torch.inf))
+            product = self.modelled(batch, stage, rows, headroom)
+            # The running sum is a random walk that ends at the product, and is rounded at each step.
+            return self._rounded(product, terms + sums * (product.square() / 3 + terms / 6), random)
+
+        output, squares = oracle(call, linear)
+        additions = call.topk_ids.shape[1] / 2 + 1
+        return self._rounded(output, additions * squares, random)
+
+    def _headroom(self, batch: Batch, stage: int, rows: Tensor, random: Random, first_headroom: float) -> Tensor:
+        """[n, 1, 1]: by how much each row's scales differ from the modelled ones."""
+        draw = random.uniform(len(rows), 1, 1)
+        # The first are a little smaller now and then, so that ties fall either way.
+        headroom = 1 + first_headroom * (1.2 * draw - 0.2) if stage == FIRST else 1 + FULL_HEADROOM * draw
+        if self.peaks is None or not self.depends_on_call:
+            return headroom
+        # A call may hold only some of the rows that set the peak, but it holds the row itself.
+        own_share = rows.abs().amax(dim=1) / self.peaks[batch.owners, stage].clamp(min=1e-30)
+        smaller = SMALLER_CALL ** random.uniform(len(rows)).square()
+        return headroom * torch.maximum(smaller, own_share.nan_to_num(1, 1))[:, None, None]
+
+    def _rounded(self, values: Tensor, other_squares: Tensor, random: Random) -> Tensor:
+        """With the error of rounding these values, and others on the way to them whose squares sum to those given."""
+        limits = torch.finfo(self.dtype)
+        size = (values.square() + other_squares + limits.tiny**2).sqrt()
+        noisy = values + RMS_OF_EPS * limits.eps * size * random.normal(*values.shape)
+        return noisy.masked_fill(size > limits.max, torch.inf)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}[dtype]

@@ -1,1 +1,0 @@
-"""The audit's measuring half: each MoE layer against an oracle, and its weights against the checkpoint."""

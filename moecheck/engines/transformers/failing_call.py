@@ -1,0 +1,53 @@
+"""A failing call as two files, with which a kernel's author needs neither the model nor moecheck."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from moecheck.auditor.protocol import FailingCall
+from moecheck.engines.transformers import low_precision
+from moecheck.engines.transformers.backends import LOW_PRECISION
+from moecheck.engines.transformers.deployment import Deployment
+from moecheck.engines.transformers.layers import MoeLayer
+from moecheck.formats.packing import PackedWeights
+
+
+def files(deployment: Deployment, empty: MoeLayer, failing: FailingCall) -> dict[str, bytes]:
+    """`empty` is the skeleton's layer. The weights are saved as they were before the kernel could repack them."""
+    backend, call, layer = deployment.backend.name, failing.call, deployment.pristine(deployment.live(empty.number))
+    backend = Path(backend).name if Path(backend).is_absolute() else backend  # a snapshot holds no absolute path
+    used = call.topk_ids[(call.topk_weights != 0) & (call.topk_ids >= 0)].unique()
+    tensors = {
+        "hidden_states": call.hidden_states,
+        "top_k_index": call.topk_ids,
+        "top_k_weights": call.topk_weights,
+        **{name: tensor for name, tensor in vars(failing).items() if name != "call"},
+        "used_experts": used,
+    }
+    for name, tensor in layer.experts.state_dict().items():
+        tensors[f"weights.{name}"] = tensor[used] if name in layer.stacked_names else tensor
+    for name, packed in getattr(layer.experts, "packed", PackedWeights()).data.items():
+        tensors |= {f"packed.{name}.{field}": part[used] for field, part in vars(packed).items()}
+    router = {}
+    if call.router_logits is not None:
+        fields = vars(layer.experts.router)
+        tensors["router_logits"] = call.router_logits
+        tensors |= {f"router.{name}": value for name, value in fields.items() if isinstance(value, Tensor)}
+        router = {name: value for name, value in fields.items() if not isinstance(value, Tensor | torch.dtype)}
+    config = layer.experts.config
+    metadata = {
+        "backend": f"{low_precision.__name__}:{backend}" if backend in LOW_PRECISION else backend,
+        "experts_class": f"{type(layer.experts).__module__}:{type(layer.experts).__name__}",
+        "config_class": f"{type(config).__module__}:{type(config).__name__}",
+        "config": config.to_json_string(),
+        "router": json.dumps(router),
+        "layer": str(layer.number),
+    }
+    stored = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    return {
+        "failing_call.safetensors": save(stored, metadata),
+        "reproduce.py": Path(__file__).with_name("reproduce_script.py").read_bytes(),
+    }

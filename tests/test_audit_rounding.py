@@ -1,0 +1,122 @@
+"""Correct kernels pass however they round, and a fault shows well under their noise. benchmarks/ has the long sweep."""
+
+from functools import cache
+from pathlib import Path
+
+import checkpoints
+import outliers
+import pytest
+import rounding_kernels
+
+KERNELS = Path(__file__).with_name("rounding_kernels.py")
+slow = pytest.mark.slow
+BROKEN = """
+import torch
+from rounding_kernels import *
+
+def then(inner, change):
+    forward = lambda *call: change(inner(*call))
+    vars(forward).update(vars(inner))
+    return forward
+
+def spoil_rows(output):
+    output[5::50] += 0.6 * output[5::50].roll(1, dims=1)
+    return output
+
+rows_60_percent_wrong = then(nvfp4, spoil_rows)
+one_column_hot = then(fp8_token, lambda output: output * (1 + 0.2 * (torch.arange(64) == 9)).to(output.dtype))
+weights_3_percent_off = kernel(lambda x, w: sums(x, w * (1 + 0.03 * torch.sign(w.roll(1, 0)))))
+sums = partial_sums(lambda _: 16)
+inputs_leak = kernel(lambda x, w: in_fp4(x + 0.06 * x.roll(1, 1), w), activations="nvfp4")
+in_fp4 = quantized(to_fp4, nvfp4_scale, 16)
+fp8_undeclared = kernel(quantized(to_fp8, lambda peaks: peaks / 448))
+static = kernel(quantized(to_fp8, lambda peaks: torch.tensor(0.05)), activations="fp8")
+"""
+
+
+@pytest.fixture(scope="module")
+def many_experts(tmp_path_factory):
+    return cache(
+        lambda kind, **sizes: outliers.save("qwen2_moe", tmp_path_factory.mktemp("model") / kind, kind, **sizes)
+    )
+
+
+@pytest.fixture
+def audit(moecheck, recipe, many_experts, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(KERNELS.parent)
+    (tmp_path / "broken.py").write_text(BROKEN)
+
+    def call(name, *flags, kind="outputs", **sizes):
+        backend = f"{KERNELS}:{name}" if name in rounding_kernels.NAMES else f"broken.py:{name}"
+        target = ["--model", many_experts(kind, **sizes), "--dtype", "bf16", "--backend", backend]
+        return moecheck("audit", recipe(audit={"max_tokens": 1024}), *target, "--json", *flags)
+
+    return call
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "kind", "words"),
+    [
+        ("split_k", "outputs", "plain bf16"),
+        ("fp8_tensor", "neurons", "for each tensor"),
+        ("fp8_power_of_two", "inputs", "a power of two"),
+        ("fp8_with_a_margin", "inputs", "no known kind"),
+        ("int8_group", "neurons", "for each 32 values"),
+        ("int8_zero_point", "outputs", "zero point"),
+        ("nvfp4", "neurons", "in fp8, under a scale for each token"),
+        ("mxfp4", "inputs", "a power of two"),
+    ],
+)
+def test_a_correct_kernel_passes_and_its_rounding_is_named(audit, name, kind, words):
+    result = audit(name, kind=kind)
+    assert result.code == 0 and words in result.check("audit")["metrics"]["rounding"][0], result.out
+
+
+@slow
+def test_long_sums_in_16_bits_pass_and_hide_no_fault(audit):
+    sizes = {"hidden_size": 2048, "num_experts": 4, "num_experts_per_tok": 2}
+    result = audit("sums_of_16", "--layers", "0", **sizes)
+    assert result.code == 0 and "partial sums in bf16" in result.check("audit")["metrics"]["rounding"][0], result.out
+    assert audit("weights_3_percent_off", "--layers", "0", **sizes).code == 1
+
+
+def test_tf32_passes_and_is_named(moecheck, model):
+    result = moecheck("audit", "--model", model(), "--layers", "0", "--backend", f"{KERNELS}:tf32", "--json")
+    assert (result.code, result.check("audit")["metrics"]["rounding"]) == (0, ["TF32, truncated"])
+
+
+@pytest.mark.parametrize(
+    ("name", "factor"),
+    [("plain", 1.01), ("fp8_token", 1.02), ("fp8_tensor", 0.98), ("int8_token", 1.02), ("nvfp4", 1.05)],
+)
+def test_one_expert_slightly_off_is_named(audit, name, factor):
+    (finding,) = audit(name, "--inject", f"scale:expert=77,factor={factor}").check("audit")["findings"]
+    assert finding["experts"] == [77] and finding["factor"] == pytest.approx(factor, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("rows_60_percent_wrong", "of 1024"),
+        ("one_column_hot", "column 9 is"),
+        ("inputs_leak", "unexplained"),
+        ("fp8_undeclared", "declare `activations`"),
+    ],
+)
+def test_a_fault_does_not_pass_for_rounding(audit, name, words):
+    result = audit(name, kind="none")
+    assert result.code == 1 and words in result.check("audit")["findings"][0]["message"], result.out
+
+
+def test_static_scales_are_the_checkpoints(moecheck, model, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(KERNELS.parent)
+    (tmp_path / "kernels.py").write_text(BROKEN)
+    checkpoints.quantize(model("qwen3_moe"), tmp_path / "fp8", "FP8", skip="attn", ignore=["re:.*attn"])
+    flags = ["audit", "--model", "fp8", "--layers", "1", "--backend", "kernels.py:static", "--json"]
+    unstated = moecheck(*flags)
+    assert unstated.code == 0 and "Large inputs are clipped" in unstated.out
+    checkpoints.add_input_scales(tmp_path / "fp8", "input_scale", 0.05)
+    stated = moecheck(*flags)
+    assert stated.code == 0 and "the checkpoint's static scales" in stated.check("audit")["metrics"]["rounding"][0]
+    assert "clipped" not in stated.out
