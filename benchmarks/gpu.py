@@ -1,7 +1,7 @@
 """On one large GPU: the time to a verdict, and generation against transformers' `generate`.
 
 The model has Qwen3-30B-A3B's shape and random weights, built in place, so nothing is downloaded and no checkpoint is
-read: the audit holds the weights against a copy of themselves.
+read: the audit compares the weights with a copy of themselves.
 """
 
 import argparse
@@ -53,9 +53,19 @@ class RandomSource(ModelSource):
         return model
 
 
-class RandomDeployment(Deployment):
+class RandomCheckpoint:
+    def __init__(self, deployment):
+        self._live = deployment.live
+
     def read(self, layer):
-        return {name: tensor.clone() for name, tensor in layer.experts.state_dict().items()}
+        return {name: tensor.clone() for name, tensor in self._live(layer.number).experts.state_dict().items()}
+
+    def read_around_experts(self, layer):
+        return self._live(layer.number).around_experts()
+
+
+class RandomDeployment(Deployment):
+    checkpoint = property(RandomCheckpoint)
 
 
 class RandomEngine(LocalEngine):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import checkpoints
 import pytest
@@ -50,12 +51,11 @@ def test_the_audit_in_bf16(moecheck, model, architecture, backend, quant):
     sound = moecheck("audit", *target, "--device", "cuda", "--json")
     assert sound.code == 0, sound.out
     assert sound.json["target"]["ran"]["quantization"] == (None if quant == "none" else "real")
-    # Experts 32 wide leave fp8 too few values to tell a factor of 1.03 from its rounding.
-    factor = 1.2 if quant == "fp8" else 1.03
+    factor = 1.02 if quant == "fp8" else 1.01
     faulty = moecheck("audit", *target, "--inject", f"scale:layer=1,expert=3,factor={factor}", "--json")
     (finding,) = faulty.check("audit")["findings"]
     assert (finding["layers"], finding["experts"]) == ([1], [3])
-    assert finding["factor"] == pytest.approx(factor, abs=0.01)
+    assert finding["factor"] == pytest.approx(factor, abs=0.005)
 
 
 @pytest.mark.parametrize("backend", ["int8_mm", "fp8_grouped_mm"])
@@ -70,6 +70,24 @@ def test_the_fp8_kernel_takes_a_checkpoints_weights(moecheck, model, tmp_path):
     checkpoints.quantize(model("qwen3_moe", **checkpoints.SHAPE), tmp_path / "fp8", "FP8_DYNAMIC")
     result = moecheck("audit", "--model", "fp8", "--dtype", "bf16", "--backend", "fp8_grouped_mm", "--json")
     assert (result.code, result.json["target"]["ran"]["activations"]) == (0, "fp8"), result.out
+
+
+@pytest.mark.parametrize("name", ["monolithic", "repacked"])
+def test_a_kernel_that_repacks_passes_with_the_whole_block(moecheck, model, name):
+    backend = f"{Path(__file__).with_name('serving_kernels.py')}:{name}"
+    result = moecheck("audit", "--model", model("deepseek_v3"), "--dtype", "bf16", "--backend", backend, "--json")
+    assert result.code == 0 and "shared expert" in result.check("audit")["metrics"]["parts"], result.out
+
+
+def test_tf32_is_the_kernels_choice_and_never_the_oracles(moecheck, model):
+    torch.set_float32_matmul_precision("high")
+    try:
+        check = moecheck("audit", "--model", model("phimoe"), "--dtype", "fp32", "--backend", "eager", "--json").check(
+            "audit"
+        )
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert check["status"] == "pass" and "TF32" in check["metrics"]["rounding"][0], check
 
 
 def test_device_auto_takes_the_gpus(moecheck, model):
