@@ -9,7 +9,7 @@ from moecheck.errors import UsageError
 
 PACKAGE = Path(__file__).parents[1]
 # Holds recipes/ and baselines/: the package in a wheel, and the top level in a checkout.
-SHIPPED = PACKAGE if (PACKAGE / "recipes").is_dir() else PACKAGE.parent
+SHIPPED = PACKAGE if (PACKAGE / "recipes" / "quick.yaml").exists() else PACKAGE.parent
 LFS_POINTER = "version https://git-lfs"
 LONGEST_LINE = 16_000_000
 
