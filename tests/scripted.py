@@ -17,6 +17,7 @@ import yaml
 from moecheck.engines import ENGINES
 from moecheck.engines.protocol import Generation, LayerTrace, Logprobs, Scores
 from moecheck.errors import KernelError, NoVerdict
+from moecheck.store.ran import Ran
 
 VOCABULARY, LAYERS, EXPERTS, EXPERTS_A_TOKEN = 256, 5, 32, 4
 # The error of a logit, relative to the logits' spread.
@@ -126,9 +127,9 @@ class ScriptedEngine:
         self._backend = self._script.backend
 
     def ran(self):
-        stated = ("engine", "backend", "dtype", "quant", "activations", "kv_cache", "notes")
+        stated = ("engine", "backend", "dtype", "quant", "activations", "kv_cache")
         shape = {"model": "model", "moe_layers": list(range(LAYERS)), "experts": EXPERTS}
-        return shape | {name: getattr(self._script, name) for name in stated}
+        return Ran(**shape, **{name: getattr(self._script, name) for name in stated}, notes=list(self._script.notes))
 
     def close(self):
         pass

@@ -38,7 +38,7 @@ def test_a_passing_run_is_promoted_and_no_check_or_noise_is_lost(moecheck, run, 
     assert moecheck("accept", "run", "--json").json["accepted"] is True
 
     old, new, accepted = map(read_snapshot, (baseline(), USUAL, Path("run")))
-    assert (new.manifest.role, new.manifest.ran["backend"]) == ("baseline", "eager")
+    assert (new.manifest.role, new.manifest.ran.backend) == ("baseline", "eager")
     assert list(new.measurements) == ["audit", "replay", "golden"]
     assert new.measurements["replay"].header.noise == old.measurements["replay"].header.noise != {}
     assert contents(USUAL)["replay.safetensors"] == contents("run")["replay.safetensors"]

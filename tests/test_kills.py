@@ -60,7 +60,7 @@ def restorer():
 def state_after_a_kill(moecheck, old):
     """The baseline is the old one, or the new one with the old one kept beside it."""
     now = read_snapshot(BASELINE).manifest
-    assert now == old or now.ran["backend"] == "eager" and read_snapshot(first_folder(BASELINE)).manifest == old
+    assert now == old or now.ran.backend == "eager" and read_snapshot(first_folder(BASELINE)).manifest == old
     assert moecheck("diff", "kept" / BASELINE.relative_to("baselines"), BASELINE).code == 0
     halfway = any(Path("baselines").rglob(".moecheck-[dn]*"))
     return "old" if now == old else "new", "amid a write" if halfway else "between writes"
@@ -139,7 +139,7 @@ def at_once(*commands):
 def test_two_record_at_once(path):
     backends = ["eager", "reference"]
     codes = at_once(*(["record", path, "--backend", backend, "--baseline", "new"] for backend in backends))
-    assert sorted(codes) == [0, 2] and read_snapshot(Path("new")).manifest.ran["backend"] == backends[codes.index(0)]
+    assert sorted(codes) == [0, 2] and read_snapshot(Path("new")).manifest.ran.backend == backends[codes.index(0)]
     assert_no_leftovers()
 
 

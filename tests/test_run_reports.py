@@ -19,6 +19,7 @@ from moecheck.reports.markdown import verdict_markdown
 from moecheck.reports.page import run_page
 from moecheck.reports.run_report import RunReport
 from moecheck.reports.terminal import print_verdict
+from moecheck.store.ran import Ran
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -72,7 +73,7 @@ def test_a_command_that_gives_up_says_so_without_its_secret(moecheck, actions):
 def test_every_report_says_what_a_server_left_unverified(capsys):
     ran = {"engine": "vllm", "engine_version": "0.32", "model": "m", "dtype": "bfloat16", "quant": "fp8", "tp": 2}
     ran |= {"backend": None, "kv_cache": "fp8", "evidence": ["Using fp8"], "unverified": ["backend"]}
-    verdict = Verdict({"backend": "cutlass"}, ran, [CheckResult("replay", "same")])
+    verdict = Verdict({"backend": "cutlass"}, Ran(**ran), [CheckResult("replay", "same")])
     print_verdict(verdict)
     report = RunReport(verdict)
     for text in (capsys.readouterr().out, verdict_markdown(report), run_page(report), junit(verdict).decode()):

@@ -18,7 +18,7 @@ def ran(tmp_path):
         path = tmp_path / "server.log"
         path.write_bytes(log if isinstance(log, bytes) else log.encode())
         with attached(engine, version, write_model(tmp_path / "model", checkpoint), path, **fields) as opened:
-            return opened.ran()
+            return opened.ran().model_dump()
 
     return read
 
@@ -386,7 +386,7 @@ def test_the_last_start_counts_however_long_the_log(tmp_path):
     log = tmp_path / "server.log"
     log.write_text(start("TRITON") + FIVE_MIB + start("CPU", "the last start") + FIVE_MIB)
     with attached("vllm", "0.35.0", write_model(tmp_path / "model"), log, backend="triton") as engine:
-        assert (engine.ran()["backend"], causes(engine.ran())) == ("CPU", FELL_BACK)
+        assert (engine.ran().backend, causes(engine.ran().model_dump())) == ("CPU", FELL_BACK)
         assert b"the last start" in engine.logs()["server.log"]
 
 
@@ -409,22 +409,22 @@ def test_a_log_is_followed_as_it_grows_and_is_rotated(tmp_path):
     log = tmp_path / "server.log"
     log.write_text(vllm_log() + "Using TRI")
     with attached("vllm", "0.35.0", write_model(tmp_path / "model"), log) as engine:
-        assert engine.ran()["backend"] is None
+        assert engine.ran().backend is None
         log.write_text(vllm_log() + "Using TRITON Unquantized MoE backend.\n")
-        assert engine.ran()["backend"] == "TRITON"
+        assert engine.ran().backend == "TRITON"
         log.write_text(TRAFFIC)
-        assert engine.ran()["backend"] == "TRITON"
+        assert engine.ran().backend == "TRITON"
         log.write_text(start("CPU") + TRAFFIC)
-        assert engine.ran()["backend"] == "CPU"
+        assert engine.ran().backend == "CPU"
 
 
 def test_what_was_read_is_not_read_again(tmp_path):
     log = tmp_path / "server.log"
     log.write_text(start("TRITON") + TRAFFIC)
     with attached("vllm", "0.35.0", write_model(tmp_path / "model"), log) as engine:
-        assert engine.ran()["backend"] == "TRITON"
+        assert engine.ran().backend == "TRITON"
         log.write_text(start("UNREAD") + TRAFFIC)
-        assert engine.ran()["backend"] == "TRITON"
+        assert engine.ran().backend == "TRITON"
 
 
 def test_evidence_holds_no_secret(ran):

@@ -44,7 +44,7 @@ def write_mistral(folder, **params):
 
 
 def precision(ran):
-    return [ran[key] for key in ("dtype", "quant", "activations", "kv_cache")]
+    return [ran.dtype, ran.quant, ran.activations, ran.kv_cache]
 
 
 def test_kimis_tokenizer(tmp_path):
@@ -81,7 +81,7 @@ def test_mistrals_tokenizer(tmp_path):
 def test_mistrals_precision(tmp_path, params, quant, activations):
     with attached("sglang", "1.0.1", write_mistral(tmp_path / "mistral", **params)) as engine:
         assert precision(engine.ran()) == ["bfloat16", quant, activations, None]
-        assert engine.ran()["hidden_size"] == 64
+        assert engine.ran().hidden_size == 64
 
 
 def test_a_mistral_model_is_found_in_the_hubs_cache(tmp_path, monkeypatch):
@@ -91,7 +91,7 @@ def test_a_mistral_model_is_found_in_the_hubs_cache(tmp_path, monkeypatch):
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
     with attached("vllm", "0.35.0", "maker/large") as engine:
-        assert engine.ran()["quant"] == "nvfp4"
+        assert engine.ran().quant == "nvfp4"
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_modelopts_precision(tmp_path, stated, expected):
     model = write_model(tmp_path / "model")
     (model / "hf_quant_config.json").write_text(json.dumps({"quantization": stated}))
     with attached("trtllm", "1.4.0", model, quant=stated["quant_algo"].lower()) as engine:
-        assert (precision(engine.ran())[1:], engine.ran()["mismatches"]) == (expected, [])
+        assert (precision(engine.ran())[1:], engine.ran().mismatches) == (expected, [])
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,20 @@ def test_a_manifest_that_was_laid_out_anew_or_has_later_fields_opens(copy):
     assert read_snapshot(copy).manifest.checks == read_snapshot(VERSION_1).manifest.checks
 
 
+def test_what_ran_keeps_its_keys_and_those_of_a_later_release(moecheck, copy, tmp_path):
+    later = {"added_later": [1], "mismatches": [{"message": "Another.", "cause": "new", "added_later": None}]}
+    edit_manifest(copy, lambda fields: fields["ran"].update(later))
+    write_snapshot(read_snapshot(copy), tmp_path / "again")
+    stored = json.loads((VERSION_1 / "manifest.json").read_bytes())["ran"]
+    assert moecheck("diff", VERSION_1, "again", "--json").json["target"]["ran"] == stored | later
+
+
+@pytest.mark.parametrize("wrong", [{"model": 7}, {"experts": "8"}, {"unverified": "dtype"}, {"mismatches": [{}]}])
+def test_wrong_types_in_what_ran(moecheck, copy, wrong):
+    edit_manifest(copy, lambda fields: fields["ran"].update(wrong))
+    refused(moecheck("diff", VERSION_1, copy, "--json"), "damaged", f"'ran.{next(iter(wrong))}")
+
+
 @pytest.mark.parametrize(
     "change",
     [

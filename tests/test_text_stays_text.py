@@ -20,6 +20,7 @@ from moecheck.reports.page import run_page
 from moecheck.reports.run_report import RunReport
 from moecheck.reports.text import inert
 from moecheck.store.history import Figure, verdict_file
+from moecheck.store.ran import Ran
 
 PIECES = [
     *("=cmd|' /C calc'!A0", "</script><script>alert(1)</script>", '"><img src=x onerror=alert(2)>', "\x1b[2J\x1b[31m"),
@@ -44,7 +45,7 @@ def hostile_report():
     tables = [Table(HOSTILE, [HOSTILE], [[piece] for piece in [*PIECES, "::error::first in its line"]])]
     check = CheckResult(HOSTILE, HOSTILE, {}, [Finding(HOSTILE)], ["::warning::x", HOSTILE], tables, texts)
     ran = {"model": HOSTILE, "backend": HOSTILE, "evidence": [HOSTILE], "unverified": [HOSTILE]}
-    return RunReport(Verdict(ran, ran, [check], ["::notice::x", HOSTILE], HOSTILE), HOSTILE, commit=HOSTILE)
+    return RunReport(Verdict(ran, Ran(**ran), [check], ["::notice::x", HOSTILE], HOSTILE), HOSTILE, commit=HOSTILE)
 
 
 def hostile_history(folder):

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from moecheck.auditor.model import ACTIVATIONS, Activation, Block, Matrix, SharedExpert, StoredLayer
 from moecheck.auditor.protocol import LayerSpec
 from moecheck.auditor.routers import Router
+from moecheck.store.ran import Ran
 
 EXPERTS, GROUPS, TOP_GROUPS, TOP_K, HIDDEN, WIDTH, SCALE = 128, 4, 2, 4, 64, 32, 2.5
 LAYERS = (1, 2)
@@ -108,7 +109,7 @@ class ToyEngine:
         yield [ToyLayer(number) for number in request.layers or LAYERS]
 
     def ran(self):
-        return {"engine": "toy", "model": "toy", "dtype": "float32", "moe_layers": list(LAYERS), "experts": EXPERTS}
+        return Ran(engine="toy", model="toy", dtype="float32", moe_layers=list(LAYERS), experts=EXPERTS)
 
     def close(self):
         pass

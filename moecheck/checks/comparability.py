@@ -1,19 +1,19 @@
 """Whether a baseline can judge a run at all."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from moecheck.compare.precision import gap_between, is_finer, precision
 from moecheck.errors import UsageError
+from moecheck.store.ran import Ran
 from moecheck.store.snapshot import CheckHeader, Manifest, Snapshot
 
 MODEL_SHAPE = ("architecture", "moe_layers", "experts", "hidden_size")
 WAY_OUT = "Undo the change, record a new baseline, or leave the check out with --only."
 
 
-def require_comparable(baseline: Snapshot, ran: Mapping[str, Any], headers: Mapping[str, CheckHeader]) -> None:
+def require_comparable(baseline: Snapshot, ran: Ran, headers: Mapping[str, CheckHeader]) -> None:
     _require_same_model(baseline.manifest.ran, ran)
     for name, header in headers.items():
         earlier = baseline.measurements.get(name)
@@ -31,13 +31,13 @@ def require_comparable(baseline: Snapshot, ran: Mapping[str, Any], headers: Mapp
 
 def require_known_precision(baseline: Snapshot, run: Manifest) -> None:
     """Across precisions the limits are wider, so a mere guess at a server's dtype must not lead there."""
-    dtype, is_guess = baseline.manifest.ran.get("dtype"), "dtype" in run.ran.get("unverified", [])
-    if is_guess and not run.requested.get("dtype") and dtype != run.ran["dtype"]:
+    dtype, is_guess = baseline.manifest.ran.dtype, "dtype" in run.ran.unverified
+    if is_guess and not run.requested.get("dtype") and dtype != run.ran.dtype:
         raise UsageError(f"The baseline is in {dtype}, and the server does not say its dtype. State it with --dtype.")
 
 
 def require_reference(
-    reference: Snapshot, baseline: Snapshot | None, ran: Mapping[str, Any], headers: Mapping[str, CheckHeader]
+    reference: Snapshot, baseline: Snapshot | None, ran: Ran, headers: Mapping[str, CheckHeader]
 ) -> None:
     if baseline is None:
         raise UsageError("--reference measures a run against its baseline, and there is none. Name one.")
@@ -55,15 +55,16 @@ def require_reference(
 
 
 def differences_to_note(baseline: Manifest, run: Manifest, has_reference: bool) -> list[str]:
+    names = {"model": (baseline.ran.model, run.ran.model), "revision": (baseline.ran.revision, run.ran.revision)}
     notes = [
-        f"The baseline's {key} is {baseline.ran[key]}, and this run's {run.ran[key]}."
-        for key in ("model", "revision")
-        if baseline.ran.get(key) and run.ran.get(key) and baseline.ran[key] != run.ran[key]
+        f"The baseline's {key} is {before}, and this run's {after}."
+        for key, (before, after) in names.items()
+        if before and after and before != after
     ]
     if has_reference or gap_between(baseline, run) is None:
         return notes
     if precision(baseline.ran) == precision(run.ran):
-        lead = f"moecheck quantized one side at load, so the server's {run.ran['quant']} has other scales"
+        lead = f"moecheck quantized one side at load, so the server's {run.ran.quant} has other scales"
         way_out = "Record the baseline on the server for tighter ones."
     else:
         lead = f"Across precisions ({precision(run.ran)} against {precision(baseline.ran)}) some loss is expected"
@@ -75,13 +76,15 @@ def differences_to_note(baseline: Manifest, run: Manifest, has_reference: bool) 
     return [*notes, f"{lead}: tasks may fall by the recipe's allowed drop, and {limits}. {way_out}"]
 
 
-def _require_same_model(baseline: Mapping[str, Any], candidate: Mapping[str, Any]) -> None:
+def _require_same_model(baseline: Ran, candidate: Ran) -> None:
     """A folder's name says nothing of its model, so only hub ids, which have a revision, must be the same."""
-    on_hub = baseline.get("revision") and candidate.get("revision")
-    for key in ("model", *MODEL_SHAPE) if on_hub else MODEL_SHAPE:
-        if key in baseline and key in candidate and baseline[key] != candidate[key]:
+    keys = ("model", *MODEL_SHAPE) if baseline.revision and candidate.revision else MODEL_SHAPE
+    stated_by_both = baseline.model_fields_set & candidate.model_fields_set
+    for key in keys:
+        before, after = getattr(baseline, key), getattr(candidate, key)
+        if key in stated_by_both and before != after:
             raise UsageError(
-                f"The baseline is of another model: its {key} is {baseline[key]}, and this run's {candidate[key]}. "
+                f"The baseline is of another model: its {key} is {before}, and this run's {after}. "
                 "Record one for this model."
             )
 

@@ -94,10 +94,10 @@ def _interrupted(name: str, interruption: Interruption) -> CheckResult:
 
 def _notes(baseline: Snapshot | None, run: Snapshot, has_reference: bool) -> list[str]:
     manifest = run.manifest
-    notes = list(manifest.ran.get("notes") or [])
-    if unverified := manifest.ran.get("unverified"):
+    notes = list(manifest.ran.notes)
+    if unverified := manifest.ran.unverified:
         note = f"The server gave no evidence of these, so they are unverified: {', '.join(unverified)}."
-        if manifest.requested.get("url") and not manifest.ran["evidence"]:
+        if manifest.requested.get("url") and not manifest.ran.evidence:
             note += " Give its log with --server-log."
         notes.append(note)
     if baseline:

@@ -7,19 +7,20 @@ from moecheck.store.snapshot import Manifest
 def judge_what_ran(manifest: Manifest, finished: bool) -> CheckResult:
     """A run that broke off may not have come to every layer, and that is no evidence of a bypass."""
     requested, ran = manifest.requested, manifest.ran
-    backend, findings = ran.get("backend"), [Finding(m["message"], m["cause"]) for m in ran.get("mismatches", [])]
-    if finished and (layers := ran.get("layers_bypassed")):
+    backend = ran.backend
+    findings = [Finding(mismatch.message, mismatch.cause) for mismatch in ran.mismatches]
+    if finished and (layers := ran.layers_bypassed):
         message = f"In {named('layer', layers)}, calls did not reach backend '{backend}'."
         findings.append(Finding(message, "backend did not run", layers))
-    if fallback := ran.get("fell_back_to"):
+    if fallback := ran.fell_back_to:
         findings.append(Finding(f"Backend '{backend}' fell back to {fallback}.", "backend fell back"))
-    if requested.get("no_delegate") and (others := ran.get("delegates_to")):
+    if requested.get("no_delegate") and (others := ran.delegates_to):
         message = f"Backend '{backend}' hands its work to {', '.join(others)}, and --no-delegate forbids that."
         findings.append(Finding(message, "backend delegates"))
-    if layers := ran.get("layers_unquantized"):
-        message = f"In {named('layer', layers)}, expert weights are not {ran['quant']}."
+    if layers := ran.layers_unquantized:
+        message = f"In {named('layer', layers)}, expert weights are not {ran.quant}."
         findings.append(Finding(message, "left unquantized", layers))
-    if manifest.fail_on_unverified and (unverified := ran.get("unverified")):
+    if manifest.fail_on_unverified and (unverified := ran.unverified):
         message = f"Unverified: {', '.join(unverified)}; and the recipe has fail_on_unverified."
         findings.append(Finding(message, "unverified"))
     return CheckResult("ran", "something else ran than was asked for" if findings else "as asked", findings=findings)

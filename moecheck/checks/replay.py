@@ -42,7 +42,7 @@ class ReplayPlan:
             kind="replay",
             protocol=CheckProtocol(settings=settings, items=items),
             gate={"max_mean_kl": recipe.replay.max_mean_kl},
-            about={"layers": ran.get("moe_layers"), "experts": ran.get("experts")},
+            about={"layers": ran.moe_layers or None, "experts": ran.experts or None},
             repeats="replay" if after_load else None,
         )
 

@@ -1,16 +1,15 @@
 """A run's precision: its dtype, and the formats of its weights, activations and KV cache."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from moecheck.compare.limits import ARITHMETICS
 from moecheck.config.target import LOCAL_ENGINE
 from moecheck.formats.names import format_name
+from moecheck.store.ran import Ran
 from moecheck.store.snapshot import Manifest
 
-PARTS = {"quant": "", "activations": " activations", "kv_cache": " KV cache"}
+LABELS = ("", " activations", " KV cache")  # in the order of `formats`
 UNSTATED_BITS = 8  # the stricter guess
 
 # The mean top-20 KL that a format of the weights may cost. docs/checks.md has the measurements behind these.
@@ -34,25 +33,30 @@ class Gap:
         return _coarser(self.arithmetic, "8-bit activations" if is_8_bit else "4-bit activations")
 
 
-def precision(ran: Mapping[str, Any]) -> str:
-    formats = [f"{name}{label}" for key, label in PARTS.items() if (name := _format(ran, key))]
-    return f"{ran.get('dtype')}" + (f" with {', '.join(formats)}" if formats else "")
+def formats(ran: Ran) -> tuple[str | None, str | None, str | None]:
+    """Of the weights, activations and KV cache, by one name each: a stored snapshot may have a server's spelling."""
+    return format_name(ran.quant), format_name(ran.activations), format_name(ran.kv_cache)
 
 
-def arithmetic(ran: Mapping[str, Any]) -> str:
+def precision(ran: Ran) -> str:
+    named = [f"{name}{label}" for name, label in zip(formats(ran), LABELS, strict=True) if name]
+    return f"{ran.dtype}" + (f" with {', '.join(named)}" if named else "")
+
+
+def arithmetic(ran: Ran) -> str:
     """What sets the floors. Quantized weights are the same in every run; quantized activations round anew."""
-    bits = [_bits(name) for key in ("activations", "kv_cache") if (name := _format(ran, key))]
+    bits = [_bits(name) for name in map(format_name, (ran.activations, ran.kv_cache)) if name]
     if not bits:
-        return ran.get("dtype", "float32")
+        return ran.dtype or "float32"
     return "4-bit activations" if min(bits) <= 4 else "8-bit activations"
 
 
 def gap_between(baseline: Manifest, candidate: Manifest) -> Gap | None:
     """None if the two are of one precision, with the same weights."""
     coarser = _coarser(arithmetic(baseline.ran), arithmetic(candidate.ran))
-    formats = [_format(side.ran, "quant") for side in (baseline, candidate)]
-    if formats[0] != formats[1] or _have_other_scales(baseline, candidate):
-        return Gap(coarser, max(filter(None, formats), key=ceiling, default=None))
+    weights = [format_name(side.ran.quant) for side in (baseline, candidate)]
+    if weights[0] != weights[1] or _have_other_scales(baseline, candidate):
+        return Gap(coarser, max(filter(None, weights), key=ceiling, default=None))
     return None if precision(baseline.ran) == precision(candidate.ran) else Gap(coarser)
 
 
@@ -63,22 +67,17 @@ def ceiling(quant: str) -> float:
     return CEILINGS["int8" if _bits(quant) >= MIN_BITS_AS_INT8 else "int4"]
 
 
-def is_finer(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    def widths(ran: Mapping[str, Any]) -> list[int]:
-        return sorted(_bits(_format(ran, key) or ran.get("dtype")) for key in PARTS)
+def is_finer(one: Ran, other: Ran) -> bool:
+    def widths(ran: Ran) -> list[int]:
+        return sorted(_bits(name or ran.dtype) for name in formats(ran))
 
     return widths(one) > widths(other)
 
 
 def _have_other_scales(first: Manifest, second: Manifest) -> bool:
     """No server has the weights that moecheck quantized at load: its fp8, say, has a scale for each tensor."""
-    local = [side for side in (first, second) if side.ran.get("engine") == LOCAL_ENGINE]
-    return len(local) == 1 and _format(local[0].requested, "quant") is not None
-
-
-def _format(ran: Mapping[str, Any], key: str) -> str | None:
-    """Stored snapshots may have a server's own spelling."""
-    return format_name(str(ran.get(key) or "none"))
+    local = [side for side in (first, second) if side.ran.engine == LOCAL_ENGINE]
+    return len(local) == 1 and format_name(str(local[0].requested.get("quant") or "none")) is not None
 
 
 def _coarser(first: str, second: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from moecheck.auditor.report import ranges
 from moecheck.errors import KernelError, NoVerdict, UsageError, report_bug
+from moecheck.store.ran import Ran
 
 Status = Literal["pass", "fail", "error", "skipped"]
 EXIT_CODES = {"pass": 0, "fail": 1, "error": 125}
@@ -69,7 +70,7 @@ class CheckResult:
 @dataclass
 class Verdict:
     requested: dict[str, Any]
-    ran: dict[str, Any]
+    ran: Ran
     checks: list[CheckResult]
     notes: list[str] = field(default_factory=list)
     baseline: str | None = None
@@ -97,7 +98,7 @@ class Verdict:
         return EXIT_CODES[self.outcome]
 
     def as_json(self) -> dict[str, Any]:
-        target = {"requested": self.requested, "ran": self.ran}
+        target = {"requested": self.requested, "ran": self.ran.model_dump()}
         checks = [check.as_json() for check in self.checks]
         extras = {"notes": self.notes, "baseline": self.baseline, "reference": self.reference}
         return _finite(

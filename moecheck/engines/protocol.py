@@ -9,6 +9,7 @@ import numpy as np
 
 from moecheck.config.recipe import Sampling
 from moecheck.progress import Advance
+from moecheck.store.ran import Ran
 
 Tokens = list[int]
 Finish = Literal["stop", "length"]
@@ -113,7 +114,7 @@ class Engine(Protocol):
     def varied(self) -> AbstractContextManager[str]:
         """Compute the same function another way, to measure noise. Yields the way, in words."""
 
-    def ran(self) -> dict[str, Any]:
+    def ran(self) -> Ran:
         """What has run so far, from evidence and not from the request."""
 
     def close(self) -> None:

@@ -15,16 +15,17 @@ QUALITY_CAUSES = {
     *("score fell", "below expected score", "garbled", "expectation not met", "non-finite"),
     *("replies empty", "replies cut off", "replies garbled", "reply length changed", "acceptance length fell"),
 }
-VERSIONS = {"engine_version": "engine", "revision": "model revision", "device": "device"}
 
 
 def summarize(verdict: Verdict) -> dict[str, Any]:
+    ran = verdict.ran
+    versions = {"engine": ran.engine_version, "model revision": ran.revision, "device": ran.device}
     fields = {
         "status": verdict.outcome,
         "exit_code": verdict.exit_code,
         "skipped": [check.name for check in verdict.checks if check.status == "skipped"],
-        "unverified": verdict.ran.get("unverified") or [],
-        "versions": {name: str(verdict.ran[key]) for key, name in VERSIONS.items() if verdict.ran.get(key)},
+        "unverified": ran.unverified,
+        "versions": {name: version for name, version in versions.items() if version},
         "figures": figures_of(verdict.checks),
     }
     if verdict.outcome == "error":

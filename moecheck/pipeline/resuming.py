@@ -2,10 +2,9 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import Target
@@ -14,6 +13,7 @@ from moecheck.pipeline.fingerprint import fingerprint
 from moecheck.store import folder
 from moecheck.store.loaded_code import LOADED_CODE, changed_file
 from moecheck.store.places import RUNS
+from moecheck.store.ran import Ran
 from moecheck.store.snapshot import Manifest, Measurement, Snapshot, digest
 
 MIN_SECONDS_BETWEEN_SAVES = 4
@@ -78,9 +78,10 @@ def _tasks(run: Snapshot) -> dict[str, Measurement]:
     return {name: m for name, m in run.measurements.items() if m.header.kind == "task"}
 
 
-def conditions(target: Target, ran: Mapping[str, Any]) -> dict[str, str]:
+def conditions(target: Target, ran: Ran) -> dict[str, str]:
     """With what only the engine can tell: a hub model's commit, and how a server that is attached to was started."""
-    return fingerprint([target]) | {f"the {key} that ran": digest(ran.get(key)) for key in EVIDENCE}
+    stated = ran.model_dump()
+    return fingerprint([target]) | {f"the {key} that ran": digest(stated.get(key)) for key in EVIDENCE}
 
 
 def loaded_code_of(run: Snapshot) -> dict[str, str]:

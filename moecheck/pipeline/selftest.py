@@ -126,10 +126,10 @@ def _try_change(
 def _rare_pair(engine: Engine, baseline: Snapshot | None) -> tuple[int, int]:
     """The middle MoE layer, and the expert there that the probes used least."""
     ran = engine.ran()
-    middle = len(ran["moe_layers"]) // 2
+    middle = len(ran.moe_layers) // 2
     replay = baseline.measurements.get("replay") if baseline else None
     routings = (
         [array[:, middle].ravel() for key, array in replay.arrays.items() if key.endswith("/routing")] if replay else []
     )
-    uses = np.bincount(np.concatenate([np.zeros(0, int), *routings]), minlength=ran["experts"])
-    return ran["moe_layers"][middle], int(uses.argmin())
+    uses = np.bincount(np.concatenate([np.zeros(0, int), *routings]), minlength=ran.experts)
+    return ran.moe_layers[middle], int(uses.argmin())

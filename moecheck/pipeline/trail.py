@@ -47,7 +47,7 @@ class Trail:
         """Never a pass. It marks `run` as well, which is then no pass for `diff` or `accept` either."""
         if not self._check:
             return Verdict(self.run.manifest.requested, self.run.manifest.ran, [as_check(stopped)])
-        self.run.manifest.ran.pop("calls", None)  # the count is from before this check
+        self.run.manifest.ran = self.run.manifest.ran.without_calls()  # the count is from before this check
         self._mark_unmeasured()
         verdict = self._judge()
         found = self._result(verdict).findings

@@ -27,7 +27,7 @@ def announce_giving_up(outcome: str, message: str, log: TextIO) -> None:
 
 
 def _annotations(verdict: Verdict) -> Iterator[Annotation]:
-    if unverified := verdict.ran.get("unverified"):
+    if unverified := verdict.ran.unverified:
         yield "warning", "moecheck: unverified", f"There is no evidence of {', '.join(unverified)}."
     # Every check's first, so that one check's many findings do not crowd out another's only one.
     for check in verdict.checks:

@@ -24,7 +24,7 @@ class HeatMap:
 
 
 def heat_map(verdict: Verdict, run: Snapshot, baseline: Snapshot | None) -> HeatMap | None:
-    layers, experts = verdict.ran.get("moe_layers"), verdict.ran.get("experts")
+    layers, experts = verdict.ran.moe_layers, verdict.ran.experts
     if not (layers and experts):
         return None
     findings = [finding for check in verdict.checks if check.name == "audit" for finding in check.findings]

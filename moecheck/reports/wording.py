@@ -6,6 +6,7 @@ from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 from moecheck.compare.verdict import SideBySide, Verdict
+from moecheck.store.ran import Ran
 
 if TYPE_CHECKING:
     from moecheck.reports.run_report import RunReport
@@ -27,7 +28,7 @@ def headline(verdict: Verdict) -> str:
     listed = ", ".join(failing[:FINDINGS_SHOWN])
     if len(failing) > FINDINGS_SHOWN:
         listed += ", ..."
-    unverified = verdict.ran.get("unverified")
+    unverified = verdict.ran.unverified
     label = f" (unverified: {', '.join(unverified)})" if unverified else ""
     return STATUS_WORDS[verdict.outcome].upper() + (f": {listed}" if failing else "") + label
 
@@ -38,9 +39,9 @@ def facts(verdict: Verdict) -> list[tuple[str, str]]:
     found = [
         ("model", _model(ran)),
         ("engine", _engine(ran)),
-        ("backend", _backend(ran, verdict.requested) if ran else ""),
-        *(("evidence", line) for line in ran.get("evidence") or []),
-        ("unverified", f"no evidence of {', '.join(ran['unverified'])}" if ran.get("unverified") else ""),
+        ("backend", _backend(ran, verdict.requested) if ran.model_fields_set else ""),
+        *(("evidence", line) for line in ran.evidence),
+        ("unverified", f"no evidence of {', '.join(ran.unverified)}" if ran.unverified else ""),
         ("baseline", verdict.baseline),
         ("reference", verdict.reference),
         ("snapshot", verdict.snapshot),
@@ -75,32 +76,32 @@ def _shortened(text: str, length: int) -> str:
     return f"{text[:length]}..." if len(text) > length else text
 
 
-def _model(ran: Mapping[str, Any]) -> str:
-    how = f" ({ran['quantization']})" if ran.get("quantization") else ""
+def _model(ran: Ran) -> str:
+    how = f" ({ran.quantization})" if ran.quantization else ""
     parts = [
-        ran.get("model"),
-        ran.get("dtype"),
-        None if ran.get("quant") in (None, "none") else f"{ran['quant']} weights{how}",
-        ran.get("activations") and f"{ran['activations']} activations",
-        ran.get("kv_cache") and f"{ran['kv_cache']} KV cache",
-        ran.get("device") and f"on {ran['device']}",
+        ran.model,
+        ran.dtype,
+        None if ran.quant == "none" else f"{ran.quant} weights{how}",
+        ran.activations and f"{ran.activations} activations",
+        ran.kv_cache and f"{ran.kv_cache} KV cache",
+        ran.device and f"on {ran.device}",
     ]
     return ", ".join(filter(None, parts))
 
 
-def _engine(ran: Mapping[str, Any]) -> str:
+def _engine(ran: Ran) -> str:
     parts = [
-        " ".join(str(ran[key]) for key in ("engine", "engine_version") if ran.get(key)),
-        *(f"{key} {ran[key]}" for key in ("tp", "ep") if ran.get(key) not in (None, 1)),
-        ran.get("speculative") and f"drafter {ran['speculative']}",
+        " ".join(filter(None, (ran.engine, ran.engine_version))),
+        *(f"{name} {ranks}" for name, ranks in (("tp", ran.tp), ("ep", ran.ep)) if ranks != 1),
+        ran.speculative and f"drafter {ran.speculative}",
     ]
     return ", ".join(filter(None, parts))
 
 
-def _backend(ran: Mapping[str, Any], requested: Mapping[str, Any]) -> str:
-    if not ran.get("backend"):
+def _backend(ran: Ran, requested: Mapping[str, Any]) -> str:
+    if not ran.backend:
         return "unknown" + (f"; {requested['backend']} was asked for" if requested.get("backend") else "")
-    words = ran["backend"]
-    if "calls" in ran:
-        words += f": {ran['calls']} calls in {ran['layers_reached']} of {len(ran['moe_layers'])} MoE layers"
-    return words + (f", delegates to {', '.join(ran['delegates_to'])}" if ran.get("delegates_to") else "")
+    words = ran.backend
+    if ran.calls is not None:
+        words += f": {ran.calls} calls in {ran.layers_reached} of {len(ran.moe_layers)} MoE layers"
+    return words + (f", delegates to {', '.join(ran.delegates_to)}" if ran.delegates_to else "")

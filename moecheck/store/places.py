@@ -2,15 +2,14 @@
 
 import re
 import uuid
-from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from moecheck.config.files import SHIPPED
 from moecheck.errors import UsageError
 from moecheck.store.first_baseline import FIRST_SUFFIX
 from moecheck.store.folder import is_snapshot, read_manifest
+from moecheck.store.ran import Ran
 from moecheck.store.snapshot import digest
 
 BASELINES = Path("baselines")
@@ -26,35 +25,35 @@ def safe_name(name: str) -> str:
     return safe if safe and safe == name else f"{safe}-{digest(name)[:6]}"
 
 
-def baseline_folder(recipe: str, ran: Mapping[str, Any]) -> Path:
+def baseline_folder(recipe: str, ran: Ran) -> Path:
     """Backend, engine and device are left out: they are what may vary against a baseline."""
-    extras = (f"{label}-{ran[key]}" for label, key in (("act", "activations"), ("kv", "kv_cache")) if ran.get(key))
-    precision = "-".join([f"{ran['dtype']}-{ran['quant']}", *extras])
-    return BASELINES.joinpath(*map(safe_name, (ran["model"].replace("/", "--"), recipe, precision)))
+    extras = (f"{label}-{name}" for label, name in (("act", ran.activations), ("kv", ran.kv_cache)) if name)
+    precision = "-".join([f"{ran.dtype}-{ran.quant}", *extras])
+    return BASELINES.joinpath(*map(safe_name, (ran.model.replace("/", "--"), recipe, precision)))
 
 
-def for_backend(baseline: Path, ran: Mapping[str, Any]) -> Path:
+def for_backend(baseline: Path, ran: Ran) -> Path:
     """The baseline that `accept --backend-only` makes."""
     if baseline.name.endswith(_backend_suffix(ran)):
         return baseline
     return baseline.parent / f"{baseline.name}{_backend_suffix(ran)}"
 
 
-def look_for_baseline(recipe: str, ran: Mapping[str, Any]) -> Path | None:
+def look_for_baseline(recipe: str, ran: Ran) -> Path | None:
     """Of exactly this precision."""
     local = baseline_folder(recipe, ran)
     return next(filter(is_snapshot, (for_backend(local, ran), local, SHIPPED / local)), None)
 
 
-def find_baseline(recipe: str, ran: Mapping[str, Any]) -> Path:
+def find_baseline(recipe: str, ran: Ran) -> Path:
     """Of this precision, or else the nearest one whose weights have this format or are unquantized."""
     if found := look_for_baseline(recipe, ran):
         return found
     others = {folder: read_manifest(folder).ran for folder in _other_precisions(recipe, ran)}
-    if usable := [folder for folder, other in others.items() if other.get("quant") in (ran["quant"], "none")]:
+    if usable := [folder for folder, other in others.items() if other.quant in (ran.quant, "none")]:
         return min(usable, key=lambda folder: _remoteness(others[folder], ran))
     message = (
-        f"No baseline for {ran['model']} in {ran['dtype']} with quantization {ran['quant']} and recipe '{recipe}': "
+        f"No baseline for {ran.model} in {ran.dtype} with quantization {ran.quant} and recipe '{recipe}': "
         f"looked in {baseline_folder(recipe, ran)} and in the package. Make one with `moecheck record` on a backend "
         "that you trust, name one with --baseline, or pass --no-baseline."
     )
@@ -72,7 +71,7 @@ def shown(folder: Path) -> str:
     return f"{folder.relative_to(SHIPPED)}{IN_THE_PACKAGE}" if is_shipped else str(folder)
 
 
-def _other_precisions(recipe: str, ran: Mapping[str, Any]) -> list[Path]:
+def _other_precisions(recipe: str, ran: Ran) -> list[Path]:
     """The baselines of this model and recipe, in the order that `look_for_baseline` prefers."""
     parent = baseline_folder(recipe, ran).parent
     folders = [*sorted(parent.glob("[!.]*")), *sorted((SHIPPED / parent).glob("[!.]*"))]
@@ -81,18 +80,19 @@ def _other_precisions(recipe: str, ran: Mapping[str, Any]) -> list[Path]:
     return list(filter(is_snapshot, [*of_this_backend, *shared]))
 
 
-def _remoteness(baseline: Mapping[str, Any], ran: Mapping[str, Any]) -> tuple[int, ...]:
+def _remoteness(baseline: Ran, ran: Ran) -> tuple[int, ...]:
     """Sorts first what widens the limits least: the same weights, and then no rounding that the run lacks."""
-    differing = [key for key in ("activations", "kv_cache") if baseline.get(key) != ran.get(key)]
-    dtype = baseline.get("dtype")
+    pairs = ((baseline.activations, ran.activations), (baseline.kv_cache, ran.kv_cache))
+    differing = [stored for stored, used in pairs if stored != used]
+    dtype = baseline.dtype
     return (
-        baseline.get("quant") != ran["quant"],
-        any(baseline.get(key) for key in differing),
+        baseline.quant != ran.quant,
+        any(differing),
         len(differing),
-        dtype != ran["dtype"],
+        dtype != ran.dtype,
         DTYPES_FROM_FINEST.index(dtype) if dtype in DTYPES_FROM_FINEST else len(DTYPES_FROM_FINEST),
     )
 
 
-def _backend_suffix(ran: Mapping[str, Any]) -> str:
-    return "@" + safe_name(f"{ran.get('engine')}-{Path(str(ran.get('backend'))).name}")
+def _backend_suffix(ran: Ran) -> str:
+    return "@" + safe_name(f"{ran.engine}-{Path(str(ran.backend)).name}")

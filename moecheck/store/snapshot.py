@@ -8,6 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel
 
+from moecheck.store.ran import Ran
+
 FORMAT_VERSION = 1
 
 
@@ -48,7 +50,7 @@ class Manifest(BaseModel):
     created: str = ""
     recipe: str = ""
     requested: dict[str, Any] = {}
-    ran: dict[str, Any] = {}
+    ran: Ran = Ran()
     environment: dict[str, Any] = {}
     false_alarm_budget: float = 0.01
     allow_garbled: bool = False

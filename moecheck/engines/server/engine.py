@@ -15,6 +15,7 @@ from moecheck.engines.server.launch import require_usable
 from moecheck.engines.server.replies import Completion, as_generation, require
 from moecheck.engines.speculating import Speculated
 from moecheck.progress import Advance, unreported
+from moecheck.store.ran import Ran
 
 LOG_FILE = "server.log"
 
@@ -40,7 +41,7 @@ class ServerEngine:
 
     @property
     def speculates(self) -> bool:
-        return bool(self.ran()["speculative"])
+        return bool(self.ran().speculative)
 
     def score(self, batch: Sequence[ScoreRequest], top_k: int, trace: bool = False) -> list[Scores]:
         dialect = self._dialect
@@ -93,7 +94,7 @@ class ServerEngine:
         finally:
             self._one_at_a_time = False
 
-    def ran(self) -> dict[str, Any]:
+    def ran(self) -> Ran:
         dialect = self._dialect
         with self._connection.explaining():
             return Evidence(dialect, self._connection.last_start(), self._connection.redactor).ran(self._widest_batch)

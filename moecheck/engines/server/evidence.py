@@ -10,6 +10,7 @@ from moecheck.engines.server.dialect import Dialect
 from moecheck.engines.server.log import Start
 from moecheck.engines.server.precision import formats_that_ran, is_quant
 from moecheck.engines.server.redaction import Redactor
+from moecheck.store.ran import Mismatch, Ran
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 MAX_LINES, MAX_LINE_LENGTH = 8, 300
@@ -21,14 +22,14 @@ class Evidence:
         self._facts = deepcopy(dialect.facts)
         if log:
             dialect.read_log("\n".join(log.lines), self._facts)
-        self._mismatches: list[dict[str, str]] = []
+        self._mismatches: list[Mismatch] = []
         self._unverified: list[str] = []
         self._notes = self._facts.notes
 
-    def ran(self, widest_batch: int) -> dict[str, Any]:
+    def ran(self, widest_batch: int) -> Ran:
         facts, config = self._facts, self._dialect.config
         shape = {"architecture": config.get("model_type"), "hidden_size": config.get("hidden_size")}
-        ran = {
+        stated: dict[str, Any] = {
             "engine": self._target.engine,
             "engine_version": self._version(),
             **self._model(),
@@ -44,12 +45,13 @@ class Evidence:
         if facts.slots and widest_batch > facts.slots:
             self._unverified.append(f"batch sizes over {facts.slots}")
         lines = list(dict.fromkeys(facts.lines))[:MAX_LINES]
-        return ran | {
-            "evidence": [self._redactor.portable(line)[:MAX_LINE_LENGTH] for line in lines],
-            "unverified": self._unverified,
-            "mismatches": self._mismatches,
-            "notes": self._notes,
-        }
+        return Ran(
+            **stated,
+            evidence=[self._redactor.portable(line)[:MAX_LINE_LENGTH] for line in lines],
+            unverified=self._unverified,
+            mismatches=self._mismatches,
+            notes=self._notes,
+        )
 
     def _version(self) -> str | None:
         engine, version, checked = self._target.engine, self._facts.version, self._dialect.checked_version
@@ -137,14 +139,15 @@ class Evidence:
             return
         problems = [f"lacks '{phrase}'" for phrase in server.log_has if phrase not in log.phrases]
         problems += [f"has '{phrase}'" for phrase in server.log_lacks if phrase in log.phrases]
-        self._mismatches += [{"message": f"The server's log {text}.", "cause": "log differs"} for text in problems]
+        self._mismatches += [Mismatch(message=f"The server's log {text}.", cause="log differs") for text in problems]
         # Where one start ends and the next one's imports begin cannot be told.
         if earlier := [phrase for phrase in server.log_lacks if phrase in log.earlier_phrases - log.phrases]:
             self._unverified.append("log_lacks")
             self._notes.append(f"The log has '{earlier[0]}' before its last start. Give each start a log of its own.")
 
     def _mismatch(self, subject: str, asked: object, seen: object, cause: str) -> None:
-        self._mismatches.append({"message": f"Asked for {subject} {asked}, but the server ran {seen}.", "cause": cause})
+        message = f"Asked for {subject} {asked}, but the server ran {seen}."
+        self._mismatches.append(Mismatch(message=message, cause=cause))
 
 
 def _is_automatic(backend: str) -> bool:

@@ -34,6 +34,7 @@ from moecheck.engines.transformers.tokenizer import LocalTokenizer
 from moecheck.engines.transformers.variation import Variation
 from moecheck.errors import UsageError
 from moecheck.progress import Advance, track, unreported
+from moecheck.store.ran import Ran
 
 PLAIN_BATCH_SIZE = 8
 MAX_PROBE_ON_A_CPU = 256  # tokens
@@ -105,7 +106,7 @@ class LocalEngine:
         with self._variation.other_backend() as name, self._variation.other_shape():
             yield f"backend {name}, one text a batch"
 
-    def ran(self) -> dict[str, Any]:
+    def ran(self) -> Ran:
         return evidence.describe(self.deployment)
 
     def close(self) -> None:

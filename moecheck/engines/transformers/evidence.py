@@ -6,21 +6,22 @@ import torch
 
 from moecheck.engines.transformers.delegation import GROUPED_MM_LOOP
 from moecheck.engines.transformers.deployment import Deployment
+from moecheck.store.ran import Mismatch, Ran
 
 
-def describe(deployment: Deployment) -> dict[str, Any]:
+def describe(deployment: Deployment) -> Ran:
     target = deployment.target.portable()
-    return {
-        "engine": target["engine"],
-        "model": target["model"],
+    return Ran(
+        engine=target["engine"],
+        model=target["model"],
         **_describe_model(deployment),
         **_describe_calls(deployment),
         **_describe_precision(deployment),
-        "tp": 1,
-        "ep": 1,
-        "speculative": target["speculative"],
-        "mismatches": _unread_packed_weights(deployment),
-    }
+        tp=1,
+        ep=1,
+        speculative=target["speculative"],
+        mismatches=_unread_packed_weights(deployment),
+    )
 
 
 def caveats(deployment: Deployment) -> list[str]:
@@ -68,19 +69,23 @@ def _describe_calls(deployment: Deployment) -> dict[str, Any]:
 
 def _describe_precision(deployment: Deployment) -> dict[str, Any]:
     quantizer, backend = deployment.quantizer, deployment.backend
-    is_real = backend.quant and not _unread_packed_weights(deployment)
+    quantization = None
+    if backend.quant and not _unread_packed_weights(deployment):
+        quantization = "real"
+    elif quantizer or backend.activations:
+        quantization = "simulated"
     return {
         "quant": quantizer.name if quantizer else "none",
         "activations": backend.activations.name if backend.activations else None,
         "kv_cache": None,
-        "quantization": "real" if is_real else "simulated" if quantizer or backend.activations else None,
+        "quantization": quantization,
         "layers_unquantized": sorted(deployment.unquantized),
     }
 
 
-def _unread_packed_weights(deployment: Deployment) -> list[dict[str, str]]:
+def _unread_packed_weights(deployment: Deployment) -> list[Mismatch]:
     dispatcher = deployment.dispatcher
     if all(packed.was_read or not dispatcher.log.reached[number] for number, packed in deployment.packed.items()):
         return []
     message = f"Backend '{dispatcher.name}' declares packed weights, but in some layers never read experts.packed."
-    return [{"message": message, "cause": "packed weights unused"}]
+    return [Mismatch(message=message, cause="packed weights unused")]

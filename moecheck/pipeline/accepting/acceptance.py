@@ -35,7 +35,7 @@ def accept(
     manifest = snapshot.manifest
     if not snapshot.measurements:
         raise UsageError(f"{run} holds no measurement, so there is nothing to accept. Run it again.")
-    if backend_only and not manifest.ran.get("backend"):
+    if backend_only and not manifest.ran.backend:
         raise UsageError("There is no evidence of which backend ran, so --backend-only cannot apply. Drop it.")
     shared = baseline or _baseline_of(run, manifest, report)
     destination = places.for_backend(shared, manifest.ran) if backend_only else shared
@@ -75,7 +75,7 @@ def _baseline_of(run: Path, manifest: Manifest, report: RunReport | None) -> Pat
         if precision(judged_by.ran) != precision(manifest.ran):
             return usual
         # A run may be a stranger's: its word alone leads to nothing but a baseline of its own model.
-        if judged_by.role == "baseline" and judged_by.ran.get("model") == manifest.ran.get("model"):
+        if judged_by.role == "baseline" and judged_by.ran.model == manifest.ran.model:
             return folder
     raise UsageError(f"The run was judged against {named}, which is not its baseline here. Name one with --baseline.")
 
@@ -93,7 +93,7 @@ def _write(proposal: Proposal, run: Manifest, reason: str, destination: Path, so
         "reason": reason,
         "overrode": proposal.objections,
         "changes": proposal.changes,
-        "run": {"created": run.created, "backend": run.ran.get("backend"), **run.environment},
+        "run": {"created": run.created, "backend": run.ran.backend, **run.environment},
     }
     proposal.baseline.manifest.accepted = [*(read_manifest(source).accepted if source else []), entry]
     check_destination(destination, replace_baseline=True)

@@ -9,6 +9,7 @@ from moecheck.reports.history.overview import Overview
 from moecheck.reports.history.standing import PASSING, Standing
 from moecheck.reports.run_report import RunReport, decode
 from moecheck.store.history import Result, cell_stem, read_history, read_verdict, verdict_file
+from moecheck.store.ran import Ran
 
 METRICS = {*AXES, "night", "kind", "exit_code", "seconds", "skipped", "unverified", "figures"}
 
@@ -19,7 +20,7 @@ def night_verdict(history: Path, results: Sequence[Result], out: Path) -> Verdic
     standings = {cell.latest.cell: cell for cell in Overview(so_far).cells}
     checks = [_as_check(standings[result.cell], stored_verdict(history, result), out) for result in results]
     note = f"Night {first.night} of job '{first.job}' is in the history, and `moecheck report` draws it."
-    return Verdict({}, {}, checks, [note], snapshot=str(out))
+    return Verdict({}, Ran(), checks, [note], snapshot=str(out))
 
 
 def stored_verdict(history: Path, result: Result) -> RunReport | None:

@@ -2,7 +2,6 @@
 
 import io
 from contextlib import redirect_stderr
-from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
@@ -11,8 +10,7 @@ from moecheck.engines.transformers.engine import LocalEngine
 from moecheck.engines.transformers.ranks import group
 from moecheck.engines.transformers.ranks.group import pickled, unpickle
 from moecheck.engines.transformers.ranks.shard import Shard
-
-LISTS = ("layers_bypassed", "delegates_to", "layers_unquantized")
+from moecheck.store.ran import Mismatch, Ran
 
 
 class RankEngine(LocalEngine):
@@ -22,25 +20,35 @@ class RankEngine(LocalEngine):
         with redirect_stderr(io.StringIO()):  # the proxy shows one progress line for all
             group.collect(self.model is not None)
 
-    def ran(self) -> dict[str, Any]:
+    def ran(self) -> Ran:
         """What went wrong on any rank counts."""
-        ranks = group.collect(super().ran() | self._measure_split())
-        ran = ranks[0] | {key: sorted({entry for rank in ranks for entry in rank[key]}) for key in LISTS}
-        ran |= {key: min(rank[key] for rank in ranks) for key in ("tp", "ep")}
-        ran["fell_back_to"] = next((rank["fell_back_to"] for rank in ranks if rank["fell_back_to"]), None)
-        ran["mismatches"] = next((rank["mismatches"] for rank in ranks if rank["mismatches"]), [])
-        size = dist.get_world_size()
-        if ran["ep"] != size:
-            message = f"The experts are not sharded over {size} ranks: a rank holds 1/{ran['ep']} of a layer's."
-            ran["mismatches"].append({"message": message, "cause": "experts not sharded"})
-        if ran["tp"] != self.deployment.target.tp:
-            message = f"The weights outside the experts are split {ran['tp']} ways, not {self.deployment.target.tp}."
-            ran["mismatches"].append({"message": message, "cause": "not tensor-parallel"})
-        return ran
+        ranks: list[Ran] = group.collect(super().ran().model_copy(update=self._measure_split()))
+        tp, ep = min(rank.tp for rank in ranks), min(rank.ep for rank in ranks)
+        mismatches = next((rank.mismatches for rank in ranks if rank.mismatches), [])
+        combined = {
+            "tp": tp,
+            "ep": ep,
+            "layers_bypassed": sorted({layer for rank in ranks for layer in rank.layers_bypassed}),
+            "delegates_to": sorted({name for rank in ranks for name in rank.delegates_to}),
+            "layers_unquantized": sorted({layer for rank in ranks for layer in rank.layers_unquantized}),
+            "fell_back_to": next((rank.fell_back_to for rank in ranks if rank.fell_back_to), None),
+            "mismatches": mismatches + self._layout_mismatches(tp, ep),
+        }
+        return ranks[0].model_copy(update=combined)
 
     def fault_is_dormant(self) -> bool:
         """A fault of one expert triggers only on the rank that holds it."""
         return all(group.collect(super().fault_is_dormant()))
+
+    def _layout_mismatches(self, tp: int, ep: int) -> list[Mismatch]:
+        mismatches, size = [], dist.get_world_size()
+        if ep != size:
+            message = f"The experts are not sharded over {size} ranks: a rank holds 1/{ep} of a layer's."
+            mismatches.append(Mismatch(message=message, cause="experts not sharded"))
+        if tp != self.deployment.target.tp:
+            message = f"The weights outside the experts are split {tp} ways, not {self.deployment.target.tp}."
+            mismatches.append(Mismatch(message=message, cause="not tensor-parallel"))
+        return mismatches
 
     def _measure_split(self) -> dict[str, int]:
         """From the shapes of what this rank holds."""

@@ -22,6 +22,7 @@ from moecheck.engines.transformers.ranks.processes import Ranks
 from moecheck.engines.transformers.source import ModelSource
 from moecheck.errors import Crashed, Follower, Stopped, UsageError
 from moecheck.progress import Advance, progress, say, unreported
+from moecheck.store.ran import Ran
 from moecheck.supervision.child import Child
 
 
@@ -75,7 +76,7 @@ class RanksProxy(LocalEngine):
         require_splittable(self.deployment)
         self._target, self._started, self._is_loaded = target, started, False
         self.agent = cast(Agent, RanksAgent(lambda: self._ranks))
-        self._ran = super().ran() | {"tp": target.tp, "ep": rank_count(target)}
+        self._ran = super().ran().model_copy(update={"tp": target.tp, "ep": rank_count(target)})
 
     @property
     def _ranks(self) -> Ranks:
@@ -107,7 +108,7 @@ class RanksProxy(LocalEngine):
         with closing(self._ranks.stream("varied")) as context:
             yield next(context)
 
-    def ran(self) -> dict[str, Any]:
+    def ran(self) -> Ran:
         """Once the ranks are gone, and a check has said so, what was last known."""
         if self._is_loaded and not self._ranks.failure:
             self._ran = self._ranks.ask("ran")

@@ -1,0 +1,64 @@
+"""What ran, as an engine reports it and as the manifest and the verdict keep it."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+
+
+class Reported(BaseModel):
+    """Its JSON has the keys that it was given and no others, those of a later release included."""
+
+    model_config = ConfigDict(strict=True, frozen=True, extra="allow")
+
+    @model_serializer(mode="wrap")
+    def _given_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialize(self).items() if key in self.model_fields_set}
+
+
+class Mismatch(Reported):
+    """Something else ran than was asked for."""
+
+    message: str
+    cause: str
+
+
+class Ran(Reported):
+    """From evidence, and not from the request. An engine leaves out what it cannot tell."""
+
+    engine: str | None = None
+    engine_version: str | None = None
+
+    model: str = ""
+    revision: str | None = None  # a hub model's commit
+    architecture: str | None = None
+    moe_layers: list[int] = []
+    experts: int = 0
+    hidden_size: int | None = None
+    dtype: str | None = None
+    device: str | None = None
+    loader: str | None = None
+
+    backend: str | None = None
+    calls: int | None = None  # that reached the backend
+    layers_reached: int = 0
+    layers_bypassed: list[int] = []
+    delegates_to: list[str] = []
+    fell_back_to: str | None = None
+
+    quant: str = "none"
+    activations: str | None = None
+    kv_cache: str | None = None
+    quantization: str | None = None  # "real" or "simulated"
+    layers_unquantized: list[int] = []
+
+    tp: int = 1
+    ep: int = 1
+    speculative: str | None = None
+
+    evidence: list[str] = []  # lines of a server's log
+    unverified: list[str] = []
+    mismatches: list[Mismatch] = []
+    notes: list[str] = []
+
+    def without_calls(self) -> "Ran":
+        return Ran.model_validate(self.model_dump(exclude={"calls"}))
