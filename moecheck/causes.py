@@ -39,3 +39,48 @@ class Cause(StrEnum):
     LEFT_UNQUANTIZED = "left unquantized"
     GLOBAL_SCALE_DROPPED = "global scale dropped"
     BAD_INPUT_SCALE = "bad input scale"
+
+    # What ran
+    BACKEND_DID_NOT_RUN = "backend did not run"
+    BACKEND_FELL_BACK = "backend fell back"
+    BACKEND_DELEGATES = "backend delegates"
+    PACKED_WEIGHTS_UNUSED = "packed weights unused"
+    UNVERIFIED = "unverified"
+    ANOTHER_MODEL = "another model"
+    ANOTHER_DTYPE = "another dtype"
+    ANOTHER_QUANTIZATION = "another quantization"
+    ANOTHER_PARALLEL_LAYOUT = "another parallel layout"
+    LOG_DIFFERS = "log differs"
+    EXPERTS_NOT_SHARDED = "experts not sharded"
+    NOT_TENSOR_PARALLEL = "not tensor-parallel"
+
+    # replay
+    ROUTING_CHANGED = "routing changed"
+    LAYER_OUTPUT_CHANGED = "layer output changed"
+
+    # golden
+    DIFFERS_FROM_BASELINE = "differs from baseline"
+    FARTHER_FROM_REFERENCE = "farther from reference"
+    DECODE_DIFFERS_FROM_PREFILL = "decode differs from prefill"
+    DEPENDS_ON_BATCH_SIZE = "depends on batch size"
+    NOT_GREEDY = "not greedy"
+    EXPECTATION_NOT_MET = "expectation not met"
+    GARBLED = "garbled"
+
+    # speculation
+    NOTHING_ACCEPTED = "nothing accepted"
+    SPECULATION_CHANGES_OUTPUT = "speculation changes the output"
+    ACCEPTANCE_LENGTH_FELL = "acceptance length fell"
+
+    # Tasks
+    SCORE_FELL = "score fell"
+    BELOW_EXPECTED_SCORE = "below expected score"
+    REPLIES_EMPTY = "replies empty"
+    REPLIES_CUT_OFF = "replies cut off"
+    REPLIES_GARBLED = "replies garbled"
+    REPLY_LENGTH_CHANGED = "reply length changed"
+
+    # Any check
+    CRASH = "crash"
+    SKIPPED = "skipped"
+    BACKENDS_DISAGREE = "backends disagree"

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from moecheck.causes import Cause
 from moecheck.checks.comparability import (
     differences_to_note,
     require_comparable,
@@ -53,7 +54,7 @@ def judge_check(name: str, baseline: Snapshot | None, run: Snapshot, reference: 
             stopped = "Stopped at the first failure; --keep-going runs the rest."
             result.notes.append(stopped if result.findings else "Unfinished.")
     if header.complete and result.status == "skipped" and run.manifest.fail_on_skipped:
-        result.findings.append(Finding("The check was skipped, and the recipe has fail_on_skipped.", "skipped"))
+        result.findings.append(Finding("The check was skipped, and the recipe has fail_on_skipped.", Cause.SKIPPED))
     if result.status == "skipped":
         result.could_fail = False
     return result

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from moecheck.causes import Cause
 from moecheck.checks.probes import TOP_K, Probe, probe_batches, requests
 from moecheck.checks.protocol import JudgeContext
 from moecheck.compare import departure
@@ -82,7 +83,7 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
     result = CheckResult(name, "", {"tokens": len(logprobs), **_coverage(measured, ids)})
     if broken := int((~is_finite(logprobs)).sum()):
         result.summary = f"NaN or infinite logprobs at {broken} of {len(logprobs)} tokens"
-        result.findings.append(Finding(f"{result.summary}.", "non-finite", _first_non_finite_layer(measured, ids)))
+        result.findings.append(Finding(f"{result.summary}.", Cause.NON_FINITE, _first_non_finite_layer(measured, ids)))
         return result
     result.metrics["perplexity"] = _perplexity(logprobs)
     if context.baseline is None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from moecheck.causes import Cause
 from moecheck.checks.protocol import JudgeContext
 from moecheck.compare import paired
 from moecheck.compare.divergence import is_finite, shortfall
@@ -77,14 +78,14 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
         result.notes.append("The acceptance length is not gated: no baseline has one.")
     if length <= 1 and not result.findings:
         result.findings.append(
-            Finding("No drafted token was accepted: the drafter is off or broken.", "nothing accepted")
+            Finding("No drafted token was accepted: the drafter is off or broken.", Cause.NOTHING_ACCEPTED)
         )
     return result
 
 
 def _judge_output(result: CheckResult, records: list[dict[str, Any]], context: JudgeContext) -> None:
     if not all(record.get("finite", True) for record in records):
-        result.findings.append(Finding("NaN or infinite logprobs in the replies.", "non-finite"))
+        result.findings.append(Finding("NaN or infinite logprobs in the replies.", Cause.NON_FINITE))
     elif "margin" not in records[0]:
         result.notes.append("This engine cannot score its replies, so it is for golden to say that they are unchanged.")
     else:
@@ -92,7 +93,7 @@ def _judge_output(result: CheckResult, records: list[dict[str, Any]], context: J
         result.metrics["margin"] = worst
         if wrong := [record for record in records if record["margin"] > tie.value]:
             message = f"In {len(wrong)} replies a token is not the greedy one: a margin of {worst:.2g} is over {tie}."
-            result.findings.append(Finding(message, "speculation changes the output"))
+            result.findings.append(Finding(message, Cause.SPECULATION_CHANGES_OUTPUT))
             result.texts = [SideBySide(record["id"], "", record["text"], None) for record in wrong[:MAX_TEXTS_SHOWN]]
 
 
@@ -107,7 +108,7 @@ def _judge_acceptance(result: CheckResult, measured: Measurement, baseline: Meas
     result.summary += f", against {baseline_length:.2f} in the baseline"
     if p <= alpha or length <= 1 < baseline_length:
         fall = f"The acceptance length fell from {baseline_length:.2f} to {length:.2f}"
-        result.findings.append(Finding(f"{fall}: p = {p:.2g}, limit {alpha:.2g}.", "acceptance length fell"))
+        result.findings.append(Finding(f"{fall}: p = {p:.2g}, limit {alpha:.2g}.", Cause.ACCEPTANCE_LENGTH_FELL))
 
 
 def _acceptance_length(records: list[dict[str, Any]]) -> float:

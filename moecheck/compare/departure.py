@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from moecheck.causes import Cause
 from moecheck.compare.limits import CAPS, FLOORS, NOISE_MULTIPLE, Limit, limit_for, unmeasured_limit, wider
 from moecheck.compare.verdict import Finding, named
 from moecheck.engines.protocol import LayerTrace
@@ -85,7 +86,7 @@ def judge_layers(
     message = f"Layer {layers[first]} is the first to depart from the baseline, by {found.mean[first]:.2%} a token."
     if first in misrouted:
         message += f" Its routing changed beyond near-ties: {misrouted[first]}."
-        return Finding(message, "routing changed", [layers[first]])
+        return Finding(message, Cause.ROUTING_CHANGED, [layers[first]])
     if moved:
         message += f" In layer {layers[min(moved)]}, {moved[min(moved)]}."
     elif misrouted:
@@ -97,9 +98,9 @@ def judge_layers(
             f" The routing of layer {layers[first]} changed: {found.rerouted[first]:.1%} of tokens go to other "
             f"experts, weights move by {found.reweighted[first]:.2%}."
         )
-        return Finding(message, "routing changed", [layers[first]])
+        return Finding(message, Cause.ROUTING_CHANGED, [layers[first]])
     message += f" The routing of layer {layers[first]} is unchanged: look at its experts."
-    return Finding(message, "layer output changed", [layers[first]])
+    return Finding(message, Cause.LAYER_OUTPUT_CHANGED, [layers[first]])
 
 
 def relative_change(baseline: np.ndarray, candidate: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from moecheck.causes import Cause
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.reports.history.kinds import CANNOT_RUN, KERNEL_RAISED, KINDS, NUMERICS, OTHER_RAN, QUALITY
 from moecheck.reports.text import inert
@@ -12,8 +13,16 @@ from moecheck.store.history import Figure
 MAX_REASON_LENGTH = 600
 # Causes that a user of the model would notice. Any other is a change in numbers, which may or may not matter.
 QUALITY_CAUSES = {
-    *("score fell", "below expected score", "garbled", "expectation not met", "non-finite"),
-    *("replies empty", "replies cut off", "replies garbled", "reply length changed", "acceptance length fell"),
+    Cause.SCORE_FELL,
+    Cause.BELOW_EXPECTED_SCORE,
+    Cause.GARBLED,
+    Cause.EXPECTATION_NOT_MET,
+    Cause.NON_FINITE,
+    Cause.REPLIES_EMPTY,
+    Cause.REPLIES_CUT_OFF,
+    Cause.REPLIES_GARBLED,
+    Cause.REPLY_LENGTH_CHANGED,
+    Cause.ACCEPTANCE_LENGTH_FELL,
 }
 
 
@@ -71,7 +80,7 @@ def _figures(check: CheckResult) -> Iterator[tuple[str, float, float | None, flo
 def _kind(check: CheckResult, finding: Finding) -> str:
     if check.name == "ran":
         return OTHER_RAN
-    if finding.cause == "kernel raises":
+    if finding.cause == Cause.KERNEL_RAISES:
         return KERNEL_RAISED
     # The audit forces its routing, so what it finds may never reach a reply.
     return QUALITY if finding.cause in QUALITY_CAUSES and check.name != "audit" else NUMERICS

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from moecheck.causes import Cause
 from moecheck.checks.judging import judge
 from moecheck.compare.verdict import CheckResult, Verdict
 from moecheck.config.recipe import Recipe
@@ -16,7 +17,7 @@ from moecheck.nightly.summary import figures_of, summarize, without_verdict
 from moecheck.pipeline import gate, runner
 from moecheck.pipeline.accepting.proposal import comparable_part
 from moecheck.pipeline.planning import plan_checks
-from moecheck.pipeline.trail import CRASH, STOPPED, Trail
+from moecheck.pipeline.trail import STOPPED, Trail
 from moecheck.reports.command import invoked_as
 from moecheck.reports.history.kinds import CRASHED, TIMED_OUT
 from moecheck.reports.text import inert
@@ -78,7 +79,7 @@ def _summarize(verdict: Verdict) -> dict[str, Any]:
     """A cell that was cut short has a kind of its own, which `expect_unavailable` does not excuse."""
     fields = summarize(verdict)
     for check in verdict.checks:
-        if check.findings and check.findings[0].cause == CRASH:
+        if check.findings and check.findings[0].cause == Cause.CRASH:
             return fields | without_verdict(1, CRASHED, check.findings[0].message)
         if STOPPED in check.metrics and verdict.outcome == "error":
             kind = TIMED_OUT if check.metrics[STOPPED] == TIMED_OUT else CRASHED

@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from moecheck.causes import Cause
 from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.errors import UsageError
@@ -25,7 +26,7 @@ def record(
     snapshot, verdict = gate.supervised(partial(_record, recipe, baseline, force, by_name), Trail(recipe), supervisor)
     if verdict.outcome != "pass":
         note = "No baseline was recorded."
-        if any(finding.cause == "garbled" for check in verdict.checks for finding in check.findings):
+        if any(finding.cause == Cause.GARBLED for check in verdict.checks for finding in check.findings):
             note += " If this model writes so when healthy, pass --allow-garbled."
         verdict.notes.append(note)
         return verdict

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
+from moecheck.causes import Cause
 from moecheck.checks.judging import judge, judge_check, require_fit_to_judge
 from moecheck.checks.protocol import Plan
 from moecheck.checks.ran import judge_what_ran
@@ -15,7 +16,7 @@ from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.engines.protocol import Engine
 from moecheck.errors import Crashed, KernelError, NonFiniteReply, NoVerdict, UsageError, report_bug
-from moecheck.pipeline.trail import CRASH, Look, crash_interruption
+from moecheck.pipeline.trail import Look, crash_interruption
 from moecheck.store.environment import describe_environment
 from moecheck.store.snapshot import Interruption, Manifest, Measurement, Snapshot
 from moecheck.supervision.supervisor import Send, ignore
@@ -55,7 +56,7 @@ class Runner:
                 self._measure_check(name, plan, failed)
                 status = self._judge(name).status
                 failed |= "fail" in (status, judge_what_ran(run.manifest, not header.interruption).status)
-                if status == "error" or (header.interruption and header.interruption.cause == CRASH):
+                if status == "error" or (header.interruption and header.interruption.cause == Cause.CRASH):
                     cut_short = name
             self.send(Look(run.manifest, {name: run.measurements[name]}))
 
@@ -82,11 +83,11 @@ class Runner:
         except KernelError as error:
             message = f"In layer {error.layer}, on {error.tokens} tokens, the backend {error}."
             place = {"layer": error.layer, "tokens": error.tokens}
-            interruption = Interruption(status="fail", message=message, cause="kernel raises", **place)
+            interruption = Interruption(status="fail", message=message, cause=Cause.KERNEL_RAISES, **place)
         except Crashed as crash:  # of a rank
             interruption = crash_interruption(crash)
         except NonFiniteReply as error:
-            interruption = Interruption(status="fail", message=str(error), cause="non-finite")
+            interruption = Interruption(status="fail", message=str(error), cause=Cause.NON_FINITE)
         except Exception as error:
             if self._has_failed(name):
                 return
@@ -140,5 +141,5 @@ def record(recipe: Recipe, engine: Engine, plans: Mapping[str, Plan], send: Send
         noise = snapshot.measurements[name].header.noise
         if excess := excess_noise(noise, arithmetic(snapshot.manifest.ran)):
             message = f"Repeated with {noise['how']}, {excess}."
-            result.findings.append(Finding(message, "backends disagree"))
+            result.findings.append(Finding(message, Cause.BACKENDS_DISAGREE))
     return snapshot, verdict

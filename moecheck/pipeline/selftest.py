@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 
 from moecheck.auditor.report import Change
+from moecheck.causes import Cause
 from moecheck.checks.judging import judge
 from moecheck.checks.protocol import Plan
 from moecheck.compare.selftest import Outcome, judge_outcomes
@@ -20,7 +21,7 @@ from moecheck.engines.protocol import Engine
 from moecheck.errors import Crashed, NoVerdict, Stopped, UsageError, unknown_name
 from moecheck.pipeline import runner
 from moecheck.pipeline.planning import plan_checks
-from moecheck.pipeline.trail import CRASH, Look, Trail, as_check
+from moecheck.pipeline.trail import Look, Trail, as_check
 from moecheck.progress import say, track
 from moecheck.store.snapshot import Snapshot
 from moecheck.supervision.supervisor import IN_PROCESS, Send, Supervisor
@@ -118,7 +119,7 @@ def _try_change(
         run = runner.measure(recipe, engine, plans, baseline)
         is_dormant = engine.fault_is_dormant()
     for measurement in run.measurements.values():
-        if (stop := measurement.header.interruption) and stop.cause == CRASH:  # a rank's, which is no catch
+        if (stop := measurement.header.interruption) and stop.cause == Cause.CRASH:  # a rank's, which is no catch
             raise Crashed(stop.message, stop.layer, stop.tokens)
     return Outcome(change, judge(baseline, run), is_dormant)
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from moecheck.causes import Cause
 from moecheck.checks.judging import judge
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.errors import Crashed, Killed, Stopped, TimedOut
 from moecheck.store.snapshot import Interruption, Manifest, Measurement, Snapshot
 
-CRASH = "crash"  # a finding's cause
 STOPPED = "stopped"  # among the metrics of a check that was cut short: how
 
 
@@ -81,7 +81,7 @@ def as_check(stopped: Stopped) -> CheckResult:
     """For a process that stopped outside any check."""
     if not isinstance(stopped, Crashed):
         return CheckResult("process", str(stopped), {STOPPED: _how(stopped)}, otherwise="error")
-    finding = Finding(str(stopped), CRASH)
+    finding = Finding(str(stopped), Cause.CRASH)
     if stopped.layer is not None:
         finding.layers = [stopped.layer]
     if stopped.tokens is not None:
@@ -90,7 +90,7 @@ def as_check(stopped: Stopped) -> CheckResult:
 
 
 def crash_interruption(crash: Crashed) -> Interruption:
-    return Interruption(status="fail", message=str(crash), cause=CRASH, layer=crash.layer, tokens=crash.tokens)
+    return Interruption(status="fail", message=str(crash), cause=Cause.CRASH, layer=crash.layer, tokens=crash.tokens)
 
 
 def _how(stopped: Stopped) -> str:

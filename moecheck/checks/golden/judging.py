@@ -4,6 +4,7 @@ from typing import Any
 
 import regex
 
+from moecheck.causes import Cause
 from moecheck.checks.garble import LOOPS, detect, is_broad
 from moecheck.checks.golden.logprobs import judge_logprobs
 from moecheck.checks.golden.replies import Replies, Reply, by_place, diverges_at, key, read_replies
@@ -24,7 +25,7 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
     expectations = measured.header.gate["expectations"]
     result = CheckResult(name, f"{len(whole)} prompts at {named('batch size', sizes)}", {"batch_sizes": sizes})
     if broken := sorted({r.batch_size for r in replies if not _is_finite(r)}):
-        result.findings.append(Finding(f"NaN or infinite logprobs at {named('batch size', broken)}.", "non-finite"))
+        result.findings.append(Finding(f"NaN or infinite logprobs at {named('batch size', broken)}.", Cause.NON_FINITE))
     else:
         sees_logprobs = judge_logprobs(result, replies, measured.header.gate.get("max_mean_kl"), context)
         expects = any(_is_binding(reply, baseline, expectations, context) for reply in whole)
@@ -62,7 +63,7 @@ def _judge_garbling(result: CheckResult, replies: dict[str, Reply], baseline: Re
     )
     # Garbling that is allowed cannot be told from new garbling; the logprobs carry the comparison.
     if counts and not (context.allow_garbled and (not baseline or not result.findings)):
-        result.findings.append(Finding(message, "garbled"))
+        result.findings.append(Finding(message, Cause.GARBLED))
     else:
         result.notes.append(message)
 
@@ -81,7 +82,7 @@ def _judge_expectations(
             continue
         message = f"The reply to '{reply.id}' {missing}: {reply.text!r}."
         if _is_binding(reply, baseline, expectations, context):
-            result.findings.append(Finding(message, "expectation not met"))
+            result.findings.append(Finding(message, Cause.EXPECTATION_NOT_MET))
         elif not baseline:
             result.notes.append(message)
 

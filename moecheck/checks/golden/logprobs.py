@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from moecheck.causes import Cause
 from moecheck.checks.golden.replies import (
     GATE,
     Replies,
@@ -21,10 +22,10 @@ from moecheck.engines.protocol import Logprobs
 # Over so few tokens, every statistic is as unsure as replay's largest KL.
 REFERENCE_SLACK = dict.fromkeys((*GATE.statistics, "chosen_shift"), 3.0)
 COMPARISONS = {
-    "baseline": ("differs from baseline", "Decoding differs from the baseline"),
-    "reference": ("farther from reference", "Decoding is farther from the reference than the baseline's"),
-    "prefill": ("decode differs from prefill", "Decoding differs from prefill on the same tokens"),
-    "batch": ("depends on batch size", "Decoding differs from the largest batch's"),
+    "baseline": (Cause.DIFFERS_FROM_BASELINE, "Decoding differs from the baseline"),
+    "reference": (Cause.FARTHER_FROM_REFERENCE, "Decoding is farther from the reference than the baseline's"),
+    "prefill": (Cause.DECODE_DIFFERS_FROM_PREFILL, "Decoding differs from prefill on the same tokens"),
+    "batch": (Cause.DEPENDS_ON_BATCH_SIZE, "Decoding differs from the largest batch's"),
 }
 
 
@@ -69,7 +70,7 @@ def _not_greedy(replies: list[Reply], tie: Limit) -> Finding | None:
     if margin <= tie.value:
         return None
     return Finding(
-        f"A token was written that is not the likeliest: a margin of {margin:.2g} is over {tie}.", "not greedy"
+        f"A token was written that is not the likeliest: a margin of {margin:.2g} is over {tie}.", Cause.NOT_GREEDY
     )
 
 

@@ -5,6 +5,7 @@ from itertools import compress
 
 import numpy as np
 
+from moecheck.causes import Cause
 from moecheck.checks.tasks.comparison import Comparison, score_column
 from moecheck.checks.tasks.gating import Directions, short_name, unknown_direction
 from moecheck.checks.tasks.replies import Pair, show
@@ -26,7 +27,7 @@ def judge_scores(
     falls = {each.key: fall for each in comparisons if (fall := each.fall(header.complete))}
     if falls:
         message = "; ".join(f"{short_name(key, gated)} {fall}" for key, fall in falls.items())
-        result.findings.append(Finding(f"{message}.", "score fell"))
+        result.findings.append(Finding(f"{message}.", Cause.SCORE_FELL))
     fallen = [each for each in comparisons if each.key in falls]
     powered = [each for each in comparisons if not each.is_underpowered]
     lead = (fallen or powered or comparisons)[0]
@@ -71,7 +72,7 @@ def _comparisons(
         broken = [candidate["id"] for _, candidate in lacking if key in candidate["scores"]]
         if broken and not result.findings:
             message = f"{key} is NaN or infinite in {len(broken)} items, first in {broken[0]}."
-            result.findings.append(Finding(message, "non-finite"))
+            result.findings.append(Finding(message, Cause.NON_FINITE))
         if not (scored or lacking):
             result.notes.append(f"{key} is not gated: the baseline has no score for it.")
         elif higher_is_better is None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
+from moecheck.causes import Cause
 from moecheck.checks.tasks.known_metrics import LOG_PERPLEXITY, is_fraction, metric_of
 from moecheck.compare import paired
 from moecheck.compare.verdict import CheckResult, Finding
@@ -45,7 +46,7 @@ def judge_expected(
         result.notes.append(f"No item's score is over 1. If {expected:g} is a percentage, write {expected / 100:g}.")
     if p <= alpha:
         message = f"The {name} score of {scores.mean():.4f} is short of the expected {expected:.4f}"
-        result.findings.append(Finding(f"{message}: p = {p:.2g}, limit {alpha:.2g}.", "below expected score"))
+        result.findings.append(Finding(f"{message}: p = {p:.2g}, limit {alpha:.2g}.", Cause.BELOW_EXPECTED_SCORE))
         return True
     worst = paired.worst_score(scores, higher_is_better)
     if worst is None or _p_value(np.full_like(scores, worst), higher_is_better, gate) <= alpha:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from moecheck.causes import Cause
 from moecheck.checks.protocol import JudgeContext
 from moecheck.checks.tasks.against_baseline import judge_scores, require_all_judged
 from moecheck.checks.tasks.comparison import scores_of
@@ -22,7 +23,7 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
     result = CheckResult(name, f"{header.about['label']}: no score yet", {"items": len(records)})
     if broken := [record["id"] for record in records if not record.get("finite", True)]:
         message = f"NaN or infinite logits in {len(broken)} items, first in {broken[0]}."
-        result.findings.append(Finding(message, "non-finite"))
+        result.findings.append(Finding(message, Cause.NON_FINITE))
 
     # The budget is split among the metrics that were planned, so that it is the same at every look.
     planned = gated_directions(measured)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from moecheck.causes import Cause
 from moecheck.checks.garble import LOOPS, is_broad
 from moecheck.compare import paired
 from moecheck.compare.verdict import CheckResult, Finding, SideBySide
@@ -11,14 +12,18 @@ from moecheck.compare.verdict import CheckResult, Finding, SideBySide
 Record = dict[str, Any]
 Pair = tuple[Record, Record]  # baseline, candidate
 
-REPLY_FAULTS = {"empty": "empty", "cut_off": "cut off", "garbled": "garbled"}
+REPLY_FAULTS = {
+    "empty": ("empty", Cause.REPLIES_EMPTY),
+    "cut_off": ("cut off", Cause.REPLIES_CUT_OFF),
+    "garbled": ("garbled", Cause.REPLIES_GARBLED),
+}
 MIN_LENGTH_CHANGE = 0.1
 FEW = 4  # replies, which can all be loops by chance
 MAX_REPLIES_SHOWN = 2
 
 
 def judge_replies(result: CheckResult, pairs: list[Pair], budget: paired.Budget) -> None:
-    for key, adjective in REPLY_FAULTS.items():
+    for key, (adjective, cause) in REPLY_FAULTS.items():
         if all(key in record for pair in pairs for record in pair):
             before, after = (
                 np.array([bool(record[key]) for record in side], float) for side in zip(*pairs, strict=True)
@@ -27,7 +32,7 @@ def judge_replies(result: CheckResult, pairs: list[Pair], budget: paired.Budget)
             result.could_fail |= paired.p_value(1 - before) <= budget.each_reply_test
             if paired.p_value(after - before) <= budget.each_reply_test:
                 message = f"{after.sum():.0f} replies are {adjective}, against {before.sum():.0f} in the baseline."
-                result.findings.append(Finding(message, f"replies {adjective}"))
+                result.findings.append(Finding(message, cause))
                 show(result, [pair for pair in pairs if pair[1][key] and not pair[0][key]])
             elif after.sum() > before.sum():
                 result.notes.append(
@@ -44,7 +49,7 @@ def _judge_length(result: CheckResult, pairs: list[Pair], budget: paired.Budget)
     p = paired.two_sided_p_value(growth)
     if p <= budget.each_reply_test and abs(growth.mean()) >= MIN_LENGTH_CHANGE:
         message = f"Replies have {after.mean():.0f} tokens on average, against {before.mean():.0f} in the baseline."
-        result.findings.append(Finding(message, "reply length changed"))
+        result.findings.append(Finding(message, Cause.REPLY_LENGTH_CHANGED))
 
 
 def judge_garbling(result: CheckResult, records: list[Record], allowed: bool) -> None:
@@ -55,7 +60,7 @@ def judge_garbling(result: CheckResult, records: list[Record], allowed: bool) ->
     result.metrics.setdefault("garbled", {"candidate": len(garbled)})
     message = f"{len(garbled)} of {len(records)} replies are empty or garbled."
     if not allowed and (is_broad(len(broken), len(records)) or FEW < len(garbled) == len(records)):
-        result.findings.append(Finding(message, "garbled"))
+        result.findings.append(Finding(message, Cause.GARBLED))
         result.texts += [
             SideBySide(f"item {r['id']}", "", r["reply"], None) for r in (broken or garbled)[:MAX_REPLIES_SHOWN]
         ]

@@ -5,6 +5,7 @@ from copy import deepcopy
 from pathlib import Path, PurePath
 from typing import Any
 
+from moecheck.causes import Cause
 from moecheck.config.target import DTYPES, SERVED_MODEL
 from moecheck.engines.server.dialect import Dialect
 from moecheck.engines.server.log import Start
@@ -68,7 +69,7 @@ class Evidence:
             return {"model": served if _is_hub_id(served) else PurePath(served).name, "revision": None}
         if target.url and PurePath(served).name.lower() != PurePath(target.model).name.lower():
             if _is_hub_id(served) and _is_hub_id(target.model):
-                self._mismatch("model", target.model, served, "another model")
+                self._mismatch("model", target.model, served, Cause.ANOTHER_MODEL)
             else:
                 self._unverified.append("model")
         return {"model": target.portable()["model"], "revision": files.revision if files and not target.url else None}
@@ -76,7 +77,7 @@ class Evidence:
     def _dtype(self) -> str:
         asked, seen, config = self._target.dtype, self._facts.dtype, self._dialect.config
         if asked and seen and asked != seen:
-            self._mismatch("dtype", asked, seen, "another dtype")
+            self._mismatch("dtype", asked, seen, Cause.ANOTHER_DTYPE)
         if seen in DTYPES.values():
             return str(seen)
         stored = config.get("dtype") or config.get("torch_dtype")
@@ -95,7 +96,7 @@ class Evidence:
             suspects = seen or [facts.backend_setting or "auto"]
             others = [name for name in suspects if not (_is_automatic(name) or self._dialect.is_backend(asked, name))]
             if others:
-                self._mismatch("backend", asked, ", ".join(others), "backend fell back")
+                self._mismatch("backend", asked, ", ".join(others), Cause.BACKEND_FELL_BACK)
                 return ", ".join(others)
         if facts.backend_doubt or not seen:
             self._unverified.append("backend")
@@ -107,9 +108,9 @@ class Evidence:
         quant = formats.weights or "none"
         is_known = bool(facts.quant) or stored.quant != "none"
         if set(facts.expert_formats) == {"none"} and {quant, asked} != {"none"}:
-            self._mismatch("quantization", formats.weights or asked, "unquantized experts", "left unquantized")
+            self._mismatch("quantization", formats.weights or asked, "unquantized experts", Cause.LEFT_UNQUANTIZED)
         elif is_known and "quant" in self._target.model_fields_set and not is_quant(asked, facts, stored):
-            self._mismatch("quantization", asked, quant, "another quantization")
+            self._mismatch("quantization", asked, quant, Cause.ANOTHER_QUANTIZATION)
         elif not is_known and (asked != "none" or formats.activations):
             self._unverified.append("quantization")
         if (formats.weights or formats.activations) and not facts.activations:
@@ -128,7 +129,7 @@ class Evidence:
         if asked > 1 and seen is None:
             self._unverified.append(name)
         elif asked > 1 and seen != asked:
-            self._mismatch(name, asked, seen, "another parallel layout")
+            self._mismatch(name, asked, seen, Cause.ANOTHER_PARALLEL_LAYOUT)
         return seen or asked
 
     def _look_for_phrases(self) -> None:
@@ -139,13 +140,15 @@ class Evidence:
             return
         problems = [f"lacks '{phrase}'" for phrase in server.log_has if phrase not in log.phrases]
         problems += [f"has '{phrase}'" for phrase in server.log_lacks if phrase in log.phrases]
-        self._mismatches += [Mismatch(message=f"The server's log {text}.", cause="log differs") for text in problems]
+        self._mismatches += [
+            Mismatch(message=f"The server's log {text}.", cause=Cause.LOG_DIFFERS) for text in problems
+        ]
         # Where one start ends and the next one's imports begin cannot be told.
         if earlier := [phrase for phrase in server.log_lacks if phrase in log.earlier_phrases - log.phrases]:
             self._unverified.append("log_lacks")
             self._notes.append(f"The log has '{earlier[0]}' before its last start. Give each start a log of its own.")
 
-    def _mismatch(self, subject: str, asked: object, seen: object, cause: str) -> None:
+    def _mismatch(self, subject: str, asked: object, seen: object, cause: Cause) -> None:
         message = f"Asked for {subject} {asked}, but the server ran {seen}."
         self._mismatches.append(Mismatch(message=message, cause=cause))
 

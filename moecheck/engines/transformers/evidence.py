@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from moecheck.causes import Cause
 from moecheck.engines.transformers.delegation import GROUPED_MM_LOOP
 from moecheck.engines.transformers.deployment import Deployment
 from moecheck.store.ran import Mismatch, Ran
@@ -88,4 +89,4 @@ def _unread_packed_weights(deployment: Deployment) -> list[Mismatch]:
     if all(packed.was_read or not dispatcher.log.reached[number] for number, packed in deployment.packed.items()):
         return []
     message = f"Backend '{dispatcher.name}' declares packed weights, but in some layers never read experts.packed."
-    return [Mismatch(message=message, cause="packed weights unused")]
+    return [Mismatch(message=message, cause=Cause.PACKED_WEIGHTS_UNUSED)]

@@ -6,6 +6,7 @@ from contextlib import redirect_stderr
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from moecheck.causes import Cause
 from moecheck.engines.transformers.engine import LocalEngine
 from moecheck.engines.transformers.ranks import group
 from moecheck.engines.transformers.ranks.group import pickled, unpickle
@@ -44,10 +45,10 @@ class RankEngine(LocalEngine):
         mismatches, size = [], dist.get_world_size()
         if ep != size:
             message = f"The experts are not sharded over {size} ranks: a rank holds 1/{ep} of a layer's."
-            mismatches.append(Mismatch(message=message, cause="experts not sharded"))
+            mismatches.append(Mismatch(message=message, cause=Cause.EXPERTS_NOT_SHARDED))
         if tp != self.deployment.target.tp:
             message = f"The weights outside the experts are split {tp} ways, not {self.deployment.target.tp}."
-            mismatches.append(Mismatch(message=message, cause="not tensor-parallel"))
+            mismatches.append(Mismatch(message=message, cause=Cause.NOT_TENSOR_PARALLEL))
         return mismatches
 
     def _measure_split(self) -> dict[str, int]:
