@@ -10,10 +10,10 @@ import numpy as np
 from against_lm_eval import MOECHECK, cost_of
 
 from moecheck.checks.judging import judge
+from moecheck.checks.registry import read_snapshot
 from moecheck.config.files import SHIPPED
 from moecheck.reports.files import VERDICT, report_files
 from moecheck.store.environment import describe_environment
-from moecheck.store.folder import read_snapshot
 from moecheck.store.history import verdict_file
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -11,9 +11,10 @@ from pathlib import Path
 from against_lm_eval import MOECHECK, Cost, cost_of
 
 from moecheck.checks.garble import detect
+from moecheck.checks.registry import read_snapshot
 from moecheck.checks.tasks.word_problems import word_problems
 from moecheck.config.files import PACKAGE, SHIPPED, read_records
-from moecheck.store.folder import read_snapshot, write_snapshot
+from moecheck.store.folder import write_snapshot
 
 GSM8K_ITEMS, ROUGE_ITEMS = 1319, 512
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from moecheck.store.folder import read_snapshot
+from moecheck.checks.registry import read_snapshot
 
 USUAL = Path("baselines/mixtral/recipe/float32-none")
 FORCE = ["--force", "--reason", "the new rounding is meant"]

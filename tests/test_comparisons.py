@@ -8,7 +8,8 @@ import pytest
 import scripted
 from scripted import Script
 
-from moecheck.store.folder import read_snapshot, write_snapshot
+from moecheck.checks.registry import read_snapshot
+from moecheck.store.folder import write_snapshot
 
 FP32, BF16 = Script(), Script(dtype="bfloat16")
 VLLM = Script(engine="vllm", dtype="bfloat16")

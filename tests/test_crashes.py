@@ -7,17 +7,11 @@ import numpy as np
 import pytest
 from killing import FORK, finish, run_killed, start
 
+from moecheck.checks.registry import read_snapshot
 from moecheck.cli.exits import guarded
 from moecheck.errors import UsageError
 from moecheck.store.atomic import write_atomically
-from moecheck.store.folder import (
-    is_snapshot,
-    locked,
-    read_attachment,
-    read_snapshot,
-    write_baseline,
-    write_snapshot,
-)
+from moecheck.store.folder import is_snapshot, locked, read_attachment, write_baseline, write_snapshot
 from moecheck.store.snapshot import CheckHeader, Manifest, Measurement, Snapshot
 
 

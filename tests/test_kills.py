@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 from killing import FORK, finish, run_killed, start
 
+from moecheck.checks.registry import read_snapshot
 from moecheck.cli import invoke
-from moecheck.store.first_baseline import first_folder
-from moecheck.store.folder import read_attachment, read_snapshot
+from moecheck.store.folder import read_attachment
 from moecheck.store.history import cell_stem, read_history, read_verdict
+from moecheck.store.places import first_folder
 
 BASELINE = Path("baselines/mixtral/recipe/float32-none")
 HISTORY = Path("history")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from moecheck.store.folder import read_snapshot
+from moecheck.checks.registry import read_snapshot
 from moecheck.store.history import read_history
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("ray"), reason="the ray extra is not installed")]

@@ -10,7 +10,8 @@ import psutil
 import pytest
 from serving import TASK, target, wait_for
 
-from moecheck.store.folder import is_snapshot, read_snapshot, write_snapshot
+from moecheck.checks.registry import read_snapshot
+from moecheck.store.folder import is_snapshot, write_snapshot
 
 GOLDEN = {"batch_sizes": [6], "max_tokens": 2}
 KERNEL = "from transformers.integrations.moe import grouped_mm_experts_forward as forward\n"

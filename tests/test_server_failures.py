@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from serving import LOGS, TASK, journal, survivors, target, wait_for
 
-from moecheck.store.folder import read_snapshot
+from moecheck.checks.registry import read_snapshot
 
 FLAGS = ["--no-baseline", "--out", "r", "--json"]
 

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moecheck.checks.registry import read_snapshot
 from moecheck.config.files import SHIPPED
-from moecheck.store.folder import read_snapshot, write_snapshot
+from moecheck.store.folder import write_snapshot
 from moecheck.store.snapshot import CheckHeader, Manifest, Measurement, Snapshot
 
 BASELINES = sorted(path.parent for path in SHIPPED.glob("baselines/**/manifest.json"))

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from test_bad_input import refused
 
+from moecheck.checks.registry import read_snapshot
 from moecheck.errors import UsageError
 from moecheck.store.encoding import checksum, encode_manifest
-from moecheck.store.folder import read_snapshot, write_baseline, write_snapshot
+from moecheck.store.folder import write_baseline, write_snapshot
 
 VERSION_1 = Path(__file__).with_name("snapshot_v1")
 

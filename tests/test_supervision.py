@@ -16,8 +16,9 @@ from serving import wait_for
 from test_nightly import commit, is_gone
 
 import moecheck as api
+from moecheck.checks.registry import read_snapshot
 from moecheck.errors import UsageError
-from moecheck.store.folder import is_snapshot, read_manifest, read_snapshot
+from moecheck.store.folder import is_snapshot, read_manifest
 
 slow = pytest.mark.slow
 

@@ -13,9 +13,10 @@ import yaml
 from test_bad_input import refused
 from test_tasks import local
 
+from moecheck.checks.registry import read_snapshot
 from moecheck.engines import ENGINES
 from moecheck.engines.protocol import Generation
-from moecheck.store.folder import read_snapshot, write_snapshot
+from moecheck.store.folder import write_snapshot
 
 ITEMS = 40
 FUNCTIONS = """

@@ -16,6 +16,7 @@ from moecheck.engines.protocol import Engine
 from moecheck.errors import Unsupported
 from moecheck.progress import progress
 from moecheck.store.snapshot import CheckHeader, Measurement
+from moecheck.store.validation import Stored
 
 SAME_FACTOR = 0.02
 SOURCES = {
@@ -24,6 +25,25 @@ SOURCES = {
     "router": "in the router",
     "block": "in the block around the experts",
 }
+
+
+class DeviationRecord(Stored):
+    layer: int
+    source: str
+    cause: str
+
+
+class StoredCoverage(Stored):
+    layers: int
+    experts: int
+    calls: int
+    worst_error: float
+    limit: float
+
+
+class AuditAbout(Stored):
+    coverage: StoredCoverage
+    notes: list[str]
 
 
 class AuditPlan:
@@ -52,6 +72,12 @@ class AuditPlan:
 
 def plan(name: str, recipe: Recipe, engine: Engine) -> AuditPlan:
     return AuditPlan(recipe, engine)
+
+
+def validate(measurement: Measurement) -> None:
+    AuditAbout.model_validate(measurement.header.about)
+    for record in measurement.records:
+        DeviationRecord.model_validate(record)
 
 
 def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResult:

@@ -1,4 +1,4 @@
-"""The two halves of a check."""
+"""What a check provides: a plan that measures, a validation of what was stored, and a judge."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -41,5 +41,8 @@ class Check(Protocol):
     """A check's module."""
 
     def plan(self, name: str, recipe: Recipe, engine: Engine) -> Plan: ...
+
+    def validate(self, measurement: Measurement) -> None:
+        """Raise ValueError, KeyError or TypeError unless a finished measurement, as read from a file, can be judged."""
 
     def judge(self, name: str, measured: Measurement, context: JudgeContext) -> CheckResult: ...

@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 import numpy as np
+from pydantic import Field, PositiveInt
 
 from moecheck.causes import Cause
 from moecheck.checks.probes import TOP_K, Probe, probe_batches, requests
@@ -20,12 +21,29 @@ from moecheck.engines.serving import scoring_obstacle
 from moecheck.errors import Unsupported
 from moecheck.progress import progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
+from moecheck.store.validation import Size, Stored, logprob_positions, require, require_each_once
 
 GATE = Gate(("median_kl", "mean_kl", "p99_kl", "max_kl", "top_changed"), TOP_K)
 # Two kernels of one quality are not equally far from a reference on a few hundred tokens, least of all in the tail.
 REFERENCE_SLACK = {"median_kl": 1.25, "mean_kl": 1.5, "p99_kl": 2, "max_kl": 3, "top_changed": 2, "chosen_shift": 1.5}
+TRACE_PARTS = [part.name for part in fields(LayerTrace)]
 AFTER_LOAD = "replay-after-load"
 WORST_SHOWN, CONTEXT_TOKENS = 3, 8
+
+
+class TraceAbout(Stored):
+    layers: list[int]
+    experts: PositiveInt
+
+
+class ReplayGate(Stored):
+    max_mean_kl: Size | None = None
+
+
+class ProbeRecord(Stored):
+    id: str
+    tokens: list[str]
+    likeliest: list[str] = Field(min_length=1)
 
 
 class ReplayPlan:
@@ -75,6 +93,19 @@ class ReplayPlan:
 
 def plan(name: str, recipe: Recipe, engine: Engine) -> ReplayPlan:
     return ReplayPlan(recipe, engine)
+
+
+def validate(measurement: Measurement) -> None:
+    ReplayGate.model_validate(measurement.header.gate)
+    probes = [ProbeRecord.model_validate(record) for record in measurement.records]
+    require_each_once([probe.id for probe in probes], measurement.header.protocol.items)
+    for probe in probes:
+        require(
+            logprob_positions(measurement, probe.id) == len(probe.likeliest),
+            "a probe and its logprobs differ in length",
+        )
+        if any(f"{probe.id}/{part}" in measurement.arrays for part in TRACE_PARTS):
+            _validate_trace(measurement, probe.id)
 
 
 def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResult:
@@ -219,3 +250,9 @@ def layer_trace(measurement: Measurement, ids: Sequence[str]) -> LayerTrace | No
         return None
     parts = ([measurement.arrays[f"{id}/{part.name}"] for id in ids] for part in fields(LayerTrace))
     return LayerTrace(*map(np.concatenate, parts))
+
+
+def _validate_trace(measurement: Measurement, probe: str) -> None:
+    TraceAbout.model_validate(measurement.header.about)
+    trace = [measurement.arrays[f"{probe}/{part}"] for part in TRACE_PARTS]
+    require(all(part.ndim == 3 and len(part) == len(trace[0]) for part in trace), "a trace is misshapen")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from pydantic import PositiveInt
 
 from moecheck.causes import Cause
 from moecheck.checks.protocol import JudgeContext
@@ -19,9 +20,18 @@ from moecheck.engines.speculating import Speculating
 from moecheck.errors import Unsupported
 from moecheck.progress import track
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
+from moecheck.store.validation import Stored, require, require_each_once
 
 PROMPT_TOKENS, REPEATED_TOKENS, TOP_K = 40, 8, 10
 MAX_TEXTS_SHOWN = 2
+
+
+class DraftRecord(Stored):
+    id: str
+    text: str
+    tokens: PositiveInt
+    steps: PositiveInt
+    margin: float = 0.0
 
 
 class SpeculationPlan:
@@ -64,6 +74,12 @@ class SpeculationPlan:
 
 def plan(name: str, recipe: Recipe, engine: Engine) -> SpeculationPlan:
     return SpeculationPlan(recipe, engine)
+
+
+def validate(measurement: Measurement) -> None:
+    require(0 <= measurement.header.gate["allowed_drop"] < 1, "its allowed drop is out of range")
+    ids = [DraftRecord.model_validate(record).id for record in measurement.records]
+    require_each_once(ids, measurement.header.protocol.items)
 
 
 def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResult:

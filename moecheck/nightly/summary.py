@@ -29,7 +29,7 @@ QUALITY_CAUSES = {
 def summarize(verdict: Verdict) -> dict[str, Any]:
     ran = verdict.ran
     versions = {"engine": ran.engine_version, "model revision": ran.revision, "device": ran.device}
-    fields = {
+    fields: dict[str, Any] = {
         "status": verdict.outcome,
         "exit_code": verdict.exit_code,
         "skipped": [check.name for check in verdict.checks if check.status == "skipped"],

@@ -8,6 +8,7 @@ from typing import Any
 
 from moecheck.causes import Cause
 from moecheck.checks.judging import judge
+from moecheck.checks.registry import read_snapshot
 from moecheck.compare.verdict import CheckResult, Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.engines import open_engine
@@ -16,13 +17,14 @@ from moecheck.nightly.cells import Cell
 from moecheck.nightly.summary import figures_of, summarize, without_verdict
 from moecheck.pipeline import gate, runner
 from moecheck.pipeline.accepting.proposal import comparable_part
+from moecheck.pipeline.baselines import find_baseline
 from moecheck.pipeline.planning import plan_checks
 from moecheck.pipeline.trail import STOPPED, Trail
 from moecheck.reports.command import invoked_as
 from moecheck.reports.history.kinds import CRASHED, TIMED_OUT
 from moecheck.reports.text import inert
 from moecheck.store import folder, places
-from moecheck.store.first_baseline import first_folder
+from moecheck.store.places import first_folder
 from moecheck.store.snapshot import Snapshot, digest
 from moecheck.supervision.supervisor import Send, Supervisor
 
@@ -43,11 +45,11 @@ def check_cell(cell: Cell, out: Path, supervisor: Supervisor) -> Outcome:
     run = with_all_files(out)
     fields = _summarize(verdict)
     if verdict.baseline:
-        baseline = places.find_baseline(cell.recipe.name, verdict.ran)
+        baseline = find_baseline(cell.recipe.name, verdict.ran)
         manifest = folder.read_manifest(baseline)
         fields["versions"]["baseline"] = digest([manifest.files, manifest.accepted])[:8]
         if folder.is_snapshot(first_folder(baseline)):
-            first = folder.read_snapshot(first_folder(baseline))
+            first = read_snapshot(first_folder(baseline))
             if (part := comparable_part(first, run)).measurements:
                 _add_drift(fields, verdict, judge(first, part).checks)
     return Outcome(fields, run)
@@ -63,7 +65,7 @@ def record_cell(cell: Cell, out: Path, supervisor: Supervisor) -> Outcome:
 
 
 def with_all_files(out: Path) -> Snapshot:
-    snapshot = folder.read_snapshot(out)
+    snapshot = read_snapshot(out)
     snapshot.attachments = {name: folder.read_attachment(out, name) for name in snapshot.manifest.files}
     return snapshot
 

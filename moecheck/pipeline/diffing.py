@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moecheck.checks.judging import judge
+from moecheck.checks.registry import read_snapshot
 from moecheck.checks.tasks.gating import choose_metrics, names_by_task, stored_directions
 from moecheck.checks.tasks.lm_eval_output import samples_files
 from moecheck.checks.tasks.sample_snapshots import snapshots_of_samples
 from moecheck.compare.verdict import Verdict
 from moecheck.errors import UsageError
-from moecheck.store.folder import is_snapshot, read_snapshot
+from moecheck.store.folder import is_snapshot
 from moecheck.store.snapshot import Snapshot
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from moecheck.checks.audit import AuditPlan
 from moecheck.checks.judging import judge
-from moecheck.checks.registry import kind_of
+from moecheck.checks.registry import kind_of, read_snapshot
 from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.engines import open_engine
@@ -17,6 +17,7 @@ from moecheck.engines.protocol import Engine
 from moecheck.engines.serving import Served
 from moecheck.errors import NoVerdict, Stopped, UsageError
 from moecheck.pipeline import resuming, runner
+from moecheck.pipeline.baselines import find_baseline
 from moecheck.pipeline.fingerprint import has_user_kernel
 from moecheck.pipeline.planning import plan_checks
 from moecheck.pipeline.resuming import FINGERPRINT
@@ -69,9 +70,9 @@ def run(
     job = _Run(
         recipe=recipe,
         out=out,
-        baseline=Baseline(baseline, folder.read_snapshot(baseline)) if baseline else None,
+        baseline=Baseline(baseline, read_snapshot(baseline)) if baseline else None,
         looks_for_baseline=not (baseline or no_baseline or set(recipe.checks) == {"audit"}),
-        reference=folder.read_snapshot(reference) if reference else None,
+        reference=read_snapshot(reference) if reference else None,
         earlier=resuming.read_earlier(out) if resume else None,
         is_resumable=resume or in_a_night or any(kind_of(name) == "task" for name in recipe.checks),
         keep_going=keep_going,
@@ -184,8 +185,8 @@ def _run(job: _Run, send: Send) -> Judged:
     recipe, baseline, loaded = job.recipe, job.baseline, LoadedCode()
     with opened(recipe, None if job.earlier else job.out) as engine:
         if job.looks_for_baseline:
-            found = places.find_baseline(recipe.name, engine.ran())
-            baseline = Baseline(found, folder.read_snapshot(found))
+            found = find_baseline(recipe.name, engine.ran())
+            baseline = Baseline(found, read_snapshot(found))
         if baseline:
             send(baseline)
         stored = baseline.snapshot if baseline else None

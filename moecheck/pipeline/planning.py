@@ -20,7 +20,7 @@ from moecheck.store.snapshot import CheckHeader, Interruption, Measurement
 class SkippedPlan:
     def __init__(self, kind: str, reason: str) -> None:
         interruption = Interruption(status="skipped", message=reason)
-        self.header = CheckHeader.model_validate({"kind": kind, "complete": True, "interruption": interruption})
+        self.header = CheckHeader(kind=kind, complete=True, interruption=interruption)
 
     def measure(self, into: Measurement) -> Iterator[None]:
         yield

@@ -8,10 +8,10 @@ from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.errors import UsageError
 from moecheck.pipeline import gate, runner
+from moecheck.pipeline.baselines import keep_first
 from moecheck.pipeline.planning import plan_checks
 from moecheck.pipeline.trail import Trail
 from moecheck.store import folder, places
-from moecheck.store.first_baseline import keep_first
 from moecheck.supervision.supervisor import IN_PROCESS, Send, Supervisor
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from moecheck.checks.registry import read_snapshot
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import Target
 from moecheck.errors import UsageError
@@ -58,7 +59,7 @@ def read_earlier(out: Path) -> Snapshot | None:
     """None if there is no finished item to go on from."""
     if not folder.is_snapshot(out):
         return None
-    earlier = folder.read_snapshot(out)
+    earlier = read_snapshot(out)
     if LOADED_CODE in earlier.manifest.files:
         earlier.attachments[LOADED_CODE] = folder.read_attachment(out, LOADED_CODE)
     return earlier if any(task.records for task in _tasks(earlier).values()) else None

@@ -11,7 +11,7 @@ from moecheck.errors import UsageError
 from moecheck.store import replacing
 from moecheck.store.atomic import locked, write_atomically, writing
 from moecheck.store.encoding import encode, encode_manifest
-from moecheck.store.reading import is_snapshot, read_attachment, read_manifest, read_snapshot
+from moecheck.store.reading import is_snapshot, read_attachment, read_folder, read_manifest
 from moecheck.store.replacing import MANIFEST, NEXT
 from moecheck.store.snapshot import Snapshot
 
@@ -21,8 +21,8 @@ __all__ = [
     "is_snapshot",
     "locked",
     "read_attachment",
+    "read_folder",
     "read_manifest",
-    "read_snapshot",
     "refuse_baseline",
     "remove_attachments",
     "write_baseline",

@@ -13,12 +13,13 @@ from pydantic import ValidationError
 
 from moecheck.config.files import LFS_POINTER
 from moecheck.errors import UsageError
-from moecheck.store import shapes
 from moecheck.store.encoding import checksum, manifest_checksum, stem
 from moecheck.store.replacing import MANIFEST, places_of
 from moecheck.store.snapshot import FORMAT_VERSION, Manifest, Measurement, Snapshot
+from moecheck.store.validation import require, validate_manifest
 
 T = TypeVar("T")
+Validate = Callable[[Measurement], None]  # raises one of MISFITS
 
 LARGEST_FILE = 2 * 1024**3
 MISFITS = (ValueError, KeyError, TypeError, RecursionError, safetensors.SafetensorError)
@@ -29,9 +30,13 @@ def is_snapshot(folder: Path) -> bool:
     return any(path.is_file() for path in places_of(folder, MANIFEST))
 
 
-def read_snapshot(folder: Path) -> Snapshot:
+def read_folder(folder: Path, validate: Validate) -> Snapshot:
+    """Only a check knows its own records, so `checks.registry.read_snapshot` is the way in."""
+
     def read(manifest: Manifest) -> Snapshot:
-        return Snapshot(manifest, {name: _read_measurement(folder, name, manifest) for name in manifest.checks})
+        return Snapshot(
+            manifest, {name: _read_measurement(folder, name, manifest, validate) for name in manifest.checks}
+        )
 
     return _of_one_edition(folder, read)
 
@@ -59,7 +64,7 @@ def read_manifest(folder: Path) -> Manifest:
         if version != FORMAT_VERSION or fields.get("checksum") != manifest_checksum(fields):
             raise _damaged(folder / MANIFEST)
         manifest = Manifest.model_validate(fields)
-        shapes.check_manifest(manifest)
+        validate_manifest(manifest)
     except MISFITS as error:
         raise UsageError(f"{folder / MANIFEST} is damaged, or is not moecheck's: {_cause(error)}. {WAY_OUT}") from error
     return manifest
@@ -75,14 +80,15 @@ def _of_one_edition(folder: Path, read: Callable[[Manifest], T]) -> T:
                 raise
 
 
-def _read_measurement(folder: Path, check: str, manifest: Manifest) -> Measurement:
+def _read_measurement(folder: Path, check: str, manifest: Manifest, validate: Validate) -> Measurement:
     records, arrays = f"{stem(check)}.jsonl", f"{stem(check)}.safetensors"
     measurement = Measurement(manifest.checks[check])
     try:
         measurement.records = [json.loads(line) for line in _read_checked(folder, records, manifest).splitlines()]
         if arrays in manifest.files:
             measurement.arrays = safetensors.numpy.load(_read_checked(folder, arrays, manifest))
-        shapes.check_measurement(measurement)
+        require(all(isinstance(record, dict) for record in measurement.records), "a record is not an object")
+        validate(measurement)
     except MISFITS as error:
         raise UsageError(f"'{check}' in {folder} is damaged: {_cause(error)}. {WAY_OUT}") from error
     return measurement

@@ -33,13 +33,13 @@ class Interruption(BaseModel):
 
 
 class CheckHeader(BaseModel):
-    kind: Literal["audit", "replay", "golden", "speculation", "task"]
+    kind: str  # a key of the checks' registry
     protocol: CheckProtocol = CheckProtocol()
     protocol_hash: str = ""
-    gate: dict[str, Any] = {}  # the recipe's terms for judging, which may change without a new baseline
+    gate: dict[str, Any] = {}  # the recipe's settings for judging, which may change without a new baseline
     about: dict[str, Any] = {}
     noise: dict[str, Any] = {}
-    repeats: str | None = None  # the check of the same run that this one is held against
+    repeats: str | None = None  # the check of the same run that this one is compared with
     complete: bool = False  # with an interruption: the engine cannot do this check
     interruption: Interruption | None = None
 

@@ -2,5 +2,6 @@
 
 from moecheck.checks.golden.judging import judge
 from moecheck.checks.golden.measuring import plan
+from moecheck.checks.golden.replies import validate
 
-__all__ = ["judge", "plan"]
+__all__ = ["judge", "plan", "validate"]

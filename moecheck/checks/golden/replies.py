@@ -7,14 +7,35 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from pydantic import PositiveInt
 
 from moecheck.compare.divergence import distance, from_arrays, logprob_of
 from moecheck.compare.gating import Gate
 from moecheck.engines.protocol import Logprobs, Tokens
 from moecheck.store.snapshot import Measurement
+from moecheck.store.validation import Size, Stored, logprob_positions, require, require_each_once
 
 TOP_K = 10
 GATE = Gate(("mean_kl", "tie", "max_kl", "median_kl", "top_changed"), TOP_K, few_tokens=True)
+
+
+class StoredExpectation(Stored):
+    contains: str | None
+    regex: str | None
+    builtin: bool
+
+
+class GoldenGate(Stored):
+    expectations: dict[str, StoredExpectation]
+    max_mean_kl: Size | None = None
+
+
+class GoldenRecord(Stored):
+    id: str
+    batch_size: PositiveInt
+    prompt: str
+    text: str
+    tokens: list[int]
 
 
 @dataclass(frozen=True)
@@ -37,6 +58,17 @@ def key(id: str, batch_size: int) -> str:
 
 def has_prefill(measurement: Measurement) -> bool:
     return measurement.header.about.get("prefill", True)
+
+
+def validate(measurement: Measurement) -> None:
+    GoldenGate.model_validate(measurement.header.gate)
+    protocol = measurement.header.protocol
+    names = [key(reply.id, reply.batch_size) for reply in map(GoldenRecord.model_validate, measurement.records)]
+    require_each_once(names, [key(id, size) for id in protocol.items for size in protocol.settings["batch_sizes"]])
+    paths = ("decode", "prefill") if has_prefill(measurement) else ("decode",)
+    for name in names:
+        lengths = {logprob_positions(measurement, f"{name}/{path}") for path in paths}
+        require(len(lengths) == 1, "a reply's two sets of logprobs differ in length")
 
 
 def read_replies(measurement: Measurement) -> list[Reply]:

@@ -2,10 +2,11 @@
 
 from moecheck.checks.protocol import Plan
 from moecheck.checks.tasks.judging import judge
+from moecheck.checks.tasks.records import validate
 from moecheck.config.recipe import Recipe
 from moecheck.engines.protocol import Engine
 
-__all__ = ["judge", "plan"]
+__all__ = ["judge", "plan", "validate"]
 
 
 def plan(name: str, recipe: Recipe, engine: Engine) -> Plan:

@@ -5,15 +5,16 @@ from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
 
+from moecheck.checks.registry import read_snapshot
 from moecheck.compare.precision import precision
 from moecheck.config.files import SHIPPED
 from moecheck.errors import UsageError
 from moecheck.pipeline.accepting.proposal import Proposal, promote, require_fit, widen
+from moecheck.pipeline.baselines import keep_first
 from moecheck.reports.files import stored_report
 from moecheck.reports.run_report import RunReport
 from moecheck.store import places
-from moecheck.store.first_baseline import keep_first
-from moecheck.store.folder import check_destination, is_snapshot, locked, read_manifest, read_snapshot, write_snapshot
+from moecheck.store.folder import check_destination, is_snapshot, locked, read_manifest, write_snapshot
 from moecheck.store.snapshot import Manifest
 
 
