@@ -11,7 +11,7 @@ import numpy as np
 from moecheck.checks import tasks
 from moecheck.checks.judging import judge
 from moecheck.checks.protocol import JudgeContext
-from moecheck.checks.tasks.gating import choose_metrics
+from moecheck.checks.tasks.gated_metrics import choose_metrics
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Manifest, Measurement, Snapshot
 
 ITEMS, DROP = 1319, 0.025

@@ -1,13 +1,17 @@
-"""The fixed texts that `audit` and `replay` feed to the model."""
+"""The fixed texts that `audit` and `replay` feed to the model, and how any texts are batched for scoring."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from moecheck.checks.batching import padded_batches
 from moecheck.config.files import PACKAGE, read_records
 from moecheck.config.recipe import Recipe
 from moecheck.engines.protocol import Engine, ScoreRequest, Tokens
 
+Item = TypeVar("Item")
+
+TOKENS_IN_A_BATCH = 1024
+MAX_PADDING_ADDED = 64
 TOP_K = 20
 LONG = 256
 
@@ -41,3 +45,22 @@ def _encode(record: dict[str, Any], recipe: Recipe, engine: Engine) -> Tokens:
         tokens = tokenizer.encode("\n".join(f"{turn['role']}: {turn['content']}" for turn in record["messages"]))
     tokens = tokens[: engine.context_length]
     return tokens[:-1] if len(tokens) > LONG and len(tokens) % 2 == 0 else tokens
+
+
+def padded_batches(items: Iterable[Item], length: Callable[[Item], int]) -> list[list[Item]]:
+    """Neighbours share a batch while their lengths are alike. The order is kept.
+
+    Padding costs as much as a real token, and each batch costs a read of the weights.
+    """
+    batches: list[list[Item]] = []
+    width = 0
+    for item in items:
+        rows, wider = len(batches[-1]) if batches else 0, max(width, length(item))
+        added_padding = wider * (rows + 1) - width * rows - length(item)
+        if rows and wider * (rows + 1) <= TOKENS_IN_A_BATCH and added_padding <= MAX_PADDING_ADDED:
+            batches[-1].append(item)
+            width = wider
+        else:
+            batches.append([item])
+            width = length(item)
+    return batches

@@ -16,8 +16,7 @@ from moecheck.compare.gating import Gate, Limits, with_mean
 from moecheck.compare.limits import Limit
 from moecheck.compare.verdict import CheckResult, Finding, Table
 from moecheck.config.recipe import Recipe
-from moecheck.engines.protocol import Engine, LayerTrace, Logprobs
-from moecheck.engines.serving import scoring_obstacle
+from moecheck.engines.protocol import Engine, LayerTrace, Logprobs, scoring_obstacle
 from moecheck.errors import Unsupported
 from moecheck.progress import progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest

@@ -14,9 +14,15 @@ from moecheck.compare.limits import limit_for
 from moecheck.compare.verdict import CheckResult, Finding, SideBySide
 from moecheck.config.files import PACKAGE, read_records
 from moecheck.config.recipe import Recipe
-from moecheck.engines.protocol import Engine, GenerateRequest, ScoreRequest, Tokens
-from moecheck.engines.serving import Served, scoring_obstacle
-from moecheck.engines.speculating import Speculating
+from moecheck.engines.protocol import (
+    Engine,
+    GenerateRequest,
+    ScoreRequest,
+    Served,
+    Speculating,
+    Tokens,
+    scoring_obstacle,
+)
 from moecheck.errors import Unsupported
 from moecheck.progress import track
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest

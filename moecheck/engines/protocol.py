@@ -1,9 +1,9 @@
-"""What every engine does: score, generate, and report what ran."""
+"""What every engine does: score, generate, and report what ran. And what only servers and drafters do."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 import numpy as np
 
@@ -119,3 +119,38 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """End every process that the engine started. It is called on every way out, perhaps twice."""
+
+
+@runtime_checkable
+class Served(Protocol):
+    """An engine that is a server."""
+
+    def scoring_obstacle(self) -> str | None:
+        """Why it cannot give the logprobs of a text that it did not write."""
+
+    def logs(self) -> dict[str, bytes]:
+        """By file name, without secrets. They outlast `close`."""
+
+    def dry_run(self) -> str:
+        """What would be started, as shell commands."""
+
+
+def scoring_obstacle(engine: Engine) -> str | None:
+    return engine.scoring_obstacle() if isinstance(engine, Served) else None
+
+
+@dataclass(frozen=True)
+class Speculated:
+    generation: Generation
+    steps: int  # forward passes of the target model, the prompt's included. With no drafting, one for each token
+
+
+@runtime_checkable
+class Speculating(Protocol):
+    """An engine that drafts tokens and then verifies them."""
+
+    @property
+    def speculates(self) -> bool: ...
+
+    def speculate(self, request: GenerateRequest) -> Speculated:
+        """Generate greedily with drafting, and nothing else in flight."""

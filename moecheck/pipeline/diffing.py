@@ -5,7 +5,7 @@ from pathlib import Path
 
 from moecheck.checks.judging import judge
 from moecheck.checks.registry import read_snapshot
-from moecheck.checks.tasks.gating import choose_metrics, names_by_task, stored_directions
+from moecheck.checks.tasks.gated_metrics import choose_metrics, names_by_task, stored_directions
 from moecheck.checks.tasks.lm_eval_output import samples_files
 from moecheck.checks.tasks.sample_snapshots import snapshots_of_samples
 from moecheck.compare.verdict import Verdict

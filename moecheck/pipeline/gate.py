@@ -13,8 +13,7 @@ from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.engines import open_engine
 from moecheck.engines.auditing import Injectable
-from moecheck.engines.protocol import Engine
-from moecheck.engines.serving import Served
+from moecheck.engines.protocol import Engine, Served
 from moecheck.errors import NoVerdict, Stopped, UsageError
 from moecheck.pipeline import resuming, runner
 from moecheck.pipeline.baselines import find_baseline

@@ -1,6 +1,7 @@
 """Which checks a run has, in which order, each ready to measure."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from moecheck.checks.protocol import Plan
@@ -9,11 +10,9 @@ from moecheck.checks.replay import AFTER_LOAD, ReplayPlan
 from moecheck.config import loading
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import Target
-from moecheck.engines.protocol import Engine
-from moecheck.engines.serving import Served
-from moecheck.engines.speculating import Speculating
+from moecheck.engines.protocol import Engine, Served, Speculating
 from moecheck.errors import Unsupported, UsageError
-from moecheck.pipeline.check_names import check_names
+from moecheck.store.encoding import sharing_a_file
 from moecheck.store.snapshot import CheckHeader, Interruption, Measurement
 
 
@@ -69,3 +68,21 @@ def _plan(name: str, recipe: Recipe, engine: Engine, by_name: bool) -> Plan:
         if by_name:
             raise UsageError(f"Cannot run {name}: {error}. Leave it out of --only.") from error
         return SkippedPlan(kind_of(name), str(error))
+
+
+def check_names(listed: Iterable[str]) -> dict[str, str]:
+    """A task file's path differs from machine to machine, so it goes by as little of it as tells it from the others."""
+    paths = {check: Path(check).absolute().parts for check in listed}
+    names = {}
+    for check, parts in paths.items():
+        others = {other: its_parts for other, its_parts in paths.items() if other != check}
+        for other, its_parts in others.items():
+            if its_parts == parts:
+                raise UsageError(f"{check} and {other} are one task, named twice. Keep one.")
+        length = 1
+        while any(its_parts[-length:] == parts[-length:] for its_parts in others.values()):
+            length += 1
+        names[check] = "/".join(parts[-length:])
+    if clash := sharing_a_file(names.values()):
+        raise UsageError(f"A snapshot would store {clash[0]} and {clash[1]} in one file. Rename one of them.")
+    return names

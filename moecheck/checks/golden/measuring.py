@@ -3,13 +3,20 @@
 from collections.abc import Iterator
 from itertools import cycle, islice
 
-from moecheck.checks.batching import padded_batches
 from moecheck.checks.golden.replies import GATE, TOP_K, between, decode_against_prefill, has_prefill, key, read_replies
+from moecheck.checks.probes import padded_batches
 from moecheck.compare.divergence import to_arrays
 from moecheck.config.files import PACKAGE, read_records
 from moecheck.config.recipe import GoldenPrompt, Recipe
-from moecheck.engines.protocol import Engine, GenerateRequest, Generation, Logprobs, ScoreRequest, Tokens
-from moecheck.engines.serving import scoring_obstacle
+from moecheck.engines.protocol import (
+    Engine,
+    GenerateRequest,
+    Generation,
+    Logprobs,
+    ScoreRequest,
+    Tokens,
+    scoring_obstacle,
+)
 from moecheck.errors import UsageError
 from moecheck.progress import progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest

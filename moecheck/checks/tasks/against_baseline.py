@@ -7,7 +7,7 @@ import numpy as np
 
 from moecheck.causes import Cause
 from moecheck.checks.tasks.comparison import Comparison, score_column
-from moecheck.checks.tasks.gating import Directions, short_name, unknown_direction
+from moecheck.checks.tasks.gated_metrics import Directions, short_name, unknown_direction
 from moecheck.checks.tasks.replies import Pair, show
 from moecheck.compare import paired
 from moecheck.compare.verdict import CheckResult, Finding

@@ -7,7 +7,7 @@ from moecheck.checks.protocol import JudgeContext
 from moecheck.checks.tasks.against_baseline import judge_scores, require_all_judged
 from moecheck.checks.tasks.comparison import scores_of
 from moecheck.checks.tasks.expectation import judge_expected
-from moecheck.checks.tasks.gating import Directions, gated_directions, score_keys, short_name, unknown_direction
+from moecheck.checks.tasks.gated_metrics import Directions, gated_directions, score_keys, short_name, unknown_direction
 from moecheck.checks.tasks.replies import Pair, judge_garbling, judge_replies
 from moecheck.compare import paired
 from moecheck.compare.verdict import CheckResult, Finding, Table

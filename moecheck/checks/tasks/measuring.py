@@ -16,13 +16,12 @@ from moecheck.checks.garble import detect
 from moecheck.checks.tasks.data import data_label
 from moecheck.checks.tasks.definition import load_tasks
 from moecheck.checks.tasks.expectation import validate_units
-from moecheck.checks.tasks.gating import Directions, choose_metrics
+from moecheck.checks.tasks.gated_metrics import Directions, choose_metrics
 from moecheck.checks.tasks.metrics import group_directions, item_scores, task_directions, unscored_metrics
 from moecheck.checks.tasks.model import Answer, EngineLM
 from moecheck.checks.tasks.seeds import lm_eval_seeds
 from moecheck.config.recipe import BUILTIN_DATA, Recipe
-from moecheck.engines.protocol import Engine, GenerateRequest
-from moecheck.engines.serving import scoring_obstacle
+from moecheck.engines.protocol import Engine, GenerateRequest, scoring_obstacle
 from moecheck.errors import Unsupported, UsageError, describe
 from moecheck.progress import Advance, progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest

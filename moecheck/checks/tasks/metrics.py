@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from moecheck.checks.tasks.gating import Directions
+from moecheck.checks.tasks.gated_metrics import Directions
 from moecheck.checks.tasks.known_metrics import LOG_PERPLEXITY, PER_ITEM, known_direction
 from moecheck.errors import UsageError
 

@@ -8,7 +8,7 @@ from typing import Any
 from lm_eval.api.model import LM
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from moecheck.checks.batching import padded_batches
+from moecheck.checks.probes import padded_batches
 from moecheck.config.recipe import Recipe, Sampling, TaskSettings
 from moecheck.engines.protocol import Engine, GenerateRequest, Generation, ScoreRequest, Tokens
 from moecheck.errors import UsageError

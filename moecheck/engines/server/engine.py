@@ -7,13 +7,12 @@ from itertools import islice
 from typing import Any
 
 from moecheck.config.target import Target
-from moecheck.engines.protocol import GenerateRequest, Generation, ScoreRequest, Scores, Tokenizer
+from moecheck.engines.protocol import GenerateRequest, Generation, ScoreRequest, Scores, Speculated, Tokenizer
 from moecheck.engines.server.connection import Connection
 from moecheck.engines.server.dialect import Dialect
 from moecheck.engines.server.evidence import Evidence
 from moecheck.engines.server.launch import require_usable
 from moecheck.engines.server.replies import Completion, as_generation, require
-from moecheck.engines.speculating import Speculated
 from moecheck.progress import Advance, unreported
 from moecheck.store.ran import Ran
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import StoppingCriteriaList, modeling_layers
 
-from moecheck.engines.speculating import Speculated
+from moecheck.engines.protocol import Speculated
 from moecheck.engines.transformers.decoding.state import DecodeState
 from moecheck.engines.transformers.deployment import Deployment
 from moecheck.engines.transformers.source import ModelSource

@@ -11,8 +11,7 @@ from moecheck.auditor.protocol import EngineLayer
 from moecheck.auditor.report import Change
 from moecheck.config.target import Target
 from moecheck.engines.auditing import AuditRequest
-from moecheck.engines.protocol import GenerateRequest, Generation, ScoreRequest, Scores
-from moecheck.engines.speculating import Speculated
+from moecheck.engines.protocol import GenerateRequest, Generation, ScoreRequest, Scores, Speculated
 from moecheck.engines.transformers.agent import Agent
 from moecheck.engines.transformers.engine import LocalEngine
 from moecheck.engines.transformers.ranks import torchrun, worker
