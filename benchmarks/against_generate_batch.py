@@ -27,14 +27,14 @@ def main() -> None:
     settings.update(do_sample=False, max_new_tokens=WRITTEN)
 
     started = time.perf_counter()
-    ours = dict(engine.generate([GenerateRequest(prompt, WRITTEN) for prompt in prompts]))
+    candidate = dict(engine.generate([GenerateRequest(prompt, WRITTEN) for prompt in prompts]))
     between = time.perf_counter()
     outputs = engine.model.generate_batch(prompts, settings, BATCHING, warmup=False)
     packed, continuous = between - started, time.perf_counter() - between
 
-    theirs = {tuple(output.prompt_ids): output.generated_tokens for output in outputs.values()}
-    same = sum(ours[index].tokens == theirs.get(tuple(prompt)) for index, prompt in enumerate(prompts))
-    print(f"{PROMPTS} prompts, {len(prefix)} shared tokens, {sum(len(g.tokens) for g in ours.values())} written")
+    baseline = {tuple(output.prompt_ids): output.generated_tokens for output in outputs.values()}
+    same = sum(candidate[index].tokens == baseline.get(tuple(prompt)) for index, prompt in enumerate(prompts))
+    print(f"{PROMPTS} prompts, {len(prefix)} shared tokens, {sum(len(g.tokens) for g in candidate.values())} written")
     print(f"  moecheck: {packed:.1f} s")
     print(f"  generate_batch: {continuous:.1f} s; {continuous / packed:.1f} times as long; {same} same replies")
 

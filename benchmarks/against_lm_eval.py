@@ -49,22 +49,21 @@ def compare(task: str, shots: str, data: Path, limit: int, batch_sizes: list[int
     recipe = scratch / "recipe.yaml"
     recipe.write_text(json.dumps({"checks": [task], "tasks": {task: settings}}))
     flags = ["--data", f"{task}={data}", "--limit", limit, "--device", "cpu", "--out", scratch / "run"]
-    ours = cost_of([*MOECHECK, "run", recipe, "--no-baseline", *flags])
+    candidate = cost_of([*MOECHECK, "run", recipe, "--no-baseline", *flags])
     records = read_records(scratch / f"run/{task}.jsonl")
     title = f"{task}, {shots} shots" if settings else task
     print(f"{title}, {limit} items, {sum(record['tokens'] for record in records)} tokens written")
-    print(f"  moecheck: {ours}")
+    print(f"  moecheck: {candidate}")
     times = []
     for size in batch_sizes:
         flags = ["--task", task, "--shots", shots, "--data", data, "--limit", limit, "--batch-size", size]
         arm = [sys.executable, Path(__file__).with_name("lm_eval_arm.py"), "--model", DEFAULT_MODEL]
-        theirs = cost_of([*arm, *flags, "--out", scratch / "replies.json"])
+        baseline = cost_of([*arm, *flags, "--out", scratch / "replies.json"])
         replies = json.loads((scratch / "replies.json").read_text())
         same = sum(record["reply"] == replies[record["id"]] for record in records)
-        print(
-            f"  lm-eval, batch {size}: {theirs}; {theirs.seconds / ours.seconds:.1f} times as long; {same} same replies"
-        )
-        times.append(theirs.seconds)
+        ratio = baseline.seconds / candidate.seconds
+        print(f"  lm-eval, batch {size}: {baseline}; {ratio:.1f} times as long; {same} same replies")
+        times.append(baseline.seconds)
     return min(times) / limit
 
 

@@ -1,7 +1,7 @@
-"""Print how often the garble detector flags garbled and sound texts.
+"""Print how often the garble detector flags garbled and healthy texts.
 
 Each file is JSON Lines. A row holds "text", "garbled" and optionally "prompt". A row with "healthy_text" is a faulty
-reply beside its sound baseline. Rows of GSM8K ("question", "answer") and of summaries ("article") are sound.
+reply beside its healthy baseline. Rows of GSM8K ("question", "answer") and of summaries ("article") are healthy.
 """
 
 import argparse
@@ -25,13 +25,13 @@ def samples(row: dict[str, Any]) -> Iterator[Sample]:
     if "healthy_text" in row:
         yield Sample("garbled", row["text"], prompt)
         yield Sample("garbled, with baseline", row["text"], prompt, row["healthy_text"])
-        yield Sample("sound", row["healthy_text"], prompt)
+        yield Sample("healthy", row["healthy_text"], prompt)
     elif "answer" in row:
-        yield Sample("sound", row["answer"], row["question"])
+        yield Sample("healthy", row["answer"], row["question"])
     elif "article" in row:
-        yield Sample("sound", row["article"])
+        yield Sample("healthy", row["article"])
     else:
-        yield Sample("garbled" if row["garbled"] else "sound", row["text"], prompt)
+        yield Sample("garbled" if row["garbled"] else "healthy", row["text"], prompt)
 
 
 def report(path: Path, show_errors: bool) -> None:
@@ -41,7 +41,7 @@ def report(path: Path, show_errors: bool) -> None:
     for sample in distinct:
         reasons = detect(sample.text, sample.prompt, sample.baseline)
         flags.setdefault(sample.group, []).append(bool(reasons))
-        if show_errors and bool(reasons) == (sample.group == "sound"):
+        if show_errors and bool(reasons) == (sample.group == "healthy"):
             print(f"  {sample.group} {reasons}: {sample.prompt[-80:]!r} -> {sample.text[:400]!r}")
     for group, flagged in sorted(flags.items()):
         print(f"{path.name}: {group}: flagged {sum(flagged)} of {len(flagged)} ({sum(flagged) / len(flagged):.2%})")

@@ -45,7 +45,9 @@ class Result:
         return self.text
 
     def __repr__(self) -> str:
-        return f"<moecheck {self.verdict}{''.join(': ' + finding['message'] for finding in self.findings[:1])}>"
+        if self.findings:
+            return f"<moecheck {self.verdict}: {self.findings[0]['message']}>"
+        return f"<moecheck {self.verdict}>"
 
 
 def run(

@@ -179,7 +179,7 @@ class ScriptedEngine:
 
 
 class ScriptedServer(ScriptedEngine):
-    def scoring_obstacle(self):
+    def scoring_unsupported_reason(self):
         return "this server cannot score a text" if self._script.engine == "llamacpp" else None
 
     def logs(self):

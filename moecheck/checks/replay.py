@@ -16,7 +16,7 @@ from moecheck.compare.gating import Gate, Limits, with_mean
 from moecheck.compare.limits import Limit
 from moecheck.compare.verdict import CheckResult, Finding, Table
 from moecheck.config.recipe import Recipe
-from moecheck.engines.protocol import Engine, LayerTrace, Logprobs, scoring_obstacle
+from moecheck.engines.protocol import Engine, LayerTrace, Logprobs, scoring_unsupported_reason
 from moecheck.errors import Unsupported
 from moecheck.progress import progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
@@ -49,7 +49,7 @@ class ReplayPlan:
     """After load, the first batch is scored again: some faults appear only once a server has had traffic."""
 
     def __init__(self, recipe: Recipe, engine: Engine, after_load: bool = False) -> None:
-        if unsupported_reason := scoring_obstacle(engine):
+        if unsupported_reason := scoring_unsupported_reason(engine):
             raise Unsupported(unsupported_reason)
         self._engine = engine
         self._batches = probe_batches(recipe, engine)[: 1 if after_load else None]

@@ -21,7 +21,7 @@ from moecheck.engines.protocol import (
     Served,
     Speculating,
     Tokens,
-    scoring_obstacle,
+    scoring_unsupported_reason,
 )
 from moecheck.errors import Unsupported
 from moecheck.progress import track
@@ -70,7 +70,7 @@ class SpeculationPlan:
 
     def _verify(self, prompt: Tokens, tokens: Tokens) -> dict[str, Any]:
         """By how much, at worst, a token that was let through lies under the greedy one."""
-        if scoring_obstacle(self._engine):
+        if scoring_unsupported_reason(self._engine):
             return {}
         (scores,) = self._engine.score([ScoreRequest(prompt + tokens, len(prompt))], TOP_K)
         if not is_finite(scores.logprobs).all():

@@ -19,7 +19,7 @@ def read_text(path: Path, longest_line: int = LONGEST_LINE) -> str:
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
-    """JSON Lines that are known to be sound, such as the package's. A user's go through `rows.read_rows`."""
+    """JSON Lines that are known to be valid, such as the package's. A user's go through `rows.read_rows`."""
     return [json.loads(line) for line in read_lines(path)]
 
 

@@ -25,7 +25,8 @@ def refusal(error: ValidationError, locate: Locate, within: tuple[str | int, ...
     """`within` is the place in a recipe of what was validated; `locate` says where in its file a problem is."""
     problems = error.errors()
     lines = [f"{locate(problem['loc'])}: {_explain(problem, within)}" for problem in problems[:MAX_SHOWN]]
-    lines += [f"There are {len(problems) - MAX_SHOWN} more problems."] * (len(problems) > MAX_SHOWN)
+    if len(problems) > MAX_SHOWN:
+        lines.append(f"There are {len(problems) - MAX_SHOWN} more problems.")
     return UsageError("\n".join(lines))
 
 

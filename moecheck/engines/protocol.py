@@ -125,7 +125,7 @@ class Engine(Protocol):
 class Served(Protocol):
     """An engine that is a server."""
 
-    def scoring_obstacle(self) -> str | None:
+    def scoring_unsupported_reason(self) -> str | None:
         """Why it cannot give the logprobs of a text that it did not write."""
 
     def logs(self) -> dict[str, bytes]:
@@ -135,8 +135,8 @@ class Served(Protocol):
         """What would be started, as shell commands."""
 
 
-def scoring_obstacle(engine: Engine) -> str | None:
-    return engine.scoring_obstacle() if isinstance(engine, Served) else None
+def scoring_unsupported_reason(engine: Engine) -> str | None:
+    return engine.scoring_unsupported_reason() if isinstance(engine, Served) else None
 
 
 @dataclass(frozen=True)

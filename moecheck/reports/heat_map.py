@@ -40,10 +40,10 @@ def heat_map(verdict: Verdict, run: Snapshot, baseline: Snapshot | None) -> Heat
 
 
 def _traces(run: Snapshot, baseline: Snapshot | None) -> tuple[LayerTrace, LayerTrace] | None:
-    ours, theirs = (side.measurements.get("replay") if side else None for side in (run, baseline))
-    if not (ours and theirs and ours.records):
+    candidate, stored = (side.measurements.get("replay") if side else None for side in (run, baseline))
+    if not (candidate and stored and candidate.records):
         return None
-    before, after = (layer_trace(side, probe_ids(ours)) for side in (theirs, ours))
+    before, after = (layer_trace(side, probe_ids(candidate)) for side in (stored, candidate))
     return (before, after) if before and after else None
 
 

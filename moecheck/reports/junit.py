@@ -35,5 +35,5 @@ def _fill(case: ElementTree.Element, check: CheckResult) -> None:
         problem.text = "\n".join(f"- {inert(finding.message)}" for finding in check.findings)
     lines = [check.summary, *check.notes]
     for pair in check.texts:
-        lines += [f"{pair.title}, {side.label}: {side.shared}{side.parted or ''}" for side in excerpts(pair)]
+        lines += [f"{pair.title}, {side.label}: {side.shared}{side.diverged or ''}" for side in excerpts(pair)]
     ElementTree.SubElement(case, "system-out").text = "\n".join(f"- {inert(line)}" for line in lines)

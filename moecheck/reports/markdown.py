@@ -8,8 +8,8 @@ from moecheck.compare.verdict import CheckResult, SideBySide, Table
 from moecheck.reports.run_report import RunReport
 from moecheck.reports.text import inert
 from moecheck.reports.wording import (
+    DIVERGENCE_MARK,
     FINDINGS_SHOWN,
-    PARTING_MARK,
     STATUS_WORDS,
     TEXTS_SHOWN,
     Excerpt,
@@ -110,10 +110,10 @@ def _side_by_side(texts: Sequence[SideBySide]) -> str:
 
 def _marked(excerpt: Excerpt, column: str) -> str:
     label = "" if excerpt.label == column else f"{escape(excerpt.label)}: "
-    if not (excerpt.shared + (excerpt.parted or "")).strip():
+    if not (excerpt.shared + (excerpt.diverged or "")).strip():
         return f"{label}*(empty)*"
-    parted = "" if excerpt.parted is None else f" {PARTING_MARK} <b>{code(excerpt.parted)}</b>"
-    return (label + code(excerpt.shared) + parted).strip()
+    diverged = "" if excerpt.diverged is None else f" {DIVERGENCE_MARK} <b>{code(excerpt.diverged)}</b>"
+    return (label + code(excerpt.shared) + diverged).strip()
 
 
 def _fenced(command: str) -> str:

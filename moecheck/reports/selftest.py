@@ -45,7 +45,8 @@ def _seen_by(outcome: Outcome) -> list[str]:
 
 
 def _diagnosis(outcome: Outcome) -> str:
-    findings = [finding for check in (outcome.verdict.checks if outcome.verdict else []) for finding in check.findings]
+    checks = outcome.verdict.checks if outcome.verdict else []
+    findings = [finding for check in checks for finding in check.findings]
     if not findings:
         return ""
     first = findings[0]

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from moecheck.compare.verdict import CheckResult, SideBySide, Table, Verdict
 from moecheck.reports.text import for_log, plain
-from moecheck.reports.wording import FINDINGS_SHOWN, PARTING_MARK, Excerpt, excerpts, facts, headline, prompt_end
+from moecheck.reports.wording import DIVERGENCE_MARK, FINDINGS_SHOWN, Excerpt, excerpts, facts, headline, prompt_end
 
 STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold yellow", "skipped": "dim"}
 LOG_WIDTH = 120
@@ -106,8 +106,8 @@ def _side_by_side(texts: Sequence[SideBySide]) -> RichTable:
 
 
 def _marked(excerpt: Excerpt, style: str) -> Text:
-    if not (excerpt.shared or excerpt.parted):
+    if not (excerpt.shared or excerpt.diverged):
         return Text("(empty)", "italic")
-    if excerpt.parted is None:
+    if excerpt.diverged is None:
         return plain(excerpt.shared)
-    return Text.assemble(plain(excerpt.shared), (PARTING_MARK, "bold reverse"), plain(excerpt.parted, style))
+    return Text.assemble(plain(excerpt.shared), (DIVERGENCE_MARK, "bold reverse"), plain(excerpt.diverged, style))

@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
 STATUS_WORDS = {"pass": "pass", "fail": "fail", "error": "no verdict", "skipped": "skipped", "pending": "not run"}
 FINDINGS_SHOWN, TEXTS_SHOWN, CHARACTERS_SHOWN, COMMIT_SHOWN = 8, 12, 400, 10
-PARTING_MARK = "»"
+DIVERGENCE_MARK = "»"
 
 
 @dataclass(frozen=True)
 class Excerpt:
     label: str
     shared: str
-    parted: str | None = None  # None: there is no other text to diverge from
+    diverged: str | None = None  # None: there is no other text to diverge from
 
 
 def headline(verdict: Verdict) -> str:

@@ -105,7 +105,9 @@ def _installed_package(file: Path) -> str | None:
 def _mapped_libraries() -> Iterator[Path]:
     """Also those that ctypes or torch.ops loaded. Only Linux tells."""
     maps = Path("/proc/self/maps")
-    for line in os.fsdecode(maps.read_bytes()).splitlines() if maps.exists() else []:
+    if not maps.exists():
+        return
+    for line in os.fsdecode(maps.read_bytes()).splitlines():
         _, permissions, *others = line.split(maxsplit=5)
         if "x" in permissions and others[-1].startswith("/"):
             yield Path(others[-1].removesuffix(" (deleted)"))

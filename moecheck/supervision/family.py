@@ -88,7 +88,7 @@ class Family:
         for member in self._members:
             with suppress(OSError):
                 groups.add(os.getpgid(member.pid))
-        groups.discard(os.getpgrp())  # a leader is still in ours just after its fork
+        groups.discard(os.getpgrp())  # a leader is still in this group just after its fork
         if groups != self._groups and self._watchdog.stdin:
             self._groups = groups
             with suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Tells garbled model output from sound text, with no model and no dictionary."""
+"""Tells garbled model output from healthy text, with no model and no dictionary."""
 
 from .detector import detect
 

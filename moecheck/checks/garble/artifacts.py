@@ -1,4 +1,4 @@
-"""Debris of the tokenizer and the decoder, which sound text holds only when it talks about them."""
+"""Debris of the tokenizer and the decoder, which healthy text holds only when it talks about them."""
 
 from collections.abc import Iterator
 

@@ -11,7 +11,7 @@ RULES = (find_loops, find_foreign_scripts, find_soup, find_salad, find_artifacts
 
 
 def detect(text: str, prompt: str = "", baseline: str | None = None) -> list[str]:
-    """Return the sorted reasons why `text` is garbled: none if it is sound.
+    """Return the sorted reasons why `text` is garbled: none if it is healthy.
 
     What `prompt` holds or asks for is expected, and so is any garbling in `baseline`, a trusted reply to that prompt.
     """

@@ -93,7 +93,9 @@ def _kind(repeat: Repeat, text: str) -> str:
     if _RULER.fullmatch(unit) and _may_be_ruler(repeat, text):
         return "ruler"
     if len(unit) == 1:
-        return "digit" if unit.isdigit() else "ideograph" if _IDEOGRAPH.match(unit) else "character"
+        if unit.isdigit():
+            return "digit"
+        return "ideograph" if _IDEOGRAPH.match(unit) else "character"
     if not any(map(str.isalnum, unit)):
         return "pattern"
     if _DATA.fullmatch(unit):

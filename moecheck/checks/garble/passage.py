@@ -51,7 +51,7 @@ class Passage:
 
 
 def windows(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
-    """Overlapping slices, the last flush with the end, so that a sound start cannot dilute a collapse."""
+    """Overlapping slices, the last flush with the end, so that a healthy start cannot dilute a collapse."""
     for start in range(0, len(items) - size, size // 3):
         yield items[start : start + size]
     yield items[-size:]

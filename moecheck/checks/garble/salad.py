@@ -75,7 +75,7 @@ def _lacks_function_words(words: Sequence[str]) -> bool:
 def _has_fragments(lines: list[str]) -> bool:
     """Whether the text strings together random vocabulary entries, as sampling from flat logits does."""
     prose = [line.split() for line in lines if not _is_code(line)]
-    # Sound text puts its identifiers on short lines: lists, paths, statements.
+    # Healthy text puts its identifiers on short lines: lists, paths, statements.
     chunks = [chunk for line in prose if len(line) >= 4 for chunk in line]
     return any(_is_fragmented(window) or _is_unpronounceable(window) for window in windows(chunks, 15))
 

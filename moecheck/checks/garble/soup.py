@@ -109,7 +109,9 @@ def _is_digit_soup(stretch: str, unasked: bool) -> bool:
     # Data keeps to a few separators, and writes its numbers properly.
     slips = len(_MALFORMED.findall(stretch))
     kinds = len(set(separators))
-    return kinds >= 5 if slips >= 3 else one_line and kinds >= (7 if slips else 11)
+    if slips >= 3:
+        return kinds >= 5
+    return one_line and kinds >= (7 if slips else 11)
 
 
 def _wordless_end(reply: Passage) -> str:

@@ -15,7 +15,7 @@ from moecheck.engines.protocol import (
     Logprobs,
     ScoreRequest,
     Tokens,
-    scoring_obstacle,
+    scoring_unsupported_reason,
 )
 from moecheck.errors import UsageError
 from moecheck.progress import progress
@@ -46,7 +46,7 @@ class GoldenPlan:
             if prompt.contains or prompt.regex
         }
         protocol = CheckProtocol(settings=settings, items={id: digest(tokens) for id, tokens in self._tokens.items()})
-        about = {"prefill": not scoring_obstacle(engine)}
+        about = {"prefill": not scoring_unsupported_reason(engine)}
         gate = {"expectations": expectations, "max_mean_kl": recipe.replay.max_mean_kl}
         self.header = CheckHeader(kind="golden", protocol=protocol, gate=gate, about=about)
 

@@ -21,7 +21,7 @@ from moecheck.checks.tasks.metrics import group_directions, item_scores, task_di
 from moecheck.checks.tasks.model import Answer, EngineLM
 from moecheck.checks.tasks.seeds import lm_eval_seeds
 from moecheck.config.recipe import BUILTIN_DATA, Recipe
-from moecheck.engines.protocol import Engine, GenerateRequest, scoring_obstacle
+from moecheck.engines.protocol import Engine, GenerateRequest, scoring_unsupported_reason
 from moecheck.errors import Unsupported, UsageError, describe
 from moecheck.progress import Advance, progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
@@ -50,7 +50,7 @@ class TaskPlan:
         self._items = list(chain.from_iterable(by_task))
         if not self._items:
             raise UsageError(f"{name} has no items. Check its data, and the split that it tests on.")
-        if not all(item.requests for item in self._items) and (reason := scoring_obstacle(engine)):
+        if not all(item.requests for item in self._items) and (reason := scoring_unsupported_reason(engine)):
             raise Unsupported(reason.partition(";")[0])
 
         settings = self._settings

@@ -101,7 +101,7 @@ class ServerEngine:
     def close(self) -> None:
         self._connection.close()
 
-    def scoring_obstacle(self) -> str | None:
+    def scoring_unsupported_reason(self) -> str | None:
         return self._kind.scoring_unsupported_reason
 
     def logs(self) -> dict[str, bytes]:

@@ -119,8 +119,9 @@ class LocalEngine:
             batches = [batch for batch in batches if len(batch[0].tokens) <= MAX_PROBE_ON_A_CPU]
         self.agent.start(request.expert_tp)
         try:
-            for batch in track("audit: real rows", batches) if batches else ():
-                self.observe(batch, request.top_k)
+            if batches:
+                for batch in track("audit: real rows", batches):
+                    self.observe(batch, request.top_k)
             is_alone = bool(request.layers)
             with reporting_out_of_memory():
                 yield [AuditedLayer(deployment, self.agent, layer, is_alone, request.expert_tp) for layer in layers]

@@ -24,7 +24,9 @@ def free_bytes(device: torch.device) -> int:
 
 def _room_in_cgroups() -> Iterator[int]:
     """In a container or a Slurm job, the machine's free memory is not this process's to take."""
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
+    if not OWN_CGROUPS.exists():
+        return
+    for line in OWN_CGROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             root, files = CGROUPS, CGROUP_V2

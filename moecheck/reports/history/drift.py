@@ -38,7 +38,7 @@ def _move(values: np.ndarray, figure: Figure, alpha: float) -> str | None:
     early, middle, late = (median_low(third) for third in np.array_split(values, 3))
     # One step is no drift, and greedy decoding repeats any step night after night, which no test should count.
     is_gradual = early < middle < late or (early > middle > late and not figure.is_distance)
-    if not is_gradual or abs(late - early) < _least_move(figure):
+    if not is_gradual or abs(late - early) < _min_move(figure):
         return None
     from scipy.stats import kendalltau  # slow to import, and seldom needed
 
@@ -47,7 +47,7 @@ def _move(values: np.ndarray, figure: Figure, alpha: float) -> str | None:
     return f"{'rose' if late > early else 'fell'} from about {early:.3g} to {late:.3g}"
 
 
-def _least_move(figure: Figure) -> float:
+def _min_move(figure: Figure) -> float:
     if figure.high is None:
         return SHARE_OF_VALUE * abs(figure.value)
     return SHARE_OF_LIMIT * figure.high if figure.low is None else SHARE_OF_BAND * (figure.high - figure.low) / 2

@@ -63,7 +63,8 @@ class Overview:
         troubles = [(len(self.in_state(state)), state) for state in SECTIONS if state != FIXED and self.in_state(state)]
         if not troubles:
             passing = len(self.in_state(PASSING, FIXED))
-            return f"{passing} of {_counted(len(self.cells), 'cell')} pass{'es' * (passing == 1)}"
+            verb = "passes" if passing == 1 else "pass"
+            return f"{passing} of {_counted(len(self.cells), 'cell')} {verb}"
         (count, state), *others = troubles
         return ", ".join([f"{_counted(count, 'cell')} {state}", *(f"{count} {state}" for count, state in others)])
 
@@ -103,4 +104,4 @@ def _words(result: Result, axes: Iterable[str]) -> str:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"

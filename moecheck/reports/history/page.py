@@ -19,7 +19,7 @@ from moecheck.reports.run_report import RunReport
 from moecheck.reports.text import inert
 from moecheck.store.history import Figure
 
-MAX_SQUARES = 40_000  # in all heat maps; the gravest cells get theirs first
+MAX_SQUARES = 40_000  # in all heat maps; the gravest cells are drawn first
 
 
 def history_page(history: Path, overview: Overview) -> str:

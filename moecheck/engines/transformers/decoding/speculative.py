@@ -95,7 +95,9 @@ class _Watcher:
         self._finite = bool(output.logits.amax(dim=-1).isfinite().all())
 
     def put(self, tokens: Tensor) -> None:
-        for token in tokens.flatten().tolist() if self.steps else []:
+        if not self.steps:  # the prompt
+            return
+        for token in tokens.flatten().tolist():
             if not self._reply.finish:
                 self._reply.append(token, self._finite)
 
