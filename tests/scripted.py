@@ -49,6 +49,7 @@ class Script:
     misrouted: tuple[int, ...] = ()  # layers in which a token's last expert is wrong
     misrouted_share: float = 1.0
     crash: tuple[str, str] | None = None  # in "score" or "decode", a key of CRASHES
+    crash_after: int = 0  # calls that go well first
     notes: tuple[str, ...] = ()
 
 
@@ -136,7 +137,7 @@ class ScriptedEngine:
 
     def _begin(self, step):
         self._calls += 1
-        if self._script.crash and self._script.crash[0] == step:
+        if self._script.crash and self._script.crash[0] == step and self._calls > self._script.crash_after:
             raise CRASHES[self._script.crash[1]]()
 
     def _rounded(self, name, shape, path="prefill"):

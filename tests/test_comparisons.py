@@ -237,3 +237,14 @@ def test_golden_with_nothing_to_compare_is_no_pass(call):
 def test_a_servers_notes_are_printed(call):
     note = "This version is newer than any that was checked."
     assert note in call("run", replace(VLLM, notes=(note,)), "--no-baseline").json["notes"]
+
+
+def test_a_check_that_is_interrupted_keeps_what_it_had_found(moecheck, call, record, run):
+    record(FP32)
+    raising = Script(crash=("decode", "kernel"), crash_after=1)
+    assert run(raising, checks=["golden"]).causes("golden") == ["kernel raises"]
+    both = ["kernel raises", "differs from baseline"]
+    assert run(replace(raising, error=10), checks=["golden"]).causes("golden") == both
+    assert moecheck("diff", "baseline", "run", "--json").causes("golden") == both
+    assert call("record", FP32, "--baseline", "other", checks=["replay"]).code == 0
+    assert moecheck("diff", "other", "run", "--json").causes("golden") == ["kernel raises"]

@@ -14,6 +14,7 @@ from moecheck.checks.ran import judge_what_ran
 from moecheck.checks.registry import find_check
 from moecheck.compare.precision import arithmetic, gap_between
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
+from moecheck.errors import UsageError
 from moecheck.store.snapshot import Interruption, Measurement, Snapshot
 
 TESTED_BY_CHANCE = ("task", "speculation")  # the kinds that share the false-alarm budget
@@ -42,6 +43,8 @@ def judge_check(name: str, baseline: Snapshot | None, run: Snapshot, reference: 
     header = measured.header
     if header.interruption:
         result = _interrupted(name, header.interruption)
+        if header.interruption.status == "fail" and measured.records:
+            result.findings += _findings_before_interruption(name, baseline, run, reference)
     elif not (header.complete or measured.records):
         result = CheckResult(name, "unfinished", otherwise="error")
     else:
@@ -91,6 +94,19 @@ def _interrupted(name: str, interruption: Interruption) -> CheckResult:
     layers, counts = ([value] if value is not None else None for value in (interruption.layer, interruption.tokens))
     finding = Finding(interruption.message, interruption.cause, layers, None, counts)
     return CheckResult(name, "the backend failed", findings=[finding])
+
+
+def _findings_before_interruption(
+    name: str, baseline: Snapshot | None, run: Snapshot, reference: Snapshot | None
+) -> list[Finding]:
+    """What the records so far show. The check has failed anyway, so a baseline that cannot judge them is no error."""
+    measured = run.measurements[name]
+    so_far = replace(measured, header=measured.header.model_copy(update={"interruption": None}))
+    try:
+        require_fit_to_judge(baseline, replace(run, measurements={name: so_far}), reference)
+        return find_check(so_far.header.kind).judge(name, so_far, _context(name, baseline, run, reference)).findings
+    except UsageError:
+        return []
 
 
 def _notes(baseline: Snapshot | None, run: Snapshot, has_reference: bool) -> list[str]:

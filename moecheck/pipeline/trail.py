@@ -57,7 +57,8 @@ class Trail:
             header = self.run.measurements[self._check].header
             header.complete, header.interruption = False, _interruption(stopped)
             verdict = self._judge()
-            self._result(verdict).findings += found
+            # After the interruption's own finding come those from before it, when the check may have been complete.
+            self._result(verdict).findings[1:] = found
         self._result(verdict).metrics[STOPPED] = _how(stopped)
         return verdict
 
