@@ -248,3 +248,14 @@ def test_a_check_that_is_interrupted_keeps_what_it_had_found(moecheck, call, rec
     assert moecheck("diff", "baseline", "run", "--json").causes("golden") == both
     assert call("record", FP32, "--baseline", "other", checks=["replay"]).code == 0
     assert moecheck("diff", "other", "run", "--json").causes("golden") == ["kernel raises"]
+
+
+def test_a_baseline_stored_under_a_servers_own_spelling_is_found(call, record):
+    served = replace(VLLM, quant="nvfp4", kv_cache="fp8", is_checkpoint=True)
+    record(replace(served, kv_cache=None), None)
+    snapshot = read_snapshot(record(served, "elsewhere"))
+    snapshot.manifest.ran = snapshot.manifest.ran.model_copy(update={"quant": "modelopt_fp4", "kv_cache": "fp8_e4m3"})
+    old = BASELINES / "bfloat16-modelopt_fp4-kv-fp8_e4m3"
+    write_snapshot(snapshot, old)
+    result = call("run", served)
+    assert (result.code, result.json["baseline"]) == (0, str(old))

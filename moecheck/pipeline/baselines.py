@@ -4,8 +4,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from moecheck.checks.registry import read_snapshot
+from moecheck.compare.precision import formats
 from moecheck.config.files import SHIPPED
 from moecheck.errors import UsageError
+from moecheck.formats.names import format_name
 from moecheck.store import places
 from moecheck.store.folder import is_snapshot, read_manifest, write_baseline
 from moecheck.store.ran import Ran
@@ -18,7 +20,8 @@ def find_baseline(recipe: str, ran: Ran) -> Path:
     if found := places.look_for_baseline(recipe, ran):
         return found
     others = {folder: read_manifest(folder).ran for folder in _other_precisions(recipe, ran)}
-    if usable := [folder for folder, other in others.items() if other.quant in (ran.quant, "none")]:
+    weights = (format_name(ran.quant), None)
+    if usable := [folder for folder, other in others.items() if format_name(other.quant) in weights]:
         return min(usable, key=lambda folder: _remoteness(others[folder], ran))
     message = (
         f"No baseline for {ran.model} in {ran.dtype} with quantization {ran.quant} and recipe '{recipe}': "
@@ -54,11 +57,11 @@ def _other_precisions(recipe: str, ran: Ran) -> list[Path]:
 
 def _remoteness(baseline: Ran, ran: Ran) -> tuple[int, ...]:
     """Sorts first what widens the limits least: the same weights, and then no rounding that the run lacks."""
-    pairs = ((baseline.activations, ran.activations), (baseline.kv_cache, ran.kv_cache))
-    differing = [stored for stored, used in pairs if stored != used]
+    (stored_weights, *stored_rounding), (weights, *rounding) = formats(baseline), formats(ran)
+    differing = [stored for stored, used in zip(stored_rounding, rounding, strict=True) if stored != used]
     dtype = baseline.dtype
     return (
-        baseline.quant != ran.quant,
+        stored_weights != weights,
         any(differing),
         len(differing),
         dtype != ran.dtype,
