@@ -30,8 +30,8 @@ def test_it_is_a_wrong_call_and_leaves_no_report(audit, dormant, live):
 
 
 def test_a_fault_that_triggers_and_is_missed_still_passes(audit):
-    assert audit("wrong-scoring").code == 0
-    assert audit("wrong-scoring:tokens=100000-").code == 2
+    assert audit("scale:factor=1.000001", "--layers", "1").code == 0
+    assert audit("scale:factor=1.000001,tokens=100000-", "--layers", "1").code == 2
 
 
 def test_it_is_not_recorded_even_by_force(moecheck, model):

@@ -62,11 +62,15 @@ def test_a_fault_at_three_tokens_is_seen_in_decoding_alone(run):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("wrong-scoring", "routing changed"), ("shared-weight", "layer output changed")]
+    ("fault", "audit_cause", "cause"),
+    [
+        ("wrong-scoring", "wrong routing", "routing changed"),
+        ("shared-weight", "wrong shared expert", "layer output changed"),
+    ],
 )
-def test_replay_names_the_first_layer_that_departs(run, fault, cause):
+def test_replay_names_the_first_layer_that_departs(run, fault, audit_cause, cause):
     result = run("--inject", f"{fault}:layer=2", "--json", on="deepseek_v3")
-    assert result.check("audit")["status"] == "pass"
+    assert [(found["layers"], found["cause"]) for found in result.check("audit")["findings"]] == [([2], audit_cause)]
     first = result.check("replay")["findings"][0]
     assert (first["layers"], first["cause"]) == ([2], cause)
 

@@ -58,8 +58,10 @@ def assert_refused(result, words):
     assert result.code == 2 and words in result.err and len(items("r")) == 12
 
 
-def test_a_run_that_could_not_have_failed_keeps_its_items(moecheck, task):
-    assert_refused(moecheck(*task, "--only", "gsm8k"), "No check could be judged")
+def test_a_run_that_could_not_have_failed_keeps_its_items(moecheck, recipe):
+    always_met = recipe(checks=["gsm8k"], tasks={"gsm8k": TASK["gsm8k"] | {"expect": {"score": 0.0}}})
+    result = moecheck("run", always_met, "--no-baseline", "--out", "r", "--only", "gsm8k")
+    assert_refused(result, "No check could be judged")
 
 
 def test_other_weights_under_the_same_name(moecheck, task, model):

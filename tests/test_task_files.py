@@ -163,19 +163,25 @@ def test_expect_is_for_one_metric_in_its_own_units(scripted, task_file):
     assert [scripted("run", tasks, reply, "--no-baseline").code for reply in (MORE_UMS, "Um, um, um, um.")] == [0, 1]
 
 
+def test_a_task_that_could_not_have_failed_is_no_pass(scripted, task_file):
+    tasks = {task_file(COUNTS): {"expect": {"score": 0.05}}}
+    refused(scripted("run", tasks, "Well, um, no.", "--no-baseline"), "No check could be judged")
+
+
 @pytest.mark.parametrize(
-    ("settings", "flags"),
+    ("settings", "flags", "phrases"),
     [
-        ({}, ["--no-baseline", "--allow-garbled"]),
-        ({"expect": {"score": 0.05}}, ["--no-baseline"]),
-        ({"allowed_drop": 1, "metric": "acc"}, []),
-        ({"limit": 5}, []),
+        ({}, ["--no-baseline", "--allow-garbled"], ["not gated", "only NaN could have failed"]),
+        ({"allowed_drop": 1, "metric": "acc"}, [], ["Underpowered"]),
+        ({"limit": 5}, [], ["Underpowered", "only NaN could have failed"]),
     ],
 )
-def test_a_task_that_could_not_have_failed_is_no_pass(scripted, task_file, settings, flags):
+def test_a_task_whose_score_could_not_have_failed_it_says_so(scripted, task_file, settings, flags, phrases):
     task = task_file(COUNTS)
     assert scripted("record", task, HEALTHY, "--allow-garbled").code == 0
-    refused(scripted("run", {task: settings}, "Well, um, no.", *flags), "No check could be judged")
+    result = scripted("run", {task: settings}, "Well, um, no.", *flags)
+    notes = " ".join(result.check("own.yaml")["notes"])
+    assert result.code == 0 and all(phrase in notes for phrase in phrases), notes
 
 
 def test_a_weak_task_passes_beside_one_that_could_have_failed(scripted, task_file):
@@ -183,7 +189,8 @@ def test_a_weak_task_passes_beside_one_that_could_have_failed(scripted, task_fil
     scripted("record", tasks, HEALTHY)
     result = scripted("run", tasks, HEALTHY)
     assert result.code == 0 and "underpowered" in result.check("few.yaml")["summary"]
-    assert (result.check("few.yaml")["could_fail"], result.check("own.yaml")["could_fail"]) == (False, True)
+    assert [result.check(name)["metrics"]["underpowered"] for name in ("few.yaml", "own.yaml")] == [True, False]
+    assert result.check("own.yaml")["could_fail"]
 
 
 def test_two_task_files_with_one_base_name_both_run(scripted, task_file):

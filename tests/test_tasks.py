@@ -83,7 +83,8 @@ def test_an_allowed_drop_and_a_smaller_limit(scripted):
     assert scripted("run", wrong_every(8)).code == 1
     assert scripted("run", wrong_every(8), allowed_drop=0.15).code == 0
     few = scripted("run", wrong_every(1), "--limit", "4")
-    assert few.code == 2 and "underpowered" in few.err
+    assert few.code == 0 and "underpowered" in few.check("gsm8k")["summary"]  # its replies could still have failed it
+    assert few.check("gsm8k")["notes"][0].startswith("Underpowered")
 
 
 def test_a_chat_models_fall_shows_in_the_flexible_filter_and_in_the_nights_figures(scripted):
