@@ -52,7 +52,7 @@ def test_quantized_activations_raise_no_alarm(audit, quant, name, seed):
     ("quant", "name", "cause", "experts"),
     [
         ("int8", "w8a8_with_expert_2_hot", "scaled x1.0", [2]),
-        ("int8", "w8a8_with_a_neighbours_scale", "unexplained", None),
+        ("int8", "w8a8_with_a_neighbours_scale", "unexplained", [0, 1, 2, 4, 5, 6, 7]),
         ("int8", "w8a16_declared_as_w8a8", "activations left unquantized", None),
         ("nvfp4", "w4a4_with_a_wrong_scale", "scaled x0.", None),
         ("nvfp4", "w4a16_without_global_scale", "", None),

@@ -33,11 +33,12 @@ CAUSES = {
 ONLY_FOR = {"no-clamp": "gpt_oss", "shared-weight": "deepseek_v3", "double-shared": "deepseek_v3"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss"])
 def test_every_fault_is_caught_and_named_and_no_harmless_change_is(moecheck, model, architecture):
     result = moecheck("selftest", "--model", model(architecture), "--json")
     changes = {change["name"].partition(":")[0]: change for change in result.json["changes"]}
-    assert {name for name, change in changes.items() if change["result"] in ("MISSED", "FALSE ALARM")} == set()
+    assert {name for name, change in changes.items() if change["result"] in ("MISSED", "MISPLACED", "FALSE ALARM")} == set()
     assert result.code == 0
     assert sum(change["result"] == "quiet" for change in changes.values()) == 5
     assert changes["fallback"]["seen_by"] == ["ran"]
@@ -55,5 +56,5 @@ def test_faults_of_a_quantizer_apply_under_quantization(moecheck, model):
 
 
 def test_a_miss_fails_the_selftest(moecheck, model):
-    result = moecheck("selftest", "--model", model(), "--only", "replay", "--faults", "wrong-at-counts")
+    result = moecheck("selftest", "--model", model(), "--only", "golden", "--faults", "router-bf16")
     assert result.code == 1 and "MISSED" in result.out

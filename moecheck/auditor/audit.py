@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from moecheck.auditor.block import audit_block, audit_router
+from moecheck.auditor.block import audit_block, audit_router, held_router
 from moecheck.auditor.calls import is_round_robin, token_counts
 from moecheck.auditor.diagnosis import Diagnosis
 from moecheck.auditor.experts import ExpertsAudit, Test, cheap_tests, costly_tests
@@ -144,14 +144,15 @@ class Auditor:
         counts = [count for count in self._counts if count <= MAX_ROUTER_COUNT]
         if self._is_round_robin:
             counts = sorted({1, 2, 3, 4, 64, len(rows), *self._options.tokens, *counts[position :: len(self._layers)]})
-        deviations = audit_router(layer, stored.router, rows, counts)
+        router = held_router(layer, stored.router, rows) if stored.is_cast else stored.router
+        deviations = audit_router(layer, router, rows, counts)
         if deviations is not None:
             add_once(parts, "router")
         if stored.block is None:
             self._report.note("The oracle does not know what this block adds to its routed experts: not checked.")
         elif not (deviations or has_failed):
             add_once(parts, "router", "routed scale", *(["shared expert"] if stored.block.shared else []))
-            return audit_block(experts.bench, experts.maker, stored.router, stored.block)
+            return audit_block(experts.bench, experts.maker, router, stored.block)
         return deviations or []
 
     def _note_coverage(self, layer: EngineLayer, experts: ExpertsAudit) -> None:

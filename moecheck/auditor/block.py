@@ -44,6 +44,14 @@ def audit_router(layer: EngineLayer, router: Router, rows: Tensor, counts: Seque
     return [Deviation(layer.spec.number, "router", cause, detail, token_counts=token_counts)]
 
 
+def held_router(layer: EngineLayer, router: Router, rows: Tensor) -> Router:
+    """Of a checkpoint that is cast as a whole, engines differ in whether they cast the router's weight too."""
+    rounded = replace(router, weight=router.weight.to(layer.spec.dtype))
+    if torch.equal(rounded.weight.float(), router.weight.float()) or not (routed := _route(layer, rows, [len(rows)])):
+        return router
+    return min((router, rounded), key=lambda one: int(torch.logical_or(*_judge_routing(one, routed)).sum()))
+
+
 def audit_block(bench: Bench, maker: CallMaker, router: Router, block: Block) -> list[Deviation]:
     """The block's output less the kernel's own on the same rows, so that the experts' rounding drops out."""
     counts = [*BLOCK_COUNTS, *(SHARED_EXPERT_COUNTS if block.shared else ())]
@@ -66,6 +74,9 @@ def audit_block(bench: Bench, maker: CallMaker, router: Router, block: Block) ->
     terms = torch.stack([routed, shared], dim=2) * metric.column_weights[:, None]
     offsets = (torch.linalg.pinv(terms) @ (difference * metric.column_weights)[:, :, None])[:, :, 0]  # [T, 2]
     is_scaled = MedianTest(offsets, max(floors.gain, bench.tolerance.floors.gain)).is_wrong
+    # A term far smaller than the other is partly lost when their sum is rounded, which looks like a factor.
+    shares = (terms.norm(dim=1) / metric.norm(routed + shared)[:, None]).nanmedian(dim=0).values
+    is_scaled &= offsets.median(dim=0).values.abs() * shares > torch.finfo(bench.layer.spec.dtype).eps / 4
     if not (failing or is_scaled.any()):
         return []
 

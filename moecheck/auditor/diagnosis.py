@@ -133,9 +133,9 @@ def _suspect_experts(trial: Trial, expert_count: int) -> list[int]:
     shares = owners.bincount(trial.wrong.float()) / owners.bincount()
     suspects, explained = present[shares > 0.75], trial.wrong[shares[owners] > 0.75]
     is_broken = ~trial.output.isfinite().all(dim=1)
-    if is_broken.any():  # NaN times a weight of zero spoils every row that so much as names the expert
-        names = case.call.topk_ids[:, :, None] == suspects
-        is_always_broken = (names.any(dim=1) <= is_broken[:, None]).all(dim=0)
+    names = case.call.topk_ids[:, :, None] == suspects
+    is_always_broken = (names.any(dim=1) <= is_broken[:, None]).all(dim=0)
+    if is_always_broken.any():  # NaN times a weight of zero spoils every row that so much as names the expert
         suspects = suspects[is_always_broken | ~torch.isin(suspects, case.lead_experts[is_broken])]
         explained = trial.wrong & torch.isin(case.call.topk_ids, suspects).any(dim=1)
     follow = explained.sum() >= 0.75 * trial.wrong.sum()

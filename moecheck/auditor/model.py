@@ -76,6 +76,7 @@ class StoredLayer:
     gated: bool = True
     router: Router | None = None  # None: not one that the oracle knows
     block: Block | None = None
+    is_cast: bool = False  # the checkpoint is in fp32, and the run in 16 bits
     weight_format: WeightFormat | None = None
     read_unquantized: Callable[[int], Expert] | None = None  # where the weights are quantized at load
     input_peaks: Tensor | None = None  # [E, 2]: what each matrix's static input scale maps to the format's largest

@@ -22,8 +22,7 @@ SIMULATIONS = 32
 # A limit is this many means of the simulated errors, plus this many standard deviations. The first covers what the
 # model of the rounding leaves out; the second, the tail of a row whose error comes from a few large values.
 MEANS, DEVIATIONS = 2, 9
-# A kernel that the model matches closely differs from it far less than the simulated ones do.
-CLOSE_MEANS, CLOSE_DEVIATIONS = 1.5, 5
+CLOSE_DEVIATIONS = 5  # a kernel that the model matches closely differs from it only where a tie rounds the other way
 LONG_SUM_MARGIN = 1.5  # a long sum's error depends on how far it strays on the way, which is not simulated
 TILE_FLOORS = 2  # a tile's floor, in rows' floors
 GAIN_DEVIATIONS, MAX_ROWS_FOR_GAIN = 7, 16
@@ -239,8 +238,8 @@ class Tolerance:
         return max(self.row_limit, float(case.rows.row_limit[case.picks].median()))
 
     def _limit(self, simulated: Tensor) -> Tensor:
-        means, deviations = (CLOSE_MEANS, CLOSE_DEVIATIONS) if self.fit.is_close else (MEANS, DEVIATIONS)
-        limit = means * simulated.mean(dim=0) + deviations * simulated.std(dim=0)
+        deviations = CLOSE_DEVIATIONS if self.fit.is_close else DEVIATIONS
+        limit = MEANS * simulated.mean(dim=0) + deviations * simulated.std(dim=0)
         if self.fit.rounding.sum_tile:
             limit *= LONG_SUM_MARGIN
         return limit.nan_to_num(torch.inf, torch.inf)  # where a correct kernel overflows, nothing is wrong

@@ -69,6 +69,7 @@ def stored_layer(deployment: Deployment, layer: MoeLayer, device: torch.device) 
         gated=layer.experts.has_gate,
         router=router,
         block=block,
+        is_cast=not is_compressed and tensors[layer.matrix_names[0]].dtype == torch.float32 != dtype,
         weight_format=quantizer.weight_format if quantizer else None,
         read_unquantized=read_stored if at_load else None,
         input_peaks=None if input_peaks is None else input_peaks.to(device),

@@ -82,12 +82,11 @@ class Shard(Deployment):
 
     def _find_layers(self, model: Any) -> list[MoeLayer]:
         """From here on, a layer's weights are plain tensors that hold this rank's experts."""
-        layers = find_moe_layers(model)
-        for module in (module for layer in layers for module in layer.experts.modules()):
+        for module in (module for layer in find_moe_layers(model) for module in layer.experts.modules()):
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if isinstance(parameter, DTensor):
                     setattr(module, name, nn.Parameter(parameter.to_local(), requires_grad=False))
-        return [self._placed(layer) for layer in layers]
+        return [self._placed(layer) for layer in find_moe_layers(model)]  # anew, for the local shapes
 
     def _placed(self, layer: MoeLayer) -> MoeLayer:
         shares = self.whole(layer).expert_count // layer.expert_count
