@@ -20,6 +20,7 @@ from moecheck.auditor.routers import Router
 from moecheck.auditor.systematic import MedianTest
 from moecheck.compare.selftest import Outcome
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
+from moecheck.store.ran import Ran
 
 TOY_SELFTEST = """
 import sys
@@ -87,7 +88,7 @@ def test_the_oracle_believes_the_checkpoint_and_not_the_engine():
 def test_a_catch_counts_only_where_the_fault_is(layers, experts, counts, result):
     change = Change("scale", "kind", harmless=False, layer=2, experts=(5,), token_counts=(3, 4))
     check = CheckResult("audit", "", findings=[Finding("", "scaled x2", layers, experts, counts)])
-    assert Outcome(change, Verdict({}, {}, [check])).result == result
+    assert Outcome(change, Verdict({}, Ran(), [check])).result == result
 
 
 @given(st.integers(1, 32))

@@ -48,7 +48,7 @@ def audit(moecheck, written):
 def test_the_reference_backend_loads_what_compressed_tensors_decompresses(written, preset):
     folder, expected = written(preset)
     local = open_engine(Target(model=str(folder), backend="reference"))
-    assert (local.ran()["quant"], local.ran()["activations"]) == (PRESETS[preset], None)
+    assert (local.ran().quant, local.ran().activations) == (PRESETS[preset], None)
     layer = local.model.model.layers[1]
     loaded = {
         "mlp.experts.3.up_proj": layer.mlp.experts.gate_up_proj[3, 128:],

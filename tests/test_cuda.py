@@ -19,7 +19,7 @@ BACKENDS = {"eager": "none", "grouped_mm": "none", "batched_mm": "none", "int8_m
 def test_graphs_are_used_where_the_backend_allows_and_change_no_reply(engine, architecture, backend, is_replayed):
     local, batch = engine(architecture, backend=backend, device="cuda"), requests(40)
     replies = dict(local.generate(batch))
-    assert (local.ran()["calls"] < 3 * 12) == is_replayed
+    assert (local.ran().calls < 3 * 12) == is_replayed
     assert [replies[index].tokens for index in range(40)] == [reply.tokens for reply in local.decode_batch(batch, 1)]
 
 
