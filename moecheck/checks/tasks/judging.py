@@ -89,8 +89,11 @@ def _judge_paired(
         if result.metrics["underpowered"]:
             result.summary += "; underpowered"
     if measured.header.complete:
+        score_could_fall = result.could_fail
         judge_replies(result, pairs, budget)
-        if not result.could_fail:  # too few items for any paired test
+        if measured.header.about.get("samples"):  # whoever compares lm-eval's samples asks about the score alone
+            result.could_fail = score_could_fall or bool(result.findings)
+        elif not result.could_fail:  # too few items for any paired test
             result.could_fail = _judge_collapse(result, measured, context)
         if not result.findings:
             require_all_judged(result.name, pairs, gated, budget)

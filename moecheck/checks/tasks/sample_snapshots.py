@@ -42,7 +42,7 @@ def snapshots_of_samples(baseline: Path, candidate: Path, metrics: Sequence[str]
     for name, group in groups.items():
         gate = choose_metrics(name, directions[name], named[name])
         gate |= {"allowed_drop": 0.0, "expect": None}
-        about: dict[str, Any] = {"label": name if len(group) == 1 else f"{name} ({len(group)} tasks)"}
+        about: dict[str, Any] = {"label": name if len(group) == 1 else f"{name} ({len(group)} tasks)", "samples": True}
         if not named[name]:
             about["unscored"] = sorted({metric for pair in group.values() for metric in pair.unscored})
         for pair in group.values():
