@@ -38,7 +38,9 @@ ONLY_FOR = {"no-clamp": "gpt_oss", "shared-weight": "deepseek_v3", "double-share
 def test_every_fault_is_caught_and_named_and_no_harmless_change_is(moecheck, model, architecture):
     result = moecheck("selftest", "--model", model(architecture), "--json")
     changes = {change["name"].partition(":")[0]: change for change in result.json["changes"]}
-    assert {name for name, change in changes.items() if change["result"] in ("MISSED", "MISPLACED", "FALSE ALARM")} == set()
+    assert {
+        name for name, change in changes.items() if change["result"] in ("MISSED", "MISPLACED", "FALSE ALARM")
+    } == set()
     assert result.code == 0
     assert sum(change["result"] == "quiet" for change in changes.values()) == 5
     assert changes["fallback"]["seen_by"] == ["ran"]

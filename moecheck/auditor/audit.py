@@ -19,7 +19,7 @@ from moecheck.auditor.trial import Caller, Trial
 from moecheck.auditor.weights import check_input_scales, compare_weights
 from moecheck.causes import Cause
 
-MAX_ROUTER_COUNT = 1031
+MAX_ROUTER_COUNT, MORE_ROUTER_ROWS = 1031, 4096
 ROWS_FOR_THE_LIMIT = 7
 
 
@@ -139,8 +139,7 @@ class Auditor:
         if stored.router is None:
             self._report.note("The oracle does not know this router, so it borrows the model's: it is not checked.")
             return []
-        pool = experts.maker.pool.call.hidden_states
-        rows = pool[pool.isfinite().all(dim=1)]
+        rows = experts.maker.router_rows(0 if self._is_round_robin else MORE_ROUTER_ROWS)
         counts = [count for count in self._counts if count <= MAX_ROUTER_COUNT]
         if self._is_round_robin:
             counts = sorted({1, 2, 3, 4, 64, len(rows), *self._options.tokens, *counts[position :: len(self._layers)]})

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -78,6 +79,30 @@ class CallMaker:
         if not len(usable):
             usable = torch.arange(len(rows.call), device=usable.device)
         return Case(rows, usable[self.random.picks(len(usable), count)], occasion)
+
+    def of_size(self, count: int) -> Case:
+        """With every expert that the pool reaches, if there is room: a fault may be of one expert at one size."""
+        case, cover = self.draw(count), self._fewest_rows_for_all_experts
+        if len(cover) <= count:
+            case.picks[self.random.uniform(count).argsort()[: len(cover)]] = case.picks.new_tensor(cover)
+        return case
+
+    @cached_property
+    def _fewest_rows_for_all_experts(self) -> list[int]:
+        usable = self.draw(SEEDED_ROWS).picks
+        unseen = dict(zip(usable.tolist(), map(set, self.pool.call.topk_ids[usable].tolist()), strict=True))
+        cover = []
+        while unseen[row := max(unseen, key=lambda row: len(unseen[row]))]:
+            cover.append(row)
+            unseen = {other: experts - unseen[row] for other, experts in unseen.items()}
+        return cover
+
+    def router_rows(self, count: int) -> Tensor:
+        """The pool's hidden states, and then changed copies: only a near-tie shows a small fault of the router."""
+        rows = self.pool.call.hidden_states[self.pool.call.hidden_states.isfinite().all(dim=1)]
+        copies = rows[self.random.picks(len(rows), count)]
+        copies = (copies * (1 + PERTURBATION * self.random.normal(*copies.shape))).to(rows.dtype)
+        return torch.cat([rows, copies[copies.isfinite().all(dim=1)]])
 
     def isolated(self, experts: Tensor, rows_each: int) -> Case:
         """Each row weights one expert alone, so its error is that expert's and not one part in K of it.

@@ -120,7 +120,8 @@ def _deviations(bench: Bench, maker: CallMaker, trial: Trial) -> list[Deviation]
             error, limit = abs(found.factor - 1), bench.tolerance.floors.gain
         elif trial.is_systematic:
             limit = 2 * bench.tolerance.floors.gain
-        deviations.append(Deviation(number, "kernel", found.cause, found.detail, error, limit, found.factor, group))
+        named = [] if found.cause == Cause.STALE_ROWS and len(group) > 1 else group  # there each call had one expert
+        deviations.append(Deviation(number, "kernel", found.cause, found.detail, error, limit, found.factor, named))
     return deviations
 
 

@@ -1,7 +1,7 @@
 """The audit of one layer's routed experts: fit the kernel's rounding, then make calls until one fails."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -16,7 +16,7 @@ from moecheck.auditor.protocol import Call, EngineLayer, OutOfMemory, RealCall
 from moecheck.auditor.report import AuditOptions, AuditReport
 from moecheck.auditor.rounding import Random
 from moecheck.auditor.tolerance import Case, Metric, Tolerance, floors_for
-from moecheck.auditor.trial import Bench, Caller, Trial
+from moecheck.auditor.trial import Bench, Caller, Earlier, Trial
 from moecheck.causes import Cause
 
 SAMPLE_ROWS = 32
@@ -111,8 +111,10 @@ class ExpertsAudit:
         if real.output is None:
             return self.bench.judge(case, case.expected, (Cause.KERNEL_RAISES, f"it {real.error}"))
         output = real.output.to(self.maker.spec.device, torch.float32)
-        self.bench.caller.count(real.call, output)
-        return self.bench.judge(case, output, None)
+        caller, earlier = self.bench.caller, self.bench.caller.last_real.get(len(case), ())
+        caller.count(real.call, output)
+        caller.last_real[len(case)] = tuple(Earlier(real.call.hidden_states, rows) for rows in (output, case.expected))
+        return replace(self.bench.judge(case, output, None), earlier=earlier)
 
     def _is_clipped(self, trial: Trial) -> bool:
         tolerance, case = self.bench.tolerance, trial.case
@@ -123,7 +125,7 @@ class ExpertsAudit:
 
 
 def _of_size(count: int) -> Test:
-    return Test(count, lambda maker: maker.draw(count))
+    return Test(count, lambda maker: maker.of_size(count))
 
 
 def _of_peak(peak: float, count: int) -> Test:

@@ -45,6 +45,7 @@ class Caller:
 
     coverage: Coverage
     last_outputs: list[Earlier] = field(default_factory=list)
+    last_real: dict[int, tuple[Earlier, ...]] = field(default_factory=dict)  # by size: the layer before, in a forward
 
     def call(self, layer: EngineLayer, call: Call) -> tuple[Tensor, Violation | None]:
         given = call.map(torch.clone)
@@ -103,7 +104,9 @@ class Bench:
                 return self.judge(case[part], output, violation)
             outputs.append(self.caller.last_outputs[-1])
         output = torch.cat([part.output for part in outputs])[: len(case)]
-        return replace(self.judge(case, output, None, size), earlier=(*earlier, *outputs[:-1][:8]))
+        before_last = case[positions[:-size][:64]]
+        right = [Earlier(before_last.call.hidden_states, before_last.expected)] if len(before_last) else []
+        return replace(self.judge(case, output, None, size), earlier=(*earlier, *outputs[:-1][:8], *right))
 
 
 def _is_same(before: Tensor, after: Tensor) -> bool:
