@@ -19,6 +19,8 @@ from moecheck.auditor.rounding import Random, Rounding
 TILE = 16  # columns
 OUTLIER_MULTIPLE = 3  # a column counts as at most this many typical ones
 SIMULATIONS = 32
+# Past a clamp, rounding can flip one neuron, which is rare and large. A few wrong rows must stand out from this many.
+MORE_SIMULATIONS, WORST_MULTIPLE = 512, 1.25
 # A limit is this many means of the simulated errors, plus this many standard deviations. The first covers what the
 # model of the rounding leaves out; the second, the tail of a row whose error comes from a few large values.
 MEANS, DEVIATIONS = 2, 9
@@ -103,6 +105,7 @@ class Rows:
     row_limit: Tensor
     tile_limit: Tensor
     gain_noise: Tensor
+    has_tail: Tensor  # [T]: its limits cover MORE_SIMULATIONS
 
 
 @dataclass(frozen=True)
@@ -210,8 +213,12 @@ class Tolerance:
             wrong = row_is_over & (errors > rows.row_limit[picks])
             wrong |= (tile_is_over & (tile_errors > rows.tile_limit[picks])).any(dim=1)
             waiting = picks[suspects & rows.row_limit[picks].isnan()].unique()
-            if wrong.sum() >= FIRST_ROWS_SIMULATED:  # the call has failed, and more simulation would only cost time
+            failing = picks[wrong].unique()
+            if len(failing) >= FIRST_ROWS_SIMULATED:  # the call has failed, and more simulation would only cost time
                 return errors, wrong | (suspects & rows.row_limit[picks].isnan())
+            if not len(waiting) and rows.rounding.activations and not rows.has_tail[failing].all():
+                self._measure_tail(rows, failing[~rows.has_tail[failing]])
+                continue
             if not len(waiting):
                 break
             self.measure_noise(rows, waiting[self.random.picks(len(waiting), min(count, len(waiting)))])
@@ -229,6 +236,12 @@ class Tolerance:
         rows.row_limit[picks], rows.tile_limit[picks] = self._limit(errors), self._limit(tile_errors)
         offsets = self.metric.gains(simulated, expected) - 1
         rows.gain_noise[picks] = offsets.square().mean(dim=0).sqrt().nan_to_num(torch.inf, torch.inf)
+
+    def _measure_tail(self, rows: Rows, picks: Tensor) -> None:
+        errors = self._errors(rows, picks, self.simulate(rows, picks, MORE_SIMULATIONS) - rows.expected[picks])
+        for limits, simulated in zip((rows.row_limit, rows.tile_limit), errors, strict=True):
+            limits[picks] = torch.maximum(limits[picks], WORST_MULTIPLE * simulated.amax(dim=0))
+        rows.has_tail[picks] = True
 
     def typical_limit(self, case: Case) -> float:
         """The error at which a typical one of these rows fails."""
@@ -272,5 +285,6 @@ def relative(error: Tensor, size: Tensor) -> Tensor:
     return (error / size.clamp(min=TINY)).nan_to_num(nan=torch.inf, posinf=torch.inf)
 
 
-def _unknown(size: Tensor, tile_size: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.full_like(size, torch.nan), torch.full_like(tile_size, torch.nan), torch.full_like(size, torch.nan)
+def _unknown(size: Tensor, tile_size: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    row_limit, tile_limit, gain_noise = (torch.full_like(like, torch.nan) for like in (size, tile_size, size))
+    return row_limit, tile_limit, gain_noise, torch.zeros_like(size, dtype=torch.bool)
