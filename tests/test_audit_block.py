@@ -131,3 +131,17 @@ def test_experts_under_unknown_names_are_called_that(moecheck, model, tmp_path):
     )
     result = moecheck("audit", "--model", "renamed", "--layers", "0")
     assert result.code == 2 and "no loader knows" in result.err and "w_out" in result.err
+
+
+@pytest.mark.parametrize(("stored_as", "causes"), [(torch.float32, []), (torch.bfloat16, ["router in low precision"])])
+def test_a_routers_weight_may_be_cast_only_with_the_whole_checkpoint(
+    moecheck, model, recipe, tmp_path, monkeypatch, stored_as, causes
+):
+    folder = shutil.copytree(model("deepseek_v3", **MANY), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    cast = {name: tensor.to(stored_as) for name, tensor in tensors.items() if ".mlp.gate." not in name}
+    save_file(tensors | cast, folder / "model.safetensors", metadata={"format": "pt"})
+    rounded = with_setting("weight", lambda self: torch.nn.Parameter(self.weight.bfloat16(), requires_grad=False))
+    monkeypatch.setattr(DeepseekV3TopkRouter, "forward", rounded)
+    target = ["--model", folder, "--dtype", "bf16", "--layers", "2"]
+    assert moecheck("audit", recipe(audit={"max_tokens": 64}), *target, "--json").causes("audit") == causes

@@ -120,3 +120,15 @@ def test_static_scales_are_the_checkpoints(moecheck, model, tmp_path, monkeypatc
     stated = moecheck(*flags)
     assert stated.code == 0 and "the checkpoint's static scales" in stated.check("audit")["metrics"]["rounding"][0]
     assert "clipped" not in stated.out
+
+
+@slow
+@pytest.mark.parametrize(
+    ("architecture", "kind", "name", "seed"),
+    [("deepseek_v3", "inputs", "nvfp4", 46), ("deepseek_v3", "inputs", "int8_tensor", 86)],
+    ids=["a tie in an outlier's scale", "a term that the block's sum absorbs"],
+)
+def test_a_rare_effect_of_rounding_is_no_alarm(moecheck, tmp_path, architecture, kind, name, seed):
+    target = ["--model", outliers.save(architecture, tmp_path / "model", kind), "--backend", f"{KERNELS}:{name}"]
+    result = moecheck("audit", *target, "--dtype", "bf16", "--seed", seed)
+    assert result.code == 0, result.out
