@@ -184,7 +184,8 @@ def test_gsm8k_replies_equal_lm_evals(moecheck, recipe, model, tmp_path, fixed):
     assert all(word in result.out for word in ("strict-match", "flexible-extract", "Stderr"))
 
     samples = write_lines(tmp_path / "samples_gsm8k_2025-01-15T00-00-00.0.jsonl", theirs)
-    assert moecheck("diff", samples, samples, "--json").check("gsm8k")["metrics"]["items"] == 5
+    too_few = moecheck("diff", samples, samples)
+    assert too_few.code == 2 and "on 5 items" in too_few.err
     assert len(moecheck("garble", samples, "--json").json["samples"]) == 5
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from moecheck.auditor.block import audit_block, audit_router, held_router
+from moecheck.auditor.block import audit_block, audit_router, held_router, route
 from moecheck.auditor.calls import is_round_robin, token_counts
 from moecheck.auditor.diagnosis import Diagnosis
 from moecheck.auditor.experts import ExpertsAudit, Test, cheap_tests, costly_tests
@@ -14,6 +14,7 @@ from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.oracle import Oracle
 from moecheck.auditor.protocol import EngineLayer
 from moecheck.auditor.report import AuditOptions, AuditReport, Deviation, add_once, short_ranges
+from moecheck.auditor.routers import Router
 from moecheck.auditor.systematic import survey_experts
 from moecheck.auditor.trial import Caller, Trial
 from moecheck.auditor.weights import check_input_scales, compare_weights
@@ -139,20 +140,32 @@ class Auditor:
         if stored.router is None:
             self._report.note("The oracle does not know this router, so it borrows the model's: it is not checked.")
             return []
+        router, deviations = self._audit_router(position, experts, stored.router)
+        if stored.block is None:
+            self._report.note("The oracle does not know what this block adds to its routed experts: not checked.")
+        if stored.block is None or deviations or has_failed:
+            return deviations
+        in_block = audit_block(experts.bench, experts.maker, router, stored.block)
+        if in_block is None:
+            self._report.note(f"Layer {layer.spec.number}: no row is clearly routed, so the block is not checked.")
+            return []
+        add_once(parts, "router", "routed scale", *(["shared expert"] if stored.block.shared else []))
+        return in_block
+
+    def _audit_router(self, position: int, experts: ExpertsAudit, router: Router) -> tuple[Router, list[Deviation]]:
+        """Also gives the router as the engine may rightly hold it."""
+        layer = experts.bench.layer
         rows = experts.maker.router_rows(0 if self._is_round_robin else MORE_ROUTER_ROWS)
         counts = [count for count in self._counts if count <= MAX_ROUTER_COUNT]
         if self._is_round_robin:
-            counts = sorted({1, 2, 3, 4, 64, len(rows), *self._options.tokens, *counts[position :: len(self._layers)]})
-        router = held_router(layer, stored.router, rows) if stored.is_cast else stored.router
-        deviations = audit_router(layer, router, rows, counts)
-        if deviations is not None:
-            add_once(parts, "router")
-        if stored.block is None:
-            self._report.note("The oracle does not know what this block adds to its routed experts: not checked.")
-        elif not (deviations or has_failed):
-            add_once(parts, "router", "routed scale", *(["shared expert"] if stored.block.shared else []))
-            return audit_block(experts.bench, experts.maker, router, stored.block)
-        return deviations or []
+            every_row = min(len(rows), self._options.max_tokens or len(rows))
+            counts = sorted({1, 2, 3, 4, 64, every_row, *self._options.tokens, *counts[position :: len(self._layers)]})
+        if (routed := route(layer, rows, counts)) is None:
+            return router, []
+        add_once(self._report.coverage.parts, "router")
+        if experts.maker.stored.is_cast:
+            router = held_router(router, layer.spec.dtype, routed)
+        return router, audit_router(layer, router, routed, counts)
 
     def _note_coverage(self, layer: EngineLayer, experts: ExpertsAudit) -> None:
         coverage, tolerance = self._report.coverage, experts.bench.tolerance

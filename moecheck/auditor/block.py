@@ -25,10 +25,18 @@ SHARED_EXPERT_COUNTS = (3, 300)  # engines overlap a shared expert with the rout
 ROW_MULTIPLE = 8  # one row of a shared expert can be ill-conditioned, so it fails alone only far past the limit
 
 
-def audit_router(layer: EngineLayer, router: Router, rows: Tensor, counts: Sequence[int]) -> list[Deviation] | None:
+def route(layer: EngineLayer, rows: Tensor, counts: Sequence[int]) -> Call | None:
     """`rows` are hidden states, of which each call takes the next ones. None: the routing is out of sight."""
-    if (routed := _route(layer, rows, counts)) is None:
-        return None
+    calls = []
+    for hidden_states in rows[torch.arange(sum(counts)) % len(rows)].split(list(counts)):
+        if (routing := layer.run_router(hidden_states.clone())) is None:
+            return None
+        calls.append(Call(hidden_states, *routing))
+    return Call.join(calls)
+
+
+def audit_router(layer: EngineLayer, router: Router, routed: Call, counts: Sequence[int]) -> list[Deviation]:
+    """`routed` is what `route` gave for these counts."""
     wrong_choice, wrong_weights = _judge_routing(router, routed)
     wrong = wrong_choice | wrong_weights
     if not wrong.any():
@@ -37,30 +45,33 @@ def audit_router(layer: EngineLayer, router: Router, rows: Tensor, counts: Seque
     what = "go to other experts" if wrong_choice.any() else "get other weights"
     share = (wrong_choice if wrong_choice.any() else wrong_weights).float().mean()
     detail = f"{detail}{share:.2%} of tokens {what} than a near-tie in {dtype_name(router.dtype)} explains"
-    again = _route(layer, routed.hidden_states[wrong], counts) or routed
-    is_wrong = torch.logical_or(*_judge_routing(router, again)).split(list(counts))
+    again = route(layer, routed.hidden_states[wrong], counts) or routed
+    is_wrong = _is_misrouted(router, again).split(list(counts))
     failing = [count for count, part in zip(counts, is_wrong, strict=True) if part.any()]
     token_counts = [] if len(failing) == len(counts) else failing
     return [Deviation(layer.spec.number, "router", cause, detail, token_counts=token_counts)]
 
 
-def held_router(layer: EngineLayer, router: Router, rows: Tensor) -> Router:
+def held_router(router: Router, dtype: torch.dtype, routed: Call) -> Router:
     """Of a checkpoint that is cast as a whole, engines differ in whether they cast the router's weight too."""
-    rounded = replace(router, weight=router.weight.to(layer.spec.dtype))
-    if torch.equal(rounded.weight.float(), router.weight.float()) or not (routed := _route(layer, rows, [len(rows)])):
+    rounded = replace(router, weight=router.weight.to(dtype))
+    if torch.equal(rounded.weight.float(), router.weight.float()):
         return router
-    return min((router, rounded), key=lambda one: int(torch.logical_or(*_judge_routing(one, routed)).sum()))
+    return min((router, rounded), key=lambda one: int(_is_misrouted(one, routed).sum()))
 
 
-def audit_block(bench: Bench, maker: CallMaker, router: Router, block: Block) -> list[Deviation]:
-    """The block's output less the kernel's own on the same rows, so that the experts' rounding drops out."""
+def audit_block(bench: Bench, maker: CallMaker, router: Router, block: Block) -> list[Deviation] | None:
+    """Judges the block's output less the kernel's own on the same rows, so that the experts' rounding drops out.
+
+    None: no row could be judged.
+    """
     counts = [*BLOCK_COUNTS, *(SHARED_EXPERT_COUNTS if block.shared else ())]
     parts = [_run_block(bench, maker, router, min(count, bench.max_tokens or count)) for count in counts]
     hidden_states, output, routed, is_clear = (torch.cat(part) for part in zip(*parts, strict=True))
     shared = shared_output(block.shared, hidden_states) if block.shared else torch.zeros_like(output)
     usable = is_clear & routed.isfinite().all(dim=1) & shared.isfinite().all(dim=1)
     if not usable.any():
-        return []
+        return None
     sizes = torch.tensor([len(part[0]) for part in parts], device=usable.device)
     output, routed, shared = output[usable], routed[usable] * block.routed_scale, shared[usable]
 
@@ -88,13 +99,8 @@ def audit_block(bench: Bench, maker: CallMaker, router: Router, block: Block) ->
     return [Deviation(bench.layer.spec.number, "block", cause, detail, error, limit, token_counts=token_counts)]
 
 
-def _route(layer: EngineLayer, rows: Tensor, counts: Sequence[int]) -> Call | None:
-    calls = []
-    for hidden_states in rows[torch.arange(sum(counts)) % len(rows)].split(list(counts)):
-        if (routing := layer.run_router(hidden_states.clone())) is None:
-            return None
-        calls.append(Call(hidden_states, *routing))
-    return Call.join(calls)
+def _is_misrouted(router: Router, routed: Call) -> Tensor:
+    return torch.logical_or(*_judge_routing(router, routed))
 
 
 def _judge_routing(router: Router, routed: Call) -> tuple[Tensor, Tensor]:
@@ -113,7 +119,7 @@ def _judge_routing(router: Router, routed: Call) -> tuple[Tensor, Tensor]:
 
 def _explain_routing(router: Router, routed: Call) -> tuple[Cause, str]:
     def fits(other: Router) -> bool:
-        return not torch.logical_or(*_judge_routing(other, routed)).any()
+        return not _is_misrouted(other, routed).any()
 
     if not routed.topk_weights.isfinite().all():
         return Cause.NON_FINITE, "its weights hold NaN or infinity; "

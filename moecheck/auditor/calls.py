@@ -75,9 +75,7 @@ class CallMaker:
 
     def draw(self, count: int, rows: Rows | None = None, occasion: str = "") -> Case:
         rows = rows or self.pool
-        usable = (rows.is_judged & (rows.size > 0)).nonzero()[:, 0]
-        if not len(usable):
-            usable = torch.arange(len(rows.call), device=usable.device)
+        usable = _usable(rows)
         return Case(rows, usable[self.random.picks(len(usable), count)], occasion)
 
     def of_size(self, count: int) -> Case:
@@ -89,12 +87,14 @@ class CallMaker:
 
     @cached_property
     def _fewest_rows_for_all_experts(self) -> list[int]:
-        usable = self.draw(SEEDED_ROWS).picks
-        unseen = dict(zip(usable.tolist(), map(set, self.pool.call.topk_ids[usable].tolist()), strict=True))
+        usable = _usable(self.pool)
+        topk_ids = self.pool.call.topk_ids[usable].long()
+        is_unseen = torch.ones(self.spec.expert_count, dtype=torch.bool, device=usable.device)
         cover = []
-        while unseen[row := max(unseen, key=lambda row: len(unseen[row]))]:
-            cover.append(row)
-            unseen = {other: experts - unseen[row] for other, experts in unseen.items()}
+        while (new_experts := is_unseen[topk_ids].sum(dim=1)).any():
+            row = new_experts.argmax()
+            cover.append(int(usable[row]))
+            is_unseen[topk_ids[row]] = False
         return cover
 
     def router_rows(self, count: int) -> Tensor:
@@ -184,3 +184,9 @@ class CallMaker:
 
     def _rows(self, call: Call) -> Rows:
         return self.tolerance.rows(*as_routed(call, self.stored))
+
+
+def _usable(rows: Rows) -> Tensor:
+    """The positions of the rows that can be judged, or of all if there is none."""
+    usable = (rows.is_judged & (rows.size > 0)).nonzero()[:, 0]
+    return usable if len(usable) else torch.arange(len(rows.call), device=usable.device)

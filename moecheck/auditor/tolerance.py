@@ -206,24 +206,25 @@ class Tolerance:
         rows, picks, expected = case.rows, case.picks, case.expected
         errors, tile_errors = self._errors(rows, picks, output - expected)
         errors, tile_errors = errors.where(rows.is_judged[picks], 0), tile_errors.where(rows.is_judged[picks, None], 0)
+        wrong = self._beyond_noise(rows, picks, errors, tile_errors)
+        if rows.rounding.activations and 0 < len(failing := picks[wrong].unique()) < FIRST_ROWS_SIMULATED:
+            self._measure_tail(rows, failing[~rows.has_tail[failing]])
+            wrong = self._beyond_noise(rows, picks, errors, tile_errors)
+        return errors, wrong if wrong.any() else self._steadily_scaled(case, output, expected)
+
+    def _beyond_noise(self, rows: Rows, picks: Tensor, errors: Tensor, tile_errors: Tensor) -> Tensor:
+        """[T]. Rows that are over the floors are simulated, until all have a limit or so many fail that it is clear."""
         row_is_over, tile_is_over = errors > self.row_limit, tile_errors > TILE_FLOORS * self.row_limit
-        suspects = row_is_over | tile_is_over.any(dim=1)
-        wrong, count = torch.zeros_like(suspects), FIRST_ROWS_SIMULATED
-        while suspects.any():
+        suspects, count = row_is_over | tile_is_over.any(dim=1), FIRST_ROWS_SIMULATED
+        while True:
             wrong = row_is_over & (errors > rows.row_limit[picks])
             wrong |= (tile_is_over & (tile_errors > rows.tile_limit[picks])).any(dim=1)
-            waiting = picks[suspects & rows.row_limit[picks].isnan()].unique()
-            failing = picks[wrong].unique()
-            if len(failing) >= FIRST_ROWS_SIMULATED:  # the call has failed, and more simulation would only cost time
-                return errors, wrong | (suspects & rows.row_limit[picks].isnan())
-            if not len(waiting) and rows.rounding.activations and not rows.has_tail[failing].all():
-                self._measure_tail(rows, failing[~rows.has_tail[failing]])
-                continue
-            if not len(waiting):
-                break
+            is_waiting = suspects & rows.row_limit[picks].isnan()
+            if not is_waiting.any() or len(picks[wrong].unique()) >= FIRST_ROWS_SIMULATED:
+                return wrong | is_waiting
+            waiting = picks[is_waiting].unique()
             self.measure_noise(rows, waiting[self.random.picks(len(waiting), min(count, len(waiting)))])
             count = ROWS_SIMULATED
-        return errors, wrong if wrong.any() else self._steadily_scaled(case, output, expected)
 
     def simulate(self, rows: Rows, picks: Tensor, times: int) -> Tensor:
         """[times, T, H]"""
@@ -238,6 +239,8 @@ class Tolerance:
         rows.gain_noise[picks] = offsets.square().mean(dim=0).sqrt().nan_to_num(torch.inf, torch.inf)
 
     def _measure_tail(self, rows: Rows, picks: Tensor) -> None:
+        if not len(picks):
+            return
         errors = self._errors(rows, picks, self.simulate(rows, picks, MORE_SIMULATIONS) - rows.expected[picks])
         for limits, simulated in zip((rows.row_limit, rows.tile_limit), errors, strict=True):
             limits[picks] = torch.maximum(limits[picks], WORST_MULTIPLE * simulated.amax(dim=0))
