@@ -12,7 +12,7 @@ from moecheck.config.loading import with_audit
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import Target
 from moecheck.errors import UsageError, unknown_name
-from moecheck.pipeline import diffing, gate
+from moecheck.pipeline import diffing, gate, scanning
 from moecheck.pipeline.planning import recipe_from
 from moecheck.reports.terminal import verdict_text
 
@@ -56,6 +56,7 @@ def run(
     baseline: Place | None = None,
     reference: Place | None = None,
     out: Place | None = None,
+    original: Place | None = None,
     only: Sequence[str] | None = None,
     limit: int | None = None,
     data: Mapping[str, Place] | None = None,
@@ -71,6 +72,7 @@ def run(
     flags = {
         "only": only if only is None or isinstance(only, str) else ",".join(only),
         "limit": limit,
+        "original": _name(original),
         "data": [f"{task}={os.fspath(path)}" for task, path in (data or {}).items()],
         "allow_garbled": allow_garbled,
         "confirm_run_unsafe_code": confirm_run_unsafe_code,
@@ -99,12 +101,18 @@ def audit(
     tolerance: float | None = None,
     expert_tp: int | None = None,
     seed: int | None = None,
+    original: Place | None = None,
     out: Place | None = None,
     **target: Any,
 ) -> Result:
     gate.remove_reports(_path(out))
     flags = {"seed": seed, "tolerance": tolerance, "tokens": tokens and list(tokens), "expert_tp": expert_tp}
-    return _result(gate.audit(with_audit(_recipe(recipe, target, {}), flags), layers, _path(out)))
+    settings = with_audit(_recipe(recipe, target, {"original": _name(original)}), flags)
+    return _result(gate.audit(settings, layers, _path(out)))
+
+
+def scan(checkpoint: Place, *, original: Place | None = None, revision: str | None = None) -> Result:
+    return _result(scanning.scan(os.fspath(checkpoint), _name(original), revision))
 
 
 def _recipe(source: Place | Mapping[str, Any] | None, target: dict[str, Any], flags: dict[str, Any]) -> Recipe:
@@ -121,6 +129,10 @@ def _name_of(kernel: Any) -> str:
     if getattr(sys.modules.get(module), name, None) is not kernel:
         raise UsageError("A backend must be a function at the top of a module, so that a report can name it.")
     return f"{module}:{name}"
+
+
+def _name(model: Place | None) -> str | None:
+    return None if model is None else os.fspath(model)
 
 
 def _path(place: Place | None) -> Path | None:

@@ -39,12 +39,16 @@ class Cause(StrEnum):
     LEFT_UNQUANTIZED = "left unquantized"
     GLOBAL_SCALE_DROPPED = "global scale dropped"
     BAD_INPUT_SCALE = "bad input scale"
+    BAD_WEIGHT_SCALE = "bad weight scale"
+    EXPERT_MISSING = "expert missing"
+    EXPERTS_DUPLICATED = "experts duplicated"
 
     # What ran
     BACKEND_DID_NOT_RUN = "backend did not run"
     BACKEND_FELL_BACK = "backend fell back"
     BACKEND_DELEGATES = "backend delegates"
     PACKED_WEIGHTS_UNUSED = "packed weights unused"
+    MISLOADED = "checkpoint misloaded"
     UNVERIFIED = "unverified"
     ANOTHER_MODEL = "another model"
     ANOTHER_DTYPE = "another dtype"

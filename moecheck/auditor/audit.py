@@ -58,6 +58,9 @@ class Auditor:
         # Infinite weights make any kernel's output NaN.
         if any(found.cause == Cause.NON_FINITE for found in weights):
             kernel = [found for found in kernel if found.cause != Cause.NON_FINITE]
+        # A kernel that follows unusable input scales is right to be wrong.
+        if layer.spec.activations and any(found.cause == Cause.BAD_INPUT_SCALE for found in weights):
+            kernel = []
         report.deviations += weights + kernel + self._audit_block(position, experts, bool(weights or kernel))
         self._note_coverage(layer, experts)
         if not self._poisoned and not all(real.call.hidden_states.isfinite().all() for real in layer.real_calls()):

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Literal
 
 MAX_RANGES_SHOWN = 8
+NO_LAYER = -1  # of a stored matrix that lies outside the text model's layers
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from moecheck.compare.precision import gap_between, is_finer, precision
+from moecheck.checks.registry import NEED_NO_BASELINE
+from moecheck.compare.precision import differ_in_dense_layers, gap_between, is_finer, precision
 from moecheck.errors import UsageError
 from moecheck.store.ran import Ran
 from moecheck.store.snapshot import CheckHeader, Manifest, Snapshot
@@ -18,8 +19,8 @@ def require_comparable(baseline: Snapshot, ran: Ran, headers: Mapping[str, Check
     for name, header in headers.items():
         earlier = baseline.measurements.get(name)
         # A baseline that did not draft can still judge one that does.
-        stands_alone = header.kind == "audit" or header.repeats or (header.kind == "speculation" and not earlier)
-        if stands_alone or header.interruption:
+        is_new_drafter = header.kind == "speculation" and not earlier
+        if header.kind in NEED_NO_BASELINE or header.repeats or is_new_drafter or header.interruption:
             continue
         if earlier is None or not earlier.header.complete or earlier.header.interruption:
             raise UsageError(f"The baseline has no finished '{name}'. Record it again with that check, or use --only.")
@@ -63,7 +64,11 @@ def differences_to_note(baseline: Manifest, run: Manifest, has_reference: bool) 
     ]
     if has_reference or gap_between(baseline, run) is None:
         return notes
-    if precision(baseline.ran) == precision(run.ran):
+    is_alike = precision(baseline.ran) == precision(run.ran)
+    if is_alike and differ_in_dense_layers(baseline.ran, run.ran):
+        lead = "Only one side has the dense layers' activations simulated"
+        way_out = "Record the baseline again for tighter ones."
+    elif is_alike:
         lead = f"moecheck quantized one side at load, so the server's {run.ran.quant} has other scales"
         way_out = "Record the baseline on the server for tighter ones."
     else:

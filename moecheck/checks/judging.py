@@ -11,7 +11,7 @@ from moecheck.checks.comparability import (
 )
 from moecheck.checks.protocol import JudgeContext
 from moecheck.checks.ran import judge_what_ran
-from moecheck.checks.registry import find_check
+from moecheck.checks.registry import NEED_NO_BASELINE, find_check
 from moecheck.compare.precision import arithmetic, gap_between
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.errors import UsageError
@@ -58,7 +58,8 @@ def judge_check(name: str, baseline: Snapshot | None, run: Snapshot, reference: 
             result.notes.append(stopped if result.findings else "Unfinished.")
     if header.complete and result.status == "skipped" and run.manifest.fail_on_skipped:
         result.findings.append(Finding("The check was skipped, and the recipe has fail_on_skipped.", Cause.SKIPPED))
-    if result.status == "skipped":
+    # A broken kernel passes the scan, so among other checks it cannot be what a pass rests on.
+    if result.status == "skipped" or (header.kind == "scan" and len(run.measurements) > 1 and not result.findings):
         result.could_fail = False
     return result
 
@@ -125,7 +126,7 @@ def _notes(baseline: Snapshot | None, run: Snapshot, has_reference: bool) -> lis
         recorded = [name for name, header in headers.items() if not (header.repeats or header.interruption)]
         if left_out := [name for name in recorded if name not in run.measurements]:
             notes.append(f"Not run, though the baseline has them: {', '.join(left_out)}.")
-    elif manifest.role == "run" and set(run.measurements) != {"audit"}:
+    elif manifest.role == "run" and not set(run.measurements) <= NEED_NO_BASELINE:
         notes.append("No baseline was used: a change that keeps the model consistent with itself is not seen.")
     if manifest.requested.get("inject"):
         notes.append(f"A fault was injected: {manifest.requested['inject']}.")

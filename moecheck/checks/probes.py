@@ -1,12 +1,13 @@
-"""The fixed texts that `audit` and `replay` feed to the model, and how any texts are batched for scoring."""
+"""The texts that `audit` and `replay` feed to the model, and how any texts are batched for scoring."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from moecheck.config.files import PACKAGE, read_records
-from moecheck.config.recipe import Recipe
+from moecheck.config.recipe import Recipe, ReplaySettings
 from moecheck.engines.protocol import Engine, ScoreRequest, Tokens
+from moecheck.errors import UsageError
 
 Item = TypeVar("Item")
 
@@ -14,6 +15,7 @@ TOKENS_IN_A_BATCH = 1024
 MAX_PADDING_ADDED = 64
 TOP_K = 20
 LONG = 256
+MAX_CHARACTERS_A_TOKEN = 20  # on average, so that a huge text is not encoded whole
 
 
 @dataclass(frozen=True)
@@ -24,14 +26,32 @@ class Probe:
 
 def probe_batches(recipe: Recipe, engine: Engine) -> list[list[Probe]]:
     """Short probes share a padded batch. A long one goes alone, so that the kernel sees its odd length."""
-    sets = {"quick", recipe.replay.probes}
+    sets = set() if recipe.replay.probes == "none" else {"quick", recipe.replay.probes}
     records = [record for record in read_records(PACKAGE / "data/probes.jsonl") if record["set"] in sets]
-    probes = (Probe(record["id"], _encode(record, recipe, engine)) for record in records)
+    probes = [Probe(record["id"], _encode(record, recipe, engine)) for record in records]
+    probes += _own_probes(recipe.replay, engine)
+    if not probes:
+        raise UsageError("No text under `replay` has two tokens or more. Give longer ones.")
     return padded_batches(probes, lambda probe: len(probe.tokens))
 
 
 def requests(batch: list[Probe]) -> list[ScoreRequest]:
     return [ScoreRequest(probe.tokens) for probe in batch]
+
+
+def _own_probes(settings: ReplaySettings, engine: Engine) -> Iterator[Probe]:
+    """The user's texts from the first on, in windows, until `max_text_tokens` are used up."""
+    left, window = settings.max_text_tokens, min(TOKENS_IN_A_BATCH, engine.context_length - 1) - 1
+    for number, text in enumerate(settings.texts, start=1):
+        tokens = engine.tokenizer.encode(text[: left * MAX_CHARACTERS_A_TOKEN])
+        # Each window begins as a text does, with the tokenizer's start token if it has one.
+        opening = tokens[:1] if tokens[:1] == engine.tokenizer.encode("")[:1] else []
+        tokens = tokens[len(opening) :][:left]
+        for part, start in enumerate(range(0, len(tokens), window), start=1):
+            if len(piece := [*opening, *tokens[start : start + window]]) > 1:
+                yield Probe(f"text-{number}.{part}", piece)
+        if (left := left - len(tokens)) <= 0:
+            return
 
 
 def _encode(record: dict[str, Any], recipe: Recipe, engine: Engine) -> Tokens:

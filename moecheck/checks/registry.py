@@ -12,11 +12,13 @@ from moecheck.store.validation import require
 # In the order in which they run.
 MODULES = {
     "audit": "moecheck.checks.audit",
+    "scan": "moecheck.checks.scan",
     "replay": "moecheck.checks.replay",
     "golden": "moecheck.checks.golden",
     "speculation": "moecheck.checks.speculation",
     "task": "moecheck.checks.tasks",
 }
+NEED_NO_BASELINE = {"audit", "scan"}
 
 
 def kind_of(name: str) -> str:

@@ -7,7 +7,22 @@ from collections.abc import Sequence
 
 import typer
 
-from moecheck.cli import accept, audit, backends, diff, garble, init, nightly, record, report, run, schema, selftest
+from moecheck.cli import (
+    accept,
+    audit,
+    backends,
+    compare,
+    diff,
+    garble,
+    init,
+    nightly,
+    record,
+    report,
+    run,
+    scan,
+    schema,
+    selftest,
+)
 from moecheck.cli.exits import guarded, interruptible
 from moecheck.cli.streams import make_streams_lenient
 from moecheck.errors import Terminated
@@ -20,7 +35,22 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (run, record, diff, accept, audit, garble, selftest, backends, nightly, report, init, schema):
+for module in (
+    run,
+    record,
+    diff,
+    accept,
+    audit,
+    scan,
+    compare,
+    garble,
+    selftest,
+    backends,
+    nightly,
+    report,
+    init,
+    schema,
+):
     app.command()(interruptible(getattr(module, module.__name__.rpartition(".")[2])))
 
 

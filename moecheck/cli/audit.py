@@ -25,6 +25,7 @@ def audit(
     tolerance: Tolerance = None,
     expert_tp: ExpertTp = None,
     seed: Seed = None,
+    original: o.Original = None,
     out: o.Out = None,
     timeout: o.Timeout = None,
     as_json: o.Json = False,

@@ -33,6 +33,9 @@ Out = Annotated[Path | None, Option(metavar="DIR", help="The snapshot's own fold
 Reference = Annotated[
     Path | None, Option(metavar="RUN", help="Pass if as near this finer snapshot as the baseline is.")
 ]
+Original = Annotated[
+    str | None, Option(metavar="MODEL", help="Compare the checkpoint's weights with this model, before quantization.")
+]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the server's command, and run nothing.")]
 Only = Annotated[str | None, Option(metavar="CHECK,...", help="Run these checks or lm-eval tasks alone.")]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Take the first N items of each task.")]

@@ -21,6 +21,7 @@ def run(
     no_baseline: Annotated[bool, typer.Option("--no-baseline", help="Judge the model against itself alone.")] = False,
     keep_going: Annotated[bool, typer.Option("--keep-going", help="Finish every check after a failure.")] = False,
     reference: o.Reference = None,
+    original: o.Original = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from a broken-off run's finished items.")] = False,
     dry_run: o.DryRun = False,
     allow_garbled: o.AllowGarbled = False,

@@ -45,7 +45,7 @@ def precision(ran: Ran) -> str:
 
 def arithmetic(ran: Ran) -> str:
     """What sets the floors. Quantized weights are the same in every run; quantized activations round anew."""
-    bits = [_bits(name) for name in map(format_name, (ran.activations, ran.kv_cache)) if name]
+    bits = [_bits(name) for name in map(format_name, (ran.activations, ran.dense_activations, ran.kv_cache)) if name]
     if not bits:
         return ran.dtype or "float32"
     return "4-bit activations" if min(bits) <= 4 else "8-bit activations"
@@ -57,7 +57,15 @@ def gap_between(baseline: Manifest, candidate: Manifest) -> Gap | None:
     weights = [format_name(side.ran.quant) for side in (baseline, candidate)]
     if weights[0] != weights[1] or _have_other_scales(baseline, candidate):
         return Gap(coarser, max(filter(None, weights), key=ceiling, default=None))
-    return None if precision(baseline.ran) == precision(candidate.ran) else Gap(coarser)
+    is_alike = precision(baseline.ran) == precision(candidate.ran)
+    return None if is_alike and not differ_in_dense_layers(baseline.ran, candidate.ran) else Gap(coarser)
+
+
+def differ_in_dense_layers(one: Ran, other: Ran) -> bool:
+    """Whether only one has the dense layers' activations quantized. A server is taken to follow its checkpoint."""
+    if one.engine == other.engine:
+        return one.dense_activations != other.dense_activations
+    return arithmetic(one) != arithmetic(other)
 
 
 def ceiling(quant: str) -> float:

@@ -101,7 +101,7 @@ class Verdict:
         target = {"requested": self.requested, "ran": self.ran.model_dump()}
         checks = [check.as_json() for check in self.checks]
         extras = {"notes": self.notes, "baseline": self.baseline, "reference": self.reference}
-        return _finite(
+        return without_nan(
             {"verdict": self.outcome, "target": target, "checks": checks, **extras, "snapshot": self.snapshot}
         )
 
@@ -119,10 +119,10 @@ def named(noun: str, numbers: list[int]) -> str:
     return f"{noun}s {ranges(numbers)}" if len(numbers) > 1 else f"{noun} {ranges(numbers)}"
 
 
-def _finite(value: Any) -> Any:
+def without_nan(value: Any) -> Any:
     """JSON has no NaN or infinity."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: without_nan(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_finite(item) for item in value]
+        return [without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from moecheck.config.files import SHIPPED
 from moecheck.config.paths import path_from, with_paths_from
 from moecheck.config.problems import Locate, refusal
-from moecheck.config.prompts import read_prompts
+from moecheck.config.prompts import read_passages, read_prompts
 from moecheck.config.recipe import AuditSettings, Recipe
 from moecheck.config.schema import free_form_keys
 from moecheck.config.target import DEFAULT_MODEL, SERVED_MODEL, Target
@@ -107,6 +107,9 @@ def _build(fields: Mapping[str, Any], folder: Path, locate: Locate, origin: Path
         raise refusal(error, locate) from error
     except UsageError as error:
         raise UsageError(f"{origin}: {error}") from error
+    if (replay := recipe.replay).text_file:
+        texts = [*replay.texts, *read_passages(path_from(folder, replay.text_file))]
+        recipe = recipe.model_copy(update={"replay": replay.model_copy(update={"texts": texts, "text_file": None})})
     golden = recipe.golden
     if not golden.prompt_file:
         return recipe

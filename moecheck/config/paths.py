@@ -8,14 +8,14 @@ from typing import Any
 from moecheck.config.recipe import BUILTIN_DATA
 from moecheck.errors import UsageError
 
-TARGET_PATHS = ("model", "backend", "speculative", "server_log", "tokenizer", "files")
+TARGET_PATHS = ("model", "backend", "speculative", "server_log", "tokenizer", "files", "original")
 DRAFTER_NAMES = ("lookup", "mtp")
 TASK_FILE_ENDINGS = (".yaml", ".yml")
 
 
 def with_paths_from(folder: Path, fields: Mapping[str, Any]) -> dict[str, Any]:
     """On a recipe's fields before they are validated. What has the wrong type is left for that to report."""
-    moved = {key: _in_target(folder, key, v) if key in ("target", "matrix") else v for key, v in fields.items()}
+    moved = {key: _in_target(folder, key, v) if key in ("target", "matrix", "scan") else v for key, v in fields.items()}
     if isinstance(checks := fields.get("checks"), list):
         moved["checks"] = [_task_name(folder, name) for name in checks]
     if isinstance(tasks := fields.get("tasks"), Mapping):

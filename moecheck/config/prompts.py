@@ -1,18 +1,28 @@
-"""Golden prompts from a file of their own."""
+"""Golden prompts, and texts for replay, from files of their own."""
 
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from moecheck.config.files import read_text
 from moecheck.config.problems import refusal
 from moecheck.config.recipe import GoldenPrompt
-from moecheck.config.rows import Row, read_rows, require_unique_ids
+from moecheck.config.rows import READERS, Row, read_rows, require_unique_ids
+from moecheck.errors import UsageError
 
 
 def read_prompts(path: Path) -> list[GoldenPrompt]:
     rows = list(read_rows(path))
     require_unique_ids(rows)
     return [_prompt(row) for row in rows]
+
+
+def read_passages(path: Path) -> list[str]:
+    """The `text` of each row, or a plain file as one."""
+    texts = [row.text("text") for row in read_rows(path)] if path.suffix.lower() in READERS else [read_text(path)]
+    if not (texts := [text for text in texts if text.strip()]):
+        raise UsageError(f"{path} holds no text. Check the step that wrote it.")
+    return texts
 
 
 def _prompt(row: Row) -> GoldenPrompt:

@@ -12,6 +12,7 @@ from moecheck.config.target import Target
 
 BUILTIN_DATA = "builtin"
 MAX_AUDIT_TOKENS = 2**18
+MAX_TEXT_TOKENS = 2**18
 
 
 class AuditSettings(Settings):
@@ -22,9 +23,22 @@ class AuditSettings(Settings):
     expert_tp: PositiveInt = 1
 
 
+class ScanSettings(Settings):
+    original: str | None = Field(None, min_length=1)
+
+
 class ReplaySettings(Settings):
-    probes: Literal["quick", "full"] = "quick"
+    probes: Literal["quick", "full", "none"] = "quick"
+    texts: list[Annotated[str, Field(min_length=1)]] = []
+    text_file: str | None = None
+    max_text_tokens: int = Field(8192, ge=2, le=MAX_TEXT_TOKENS)
     max_mean_kl: float | None = Field(None, gt=0)
+
+    @model_validator(mode="after")
+    def _has_text(self) -> Self:
+        if self.probes == "none" and not (self.texts or self.text_file):
+            raise ValueError("with no probes, give texts of your own")
+        return self
 
 
 class GoldenPrompt(Settings):
@@ -94,6 +108,7 @@ class Recipe(Settings):
     matrix: Matrix | None = None
     checks: list[str] = Field(["audit", "replay", "golden"], min_length=1)
     audit: AuditSettings = AuditSettings()
+    scan: ScanSettings = ScanSettings()
     replay: ReplaySettings = ReplaySettings()
     golden: GoldenSettings = GoldenSettings()
     speculation: SpeculationSettings = SpeculationSettings()

@@ -1,10 +1,101 @@
-"""A model's small files, from its folder or the hub, with no need of torch."""
+"""A model's files, from its folder or the hub, and what the small ones say of it. This needs no torch."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
-from moecheck.errors import NoVerdict, UsageError, describe
+from moecheck.config.files import read_text
+from moecheck.errors import NoVerdict, Unsupported, UsageError, describe
+from moecheck.formats import mistral
+from moecheck.formats.names import StoredFormat, stored_format
+
+if TYPE_CHECKING:
+    from moecheck.formats.checkpoint import StoredCheckpoint
+    from moecheck.formats.experts import StoredExperts
+
+
+class ModelFiles:
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name = name
+        path = model_file(name, "config.json", revision) or model_file(name, "params.json", revision)
+        # Pinned to the commit, so that every later read is of the same model.
+        self.revision = path.parent.name if path and not Path(name).is_dir() else revision
+        self.config = self._read_config()
+        try:
+            self.quantization = self._read_quantization()
+            self.stored: StoredFormat = stored_format(self.quantization)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise UsageError(f"The quantization's configuration of {self.name} is malformed. Save it again.") from error
+
+    @property
+    def portable_name(self) -> str:
+        return Path(self.name).resolve().name if Path(self.name).is_dir() else self.name
+
+    def checkpoint(self) -> tuple["StoredCheckpoint", list["StoredExperts"]]:
+        """Its tensors, and the routed experts among them. This much needs torch."""
+        from moecheck.formats.checkpoint import StoredCheckpoint
+        from moecheck.formats.experts import find_experts
+        from moecheck.formats.families import family_of
+
+        if not self.config:
+            raise UsageError(f"{self.name} has no config.json or params.json. Give a model's folder or hub id.")
+        checkpoint = StoredCheckpoint(self.name, self.path, family_of(self.name, self.quantization))
+        if layers := find_experts(checkpoint, self.config):
+            return checkpoint, layers
+        if example := next((key for key in checkpoint.keys if "expert" in key), None):
+            raise Unsupported(f"{self.name} stores its experts under names that are not known here, such as {example}.")
+        raise Unsupported(f"{self.name} has no routed experts under any known name. Give a Mixture-of-Experts model.")
+
+    def path(self, name: str) -> Path | None:
+        return model_file(self.name, name, self.revision)
+
+    def json(self, name: str) -> dict[str, Any]:
+        path = self.path(name)
+        try:
+            return dict(json.loads(read_text(path))) if path else {}
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"{name} of {self.name} is not a JSON object. Fetch or save it again.") from error
+
+    @property
+    def end_tokens(self) -> set[int]:
+        stated = (self.json("generation_config.json") or self.config).get("eos_token_id")
+        return {token for token in (stated if isinstance(stated, list) else [stated]) if token is not None}
+
+    def _read_config(self) -> dict[str, Any]:
+        if config := self.json("config.json"):
+            return (config.get("text_config") or {}) | config
+        if params := self.json("params.json"):
+            # Mistral's own format. It seldom states a dtype, and its models are in bfloat16.
+            shape = {"hidden_size": params.get("dim"), "num_hidden_layers": params.get("n_layers")}
+            return {"dtype": "bfloat16"} | shape | (params.get("moe") or {}) | params
+        return {}
+
+    def _read_quantization(self) -> dict[str, Any] | None:
+        stated = self.config.get("quantization_config") or self.config.get("compression_config")
+        if not self.path("config.json"):
+            stated = mistral.usual_quantization(self.config)
+        # Older exports have a file of their own.
+        stated = stated or self.json("hf_quant_config.json").get("quantization")
+        if not stated and (gptq := self.json("quantize_config.json")):
+            stated = {"quant_method": "gptq"} | gptq
+        if not stated:
+            return None
+        # DeepSeek-V4 states its experts' format apart from the rest.
+        return {key: self.config[key] for key in ("expert_dtype",) if self.config.get(key)} | dict(stated)
+
+
+def local_folder(model: str, revision: str | None) -> Path | None:
+    """The model's own, or its folder in the hub's cache. Nothing is fetched."""
+    if Path(model).is_dir():
+        return Path(model) if model else None
+    with suppress(errors.HFValidationError):
+        for name in ("config.json", "params.json"):
+            if isinstance(path := try_to_load_from_cache(model, name, revision=revision), str):
+                return Path(path).parent
+    return None
 
 
 def model_file(model: str, name: str, revision: str | None = None) -> Path | None:

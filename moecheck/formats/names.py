@@ -1,5 +1,6 @@
 """One name for each precision, so that every engine and every checkpoint family names it alike."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,7 @@ MODELOPT = {
     "w4a16_awq": ("int4", None),
     "w4a8_awq": ("int4", "fp8"),
     "w8a16": ("int8", None),
+    "w8a8_sq_per_channel": ("int8", "int8"),
 }
 
 
@@ -54,13 +56,16 @@ def stored_format(quantization_config: Mapping[str, Any] | None) -> StoredFormat
 
 
 def _weights_and_activations(config: Mapping[str, Any], method: str) -> tuple[str, str | None]:
+    if layers := config.get("quantized_layers"):  # ModelOpt's mixed precision
+        of_experts = [entry for name, entry in layers.items() if ".experts" in name] or layers.values()
+        method = Counter(str(entry.get("quant_algo")).lower() for entry in of_experts).most_common(1)[0][0]
+    if (layers or "quant_algo" in config) and method in MODELOPT:
+        return MODELOPT[method]
     stated = (config.get("config_groups") or {}).values()
     if groups := [group for group in stated if isinstance(group, Mapping) and group.get("weights")]:
         group = min(groups, key=_distance_from_experts)
         activations = group.get("input_activations")
-        return _scheme_name(group["weights"], is_weights=True), _scheme_name(activations) if activations else None
-    if config.get("qformat_weight") == "fp8_e4m3":  # Mistral's params.json
-        return "fp8-block" if config.get("qscheme_weight") == "BLOCK" else "fp8", "fp8"
+        return scheme_name(group["weights"], is_weights=True), scheme_name(activations) if activations else None
     if method == "fp8" and config.get("weight_block_size"):
         return "fp8-block", "fp8"
     if method in ("awq", "gptq"):
@@ -71,7 +76,7 @@ def _weights_and_activations(config: Mapping[str, Any], method: str) -> tuple[st
 def _kv_cache(config: Mapping[str, Any]) -> str | None:
     scheme = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
     if isinstance(scheme, Mapping):
-        return _scheme_name(scheme)
+        return scheme_name(scheme)
     return format_name(scheme) if isinstance(scheme, str) else None
 
 
@@ -82,7 +87,7 @@ def _distance_from_experts(group: Mapping[str, Any]) -> int:
     return 1 if "Linear" in targets else 2
 
 
-def _scheme_name(arguments: Mapping[str, Any], is_weights: bool = False) -> str:
+def scheme_name(arguments: Mapping[str, Any], is_weights: bool = False) -> str:
     bits = arguments.get("num_bits", 8)
     if arguments.get("type", "int") == "int":
         return f"int{bits}"

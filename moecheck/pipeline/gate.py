@@ -8,7 +8,7 @@ from pathlib import Path
 
 from moecheck.checks.audit import AuditPlan
 from moecheck.checks.judging import judge
-from moecheck.checks.registry import kind_of, read_snapshot
+from moecheck.checks.registry import NEED_NO_BASELINE, kind_of, read_snapshot
 from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.engines import open_engine
@@ -18,7 +18,7 @@ from moecheck.errors import NoVerdict, Stopped, UsageError
 from moecheck.pipeline import resuming, runner
 from moecheck.pipeline.baselines import find_baseline
 from moecheck.pipeline.fingerprint import has_user_kernel
-from moecheck.pipeline.planning import plan_checks
+from moecheck.pipeline.planning import plan_checks, unasked_scan
 from moecheck.pipeline.resuming import FINGERPRINT
 from moecheck.pipeline.trail import Baseline, Look, Trail
 from moecheck.progress import say
@@ -70,7 +70,7 @@ def run(
         recipe=recipe,
         out=out,
         baseline=Baseline(baseline, read_snapshot(baseline)) if baseline else None,
-        looks_for_baseline=not (baseline or no_baseline or set(recipe.checks) == {"audit"}),
+        looks_for_baseline=not (baseline or no_baseline or set(recipe.checks) <= NEED_NO_BASELINE),
         reference=read_snapshot(reference) if reference else None,
         earlier=resuming.read_earlier(out) if resume else None,
         is_resumable=resume or in_a_night or any(kind_of(name) == "task" for name in recipe.checks),
@@ -109,15 +109,19 @@ def supervised(
     supervisor: Supervisor,
     keep: Callable[[Snapshot, Verdict], None] | None = None,
 ) -> Judged:
-    """Every run, audit and recording comes through here: from the command line, from Python and from a night."""
-    try:
-        snapshot, verdict = supervisor.run(work, trail.note)
-    except Stopped as stopped:
-        snapshot, verdict = trail.run, trail.salvage(stopped)
+    snapshot, verdict = measured(work, trail, supervisor)
     if keep:  # first: a run that could not fail may still be one side of a `diff`
         keep(snapshot, verdict)
     verdict.require_evidence()
     return snapshot, verdict
+
+
+def measured(work: Callable[[Send], Judged], trail: Trail, supervisor: Supervisor) -> Judged:
+    """Every run, audit and recording comes through here: from the command line, from Python and from a night."""
+    try:
+        return supervisor.run(work, trail.note)
+    except Stopped as stopped:
+        return trail.run, trail.salvage(stopped)
 
 
 def remove_reports(out: Path | None, *inputs: Path | None) -> None:
@@ -208,7 +212,8 @@ def _audit(recipe: Recipe, layers: Sequence[int] | None, send: Send) -> Judged:
     with opened(recipe) as engine:
         if isinstance(engine, Served):
             raise UsageError("The audit must reach inside the model, and a server does not let it. Drop --engine.")
-        snapshot = runner.measure(recipe, engine, {"audit": AuditPlan(recipe, engine, layers)}, None, send)
+        plans = {"audit": AuditPlan(recipe, engine, layers), **unasked_scan(recipe, engine, layers)}
+        snapshot = runner.measure(recipe, engine, plans, None, send)
         verdict = judge(None, snapshot)
         require_triggered(recipe, engine, verdict)
     return snapshot, verdict

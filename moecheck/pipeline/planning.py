@@ -1,14 +1,15 @@
 """Which checks a run has, in which order, each ready to measure."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from moecheck.checks import scan
 from moecheck.checks.protocol import Plan
 from moecheck.checks.registry import find_check, in_running_order, kind_of
 from moecheck.checks.replay import AFTER_LOAD, ReplayPlan
 from moecheck.config import loading
-from moecheck.config.recipe import Recipe
+from moecheck.config.recipe import Recipe, ScanSettings
 from moecheck.config.target import Target
 from moecheck.engines.protocol import Engine, Served, Speculating
 from moecheck.errors import Unsupported, UsageError
@@ -40,6 +41,8 @@ def recipe_from(source: str | Mapping[str, Any] | None, flags: Mapping[str, Any]
     listed, recipe = recipe.checks, loading.with_checks(recipe, flags.get("only"))
     tasks = [name for name in dict.fromkeys([*listed, *recipe.checks]) if kind_of(name) == "task"]
     recipe = loading.with_task_flags(recipe, tasks, flags.get("limit"), flags.get("data") or [])
+    if original := flags.get("original"):
+        recipe = recipe.model_copy(update={"scan": ScanSettings(original=original)})
     switches = {name: True for name in ("allow_garbled", "confirm_run_unsafe_code") if flags.get(name)}
     return recipe.model_copy(update=switches)
 
@@ -55,10 +58,25 @@ def plan_checks(recipe: Recipe, engine: Engine, by_name: bool = False) -> dict[s
     # With the recipe's other tasks, so that --only does not change a name.
     names = check_names([*checks, *recipe.tasks])
     plans = {names[check]: _plan(check, recipe, engine, by_name) for check in in_running_order(checks)}
+    if "scan" not in plans and (not by_name or "audit" in plans or recipe.scan.original):
+        plans |= unasked_scan(recipe, engine)
+        plans = {name: plans[name] for name in in_running_order(list(plans))}
     kinds = {plan.header.kind for plan in plans.values() if not plan.header.interruption}
     if isinstance(engine, Served) and {"replay", "task"} <= kinds:
         plans[AFTER_LOAD] = ReplayPlan(recipe, engine, after_load=True)
     return plans
+
+
+def unasked_scan(recipe: Recipe, engine: Engine, layers: Sequence[int] | None = None) -> dict[str, Plan]:
+    """A server may run a checkpoint that the scan cannot read, which must not fail a recipe that never named it."""
+    if not scan.is_due(recipe, engine):
+        return {}
+    try:
+        return {"scan": scan.plan("scan", recipe, engine, layers)}
+    except UsageError as error:
+        if recipe.scan.original or not isinstance(engine, Served):
+            raise
+        return {} if recipe.fail_on_skipped else {"scan": SkippedPlan("scan", str(error))}
 
 
 def _plan(name: str, recipe: Recipe, engine: Engine, by_name: bool) -> Plan:

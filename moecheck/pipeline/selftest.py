@@ -95,6 +95,7 @@ def _selftest(recipe: Recipe, names: Sequence[str], by_name: bool, send: Send) -
             recipe, engine = recipe.model_copy(update={"checks": ["audit"]}), cast(Engine, ChangingEngine(engine))
         choose_changes(engine, None, names)  # a wrong name is refused before the long work
         plans = plan_checks(recipe, engine, by_name)
+        plans.pop("scan", None)  # no fault is injected into the files
         baseline, verdict = runner.record(recipe, engine, plans, send)
         verdict.require_evidence()
         if verdict.outcome != "pass":

@@ -86,15 +86,15 @@ def _evidence(check: CheckResult) -> Iterator[str]:
     if findings or check.tables:
         yield f"#### {escape(check.name)}"
     yield bullets(findings)
-    yield from map(_figures, check.tables)
+    yield from map(figures, check.tables)
     if check.texts:
         texts = _side_by_side(check.texts[:TEXTS_SHOWN])
         yield texts if findings else _folded(f"Replies in {html.escape(inert(check.name))}", texts)
 
 
-def _figures(figures: Table) -> str:
-    body = table(list(map(escape, figures.columns)), [list(map(escape, row)) for row in figures.rows])
-    return f"{escape(figures.title)}:\n\n{body}" if figures.title else body
+def figures(shown: Table) -> str:
+    body = table(list(map(escape, shown.columns)), [list(map(escape, row)) for row in shown.rows])
+    return f"{escape(shown.title)}:\n\n{body}" if shown.title else body
 
 
 def _side_by_side(texts: Sequence[SideBySide]) -> str:

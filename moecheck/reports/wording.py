@@ -39,7 +39,7 @@ def facts(verdict: Verdict) -> list[tuple[str, str]]:
     found = [
         ("model", _model(ran)),
         ("engine", _engine(ran)),
-        ("backend", _backend(ran, verdict.requested) if ran.model_fields_set else ""),
+        ("backend", _backend(ran, verdict.requested) if ran.engine or ran.backend else ""),
         *(("evidence", line) for line in ran.evidence),
         ("unverified", f"no evidence of {', '.join(ran.unverified)}" if ran.unverified else ""),
         ("baseline", verdict.baseline),

@@ -47,6 +47,7 @@ class Ran(Reported):
 
     quant: str = "none"
     activations: str | None = None
+    dense_activations: str | None = None  # simulated outside the routed experts; the coarsest, if there are several
     kv_cache: str | None = None
     quantization: str | None = None  # "real" or "simulated"
     layers_unquantized: list[int] = []

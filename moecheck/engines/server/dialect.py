@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from moecheck.config.target import SERVED_MODEL, Target
+from moecheck.engines.model_files import ModelFiles
 from moecheck.engines.protocol import GenerateRequest, Logprobs, ScoreRequest, Tokenizer
 from moecheck.engines.server.client import Client
 from moecheck.engines.server.facts import Facts
-from moecheck.engines.server.model import ModelFiles
 from moecheck.engines.server.replies import Completion
 from moecheck.engines.server.tokenizer import FileTokenizer
 from moecheck.errors import NoVerdict, UsageError

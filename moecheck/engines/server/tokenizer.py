@@ -11,9 +11,9 @@ import tokenizers
 
 from moecheck.config.files import read_text
 from moecheck.engines import chat
+from moecheck.engines.model_files import ModelFiles
 from moecheck.engines.protocol import Tokens
 from moecheck.engines.server import vocabularies
-from moecheck.engines.server.model import ModelFiles
 from moecheck.errors import UsageError, describe
 
 WAY_OUT = "Name a hub id or folder with a tokenizer.json under target.server.tokenizer in a recipe."

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import torch
 from torch import Tensor
@@ -78,8 +78,9 @@ class Agent:
 
     @torch.no_grad()
     def run_block(self, number: int, hidden_states: Tensor) -> Tensor:
-        layer = self._deployment.live(number)
-        with reporting_out_of_memory():
+        layer, simulated = self._deployment.live(number), self._deployment.dense_inputs
+        # The simulation of a shared expert's inputs is moecheck's own, and would only blur the block's sum.
+        with reporting_out_of_memory(), simulated.paused() if simulated else nullcontext():
             output = layer.block(hidden_states.to(layer.device)[None])
         return (output[0] if isinstance(output, tuple) else output).reshape(hidden_states.shape)
 

@@ -56,7 +56,7 @@ def _each(rule: Rule, model_types: str) -> dict[str, Rule]:
 
 
 ROUTERS: dict[str, Rule] = {
-    **_each(_softmax, "aria_text gpt_oss hunyuan_v1_moe minimax mixtral qwen3_5_moe_text"),
+    **_each(_softmax, "aria_text gpt_oss hunyuan_v1_moe minimax mixtral qwen3_5_moe_text qwen3_vl_moe_text"),
     **_each(_softmax, "granitemoe granitemoe_swa granitemoehybrid granitemoeshared"),
     **_each(_softmax_as_configured, "flex_olmo mellum olmoe qwen2_moe qwen3_moe qwen3_next"),
     **_each(_softmax_as_configured, "qwen4_exp_text qwen4_moe_text"),

@@ -59,4 +59,6 @@ class AuditedLayer:
         target = self._deployment.target
         if max(target.tp, target.ep, self.spec.shards) > 1:  # the script makes one call, on a whole layer
             return {}
+        if self._deployment.simulates_experts:  # there is no kernel to mend
+            return {}
         return failing_call.files(self._deployment, self._layer, failing)

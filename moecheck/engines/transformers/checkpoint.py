@@ -1,4 +1,4 @@
-"""Reading one layer's experts from a checkpoint, and nothing else of it."""
+"""A checkpoint's tensors under the names, and in the layouts, that transformers' modules have."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,40 +9,49 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from moecheck.engines.transformers.compressed import StoredMatrix
-from moecheck.engines.transformers.layers import MoeLayer
-from moecheck.engines.transformers.source import ModelSource
-from moecheck.engines.transformers.stored import StoredTensors
+from moecheck.engines.transformers.layers import MoeLayer, join_gate_up
+from moecheck.engines.transformers.quant import encode
+from moecheck.engines.transformers.source import ModelSource, unknown_names
 from moecheck.errors import UsageError
-from moecheck.formats.packing import FIELDS, Packed, PackedWeights
+from moecheck.formats.experts import find_experts, layer_number
+from moecheck.formats.matrix import Inputs, Scheme, StoredMatrix
+from moecheck.formats.packing import Packed, PackedWeights
 
-Decode = Callable[[StoredMatrix], Tensor]
+ByRow = Callable[[StoredMatrix], Tensor]  # -> [out, ...]
 
 
 class Checkpoint:
     """Stored names and layouts differ by architecture; transformers' conversion tables say how.
 
-    Its methods take the skeleton's layers, and give whole ones.
+    Quantizers have their own, mostly one tensor for each expert, and those are read by `formats.experts`.
+    The methods take the skeleton's layers, and give whole ones.
     """
 
     def __init__(self, source: ModelSource) -> None:
-        self._source, self.stored = source, StoredTensors(source)
+        self._source, self.stored = source, source.stored
         conversions = get_model_conversion_mapping(source.skeleton)
         renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
         converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
         self._converter_of = {pattern: entry for entry in converters for pattern in entry.source_patterns}
         self._parts_of: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
-        state, prefix = source.skeleton.state_dict(), source.skeleton.base_model_prefix
+        self._state, prefix = source.skeleton.state_dict(), source.skeleton.base_model_prefix
         for key in sorted(self.stored.keys, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, prefix, state)
-            if name not in state and key in state:
+            name, pattern = rename_source_key(key, renamings, converters, prefix, self._state)
+            if name not in self._state and key in self._state:
                 name, pattern = key, None
             self._parts_of[name].append((key, pattern))
+        found = find_experts(self.stored, source.files.config) if source.is_quantized else []
+        self._experts = {experts.number: experts for experts in found}
 
     def read(self, layer: MoeLayer) -> dict[str, Tensor]:
         """The layer's expert tensors, named and shaped as its module has them. Quantized ones come in fp32."""
-        expected = layer.experts.state_dict()
-        tensors = self._read(layer, list(expected), StoredMatrix.dequantized)
+        expected, tensors = layer.experts.state_dict(), {}
+        if experts := self._experts.get(layer.number):
+            matrices = self._stacked(layer, StoredMatrix.decoded)
+            tensors = {name: layer.oriented(matrix).contiguous() for name, matrix in matrices.items()}
+            if layer.experts.has_bias and experts.bias(0, "down") is not None:
+                tensors |= {f"{name}_bias": bias for name, bias in _stack(layer, experts.bias).items()}
+        tensors |= self._read_under(layer.path, [name for name in expected if name not in tensors])
         for name, tensor in expected.items():
             if name not in tensors or tensors[name].shape != tensor.shape:
                 raise self._lack(layer, name)
@@ -51,76 +60,94 @@ class Checkpoint:
     def read_around_experts(self, layer: MoeLayer) -> dict[str, Tensor]:
         """The other tensors of the layer's block: its router's and its shared expert's."""
         block, names = layer.path.rpartition(".")[0], list(layer.around_experts())
-        tensors = self._read_under(block, names, StoredMatrix.dequantized)
+        tensors = self._read_under(block, names)
         if missing := [name for name in names if name not in tensors]:
             raise UsageError(f"{self._source.name} lacks {block}.{missing[0]}. Fetch or save it again.")
         return {name: tensors[name] for name in names}
 
     def read_all(self, layers: list[MoeLayer]) -> dict[str, Tensor]:
         """Every weight, decompressed. The experts are joined here, a layer at a time, so no second copy is made."""
-        dtype = self._source.dtype
+        dtype, stored = self._source.dtype, self.stored
         weights: dict[str, Tensor] = {}
         for layer in layers:
             weights |= {f"{layer.path}.{name}": tensor.to(dtype) for name, tensor in self.read(layer).items()}
-        others = [key for name, parts in self._parts_of.items() if name not in weights for key, _ in parts]
-        return weights | self.stored.read(others, lambda matrix: matrix.dequantized().to(dtype))
+        for name, parts in self._parts_of.items():
+            for key, _ in parts:
+                # Any other experts are of a head that drafts tokens, which the model would not take.
+                if name not in weights and (name in self._state or ".experts." not in key):
+                    weights[key] = stored.tensor(key).to(dtype) if stored.is_quantized(key) else stored.tensor(key)
+        return weights
+
+    def schemes(self, layer: MoeLayer) -> dict[str, Scheme | None]:
+        """Of the layer's expert matrices, by key. None for one that is not stored quantized."""
+        keys = self._experts[layer.number].keys.values() if layer.number in self._experts else ()
+        return {key: self.stored.scheme(key) if self.stored.is_quantized(key) else None for key in keys}
+
+    def inputs(self, layer: MoeLayer) -> Inputs | None:
+        """How the layer's experts are meant to quantize their inputs."""
+        scheme = next(iter(self.schemes(layer).values()), None)
+        return scheme.inputs if scheme else None
+
+    def has_reordered_groups(self, key: str) -> bool:
+        has_order = any(part.endswith("g_idx") for part in self.stored.keys[key])
+        return has_order and self.stored.matrix(key).group_of_column is not None
 
     def packed(self, layer: MoeLayer) -> PackedWeights:
-        fields = [self._by_row(layer, _field(name)) for name in FIELDS]
+        fields = [self._stacked(layer, field) for field in (_codes, _scale, _global_scale, _zero_point)]
         return PackedWeights({name: Packed(*(field[name] for field in fields)) for name in layer.matrix_names})
 
     def global_scales(self, layer: MoeLayer) -> dict[str, Tensor]:
-        """[E, out, 1] by matrix. Empty unless all the layer's matrices are quantized."""
-        is_quantized = all(map(self.stored.is_quantized, self.expert_keys(layer)))
-        return self._by_row(layer, StoredMatrix.global_scale) if is_quantized else {}
+        """[E, out, 1] by matrix. Empty unless the layer is in NVFP4."""
+        names = {scheme and scheme.name for scheme in self.schemes(layer).values()}
+        return self._stacked(layer, _global_scale) if names == {"nvfp4"} else {}
 
     def input_peaks(self, layer: MoeLayer) -> Tensor | None:
         """[E, 2], if the inputs have static scales. Of gate's and up's, an unusable or else the larger one."""
-        if not all(map(self.stored.has_static_inputs, self.expert_keys(layer))):
+        if not ((inputs := self.inputs(layer)) and inputs.is_static):
             return None
-        by_row = self._by_row(layer, StoredMatrix.input_peak)
-        extremes = (by_row[name].flatten(1).aminmax(dim=1) for name in layer.matrix_names)
+        peaks = self._stacked(layer, lambda matrix: _input_peak(matrix).reshape(1))
+        extremes = (peaks[name].aminmax(dim=1) for name in layer.matrix_names)
         return torch.stack([largest.where(least > 0, least) for least, largest in extremes], dim=1)
 
-    def expert_keys(self, layer: MoeLayer) -> list[str]:
-        return [key for name in layer.matrix_names for key, _ in self._parts_of.get(f"{layer.path}.{name}", [])]
+    def dense_inputs(self) -> dict[str, tuple[Inputs, str]]:
+        """The modules outside the routed experts that are meant to quantize their inputs, with their weights' keys."""
+        found = {}
+        for name, ((key, _), *_) in self._parts_of.items():
+            if name in self._state and name.endswith(".weight") and len(self.stored.keys[key]) > 1:
+                scheme = self.stored.scheme(key)
+                if scheme and scheme.inputs:
+                    found[name.removesuffix(".weight")] = scheme.inputs, key
+        return found
 
-    def _by_row(self, layer: MoeLayer, decode: Decode) -> dict[str, Tensor]:
-        tensors = self._read(layer, layer.matrix_names, decode)
-        return {name: layer.oriented(tensor).contiguous() for name, tensor in tensors.items()}
+    def input_peak(self, key: str) -> Tensor:
+        return _input_peak(self.stored.matrix(key))
+
+    def _stacked(self, layer: MoeLayer, by_row: ByRow) -> dict[str, Tensor]:
+        if (experts := self._experts.get(layer.number)) is None:
+            raise self._lack(layer, layer.matrix_names[0])
+        return _stack(layer, lambda expert, projection: by_row(experts.read(expert, projection)))
 
     def _lack(self, layer: MoeLayer, name: str) -> UsageError:
-        known = {f"{layer.path}.{known}" for known in layer.experts.state_dict()}
-        unknown = (
-            parts
-            for target, parts in self._parts_of.items()
-            if target.startswith(f"{layer.path}.") and target not in known
-        )
-        if f"{layer.path}.{name}" not in self._parts_of and (parts := next(unknown, None)):
-            return UsageError(
-                f"{self._source.name} stores its experts under names that no loader knows, such as {parts[0][0]}. "
-                "Save it with one quantized matrix for each expert and projection."
-            )
+        unmapped = (key for target, parts in self._parts_of.items() if target not in self._state for key, _ in parts)
+        unknown = [key for key in unmapped if layer_number(key) == layer.number]
+        if unknown and f"{layer.path}.{name}" not in self._parts_of and layer.number not in self._experts:
+            return unknown_names(self._source.name, unknown[0], f"{layer.path}.{name}")
         return UsageError(f"{self._source.name} lacks all or part of {layer.path}.{name}. Fetch it again.")
 
-    def _read(self, layer: MoeLayer, names: list[str], decode: Decode) -> dict[str, Tensor]:
-        return self._read_under(layer.path, names, decode)
-
-    def _read_under(self, path: str, names: list[str], decode: Decode) -> dict[str, Tensor]:
+    def _read_under(self, path: str, names: list[str]) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
         for name in names:
             if parts := self._parts_of.get(f"{path}.{name}"):
-                tensors |= self._assemble(f"{path}.{name}", parts, decode)
+                tensors |= self._assemble(f"{path}.{name}", parts)
         return {name.removeprefix(f"{path}."): tensor for name, tensor in tensors.items()}
 
-    def _assemble(self, name: str, parts: list[tuple[str, str | None]], decode: Decode) -> dict[str, Tensor]:
-        stored = self.stored.read([key for key, _ in parts], decode)
+    def _assemble(self, name: str, parts: list[tuple[str, str | None]]) -> dict[str, Tensor]:
         key, pattern = parts[0]
         if pattern is None:
-            return {name: stored[key]}
+            return {name: self.stored.tensor(key)}
         converter = deepcopy(self._converter_of[pattern])
         for key, pattern in parts:
-            converter.add_tensor(name, key, pattern, stored.pop(key))
+            converter.add_tensor(name, key, pattern, self.stored.tensor(key))
         try:
             converted = converter.convert(name, model=self._source.skeleton, config=self._source.config)
         except (RuntimeError, ValueError) as error:
@@ -128,5 +155,36 @@ class Checkpoint:
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in converted.items()}
 
 
-def _field(name: str) -> Decode:
-    return lambda matrix: getattr(matrix.packed(), name)
+def _stack(layer: MoeLayer, read: Callable[[int, str], Tensor | None]) -> dict[str, Tensor]:
+    """[E, out, ...] by the module's names, from what is given for each expert and projection."""
+
+    def each(projection: str) -> Tensor:
+        parts = [read(expert, projection) for expert in range(layer.expert_count)]
+        if len({None if part is None else part.shape for part in parts}) > 1:
+            raise UsageError(f"In layer {layer.number}, the experts' {projection} tensors differ. Save it again.")
+        return torch.stack([part for part in parts if part is not None])
+
+    first = join_gate_up(each("gate"), each("up"), layer.is_concatenated) if layer.experts.has_gate else each("up")
+    return dict(zip(layer.matrix_names, (first, each("down")), strict=True))
+
+
+def _codes(matrix: StoredMatrix) -> Tensor:
+    assert matrix.scheme is not None
+    return encode(matrix.values(matrix.rows), matrix.scheme.is_float, matrix.scheme.bits)
+
+
+def _scale(matrix: StoredMatrix) -> Tensor:
+    return matrix.by_row(matrix.scale)
+
+
+def _global_scale(matrix: StoredMatrix) -> Tensor:
+    return (torch.ones(()) if matrix.global_scale is None else matrix.global_scale).expand(len(matrix.rows), 1)
+
+
+def _zero_point(matrix: StoredMatrix) -> Tensor:
+    zero_point = torch.zeros_like(matrix.scale) if matrix.zero_point is None else matrix.zero_point
+    return matrix.by_row(zero_point).to(torch.int8)
+
+
+def _input_peak(matrix: StoredMatrix) -> Tensor:
+    return torch.tensor(torch.nan) if matrix.input_peak is None else matrix.input_peak

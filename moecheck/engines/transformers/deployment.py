@@ -1,6 +1,7 @@
 """A model as its target asks for it: loaded, quantized, and with every experts call sent to the backend."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -18,13 +19,16 @@ from moecheck.engines.transformers.layers import MoeLayer, find_moe_layers
 from moecheck.engines.transformers.memory import free_bytes, require_memory
 from moecheck.engines.transformers.preloading import take_preloaded
 from moecheck.engines.transformers.quant import looks_quantized, quantize, quantize_and_pack
+from moecheck.engines.transformers.simulation import DenseInputs, can_simulate, simulated_experts
 from moecheck.engines.transformers.source import ModelSource
 from moecheck.errors import UsageError
+from moecheck.formats.activations import ACTIVATION_FORMATS, ActivationFormat
 from moecheck.formats.packing import PackedWeights
 from moecheck.progress import track
 
 Tamper = Callable[[Any, Sequence[MoeLayer]], AbstractContextManager[None]]
 SAMPLED_WEIGHTS = 4096
+MAX_LOADING_ERROR = 0.01  # a loader may dequantize in bf16
 
 
 class Deployment:
@@ -35,13 +39,16 @@ class Deployment:
         self.target, self.source = target, source
         self.skeleton = validation.require_moe_layers(source)
         self.quantizer = validation.choose_format(target.quant, source)
-        self.backend = backends.find_backend(target.backend or backends.DEFAULT_BACKEND)
+        self.backend = self._choose_backend()
         backends.require_runnable(self.backend, self.skeleton[0], source.device)
         validation.require_format(self.backend, self.quantizer, source)
         validation.require_routable(self.backend, target, self.skeleton)
         self.dispatcher = self.dispatcher_class(target.portable()["backend"] or self.backend.name, self.backend)
-        # transformers' backends come with its loader, faults and all. The others are not to blame for those.
-        self.loader = "moecheck" if source.compression and not self.backend.is_transformers else "transformers"
+        # A backend of transformers that is named comes with its loader, faults and all.
+        takes_stock_loader = not source.is_quantized or (bool(target.backend) and self.backend.is_transformers)
+        self.loader = "transformers" if takes_stock_loader and source.has_transformers_loader else "moecheck"
+        self.has_loader_raised = False
+        self.misloaded: list[int] = []
         self.tamper: Tamper = lambda _model, _layers: nullcontext()
         self.lifetime = ExitStack()
         self.layers: list[MoeLayer] = []
@@ -56,12 +63,35 @@ class Deployment:
     def model(self) -> Any:
         model = take_preloaded(self.source) or self._load()
         self.layers = self._find_layers(model)
+        if self.loader == "transformers" and self.source.is_quantized:
+            self.misloaded = self._misloaded_layers()
+        if self.dense_inputs:
+            self.dense_inputs.attach(model)
         self._prepare(model, self.layers, self.lifetime)
         return model
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.source)
+
+    @cached_property
+    def dense_inputs(self) -> DenseInputs | None:
+        """Simulated if the experts' inputs are in the checkpoint's format too. Else nothing would be as it says."""
+        used = self.backend.activations.name if self.backend.activations else None
+        if not self.source.is_quantized or used != self.source.files.stored.activations:
+            return None
+        return DenseInputs(self.checkpoint)
+
+    @property
+    def simulates_experts(self) -> bool:
+        return self.backend.kernel is simulated_experts
+
+    def activations(self, layer: MoeLayer) -> ActivationFormat | None:
+        """Of one layer's experts: a checkpoint may mix formats."""
+        if not self.simulates_experts:
+            return self.backend.activations
+        inputs = self.checkpoint.inputs(self.whole(layer))
+        return ACTIVATION_FORMATS[inputs.name] if inputs and can_simulate(inputs) else None
 
     def read(self, layer: MoeLayer) -> dict[str, Tensor]:
         """The checkpoint's tensors of the experts that this layer holds."""
@@ -127,15 +157,35 @@ class Deployment:
             self._prepare(self.source.skeleton, [layer], lifetime)
             yield
 
+    def _choose_backend(self) -> backends.Backend:
+        if self.target.backend or not self.source.is_quantized:
+            return backends.find_backend(self.target.backend or backends.DEFAULT_BACKEND)
+        activations = ACTIVATION_FORMATS.get(self.source.files.stored.activations or "")
+        if activations and any(can_simulate(self.checkpoint.inputs(layer)) for layer in self.skeleton):
+            return backends.Backend("reference", simulated_experts, (), activations)
+        return backends.find_backend(backends.DEFAULT_BACKEND)
+
     def _load(self, **placement: Any) -> Any:
         if self.loader == "transformers":
             try:
                 return self.source.load(**placement)
             except UsageError:
-                if not self.source.compression:
+                if not self.source.is_quantized:
                     raise
-            self.loader = "moecheck"  # transformers' loader raises on some formats; the verdict says who loaded
+            self.loader, self.has_loader_raised = "moecheck", True
         return self.source.load(lambda: self.checkpoint.read_all(self.skeleton), **placement)
+
+    def _misloaded_layers(self) -> list[int]:
+        """A loader goes wrong by format, so one layer of each is compared with the checkpoint."""
+        by_format: dict[frozenset, list[MoeLayer]] = defaultdict(list)
+        for layer in self.layers:
+            by_format[frozenset(self.checkpoint.schemes(layer).values())].append(layer)
+        wrong = []
+        for first, *others in by_format.values():
+            stored, loaded = self.read(first)["down_proj"].float(), first.experts.down_proj.float().cpu()
+            if stored.isfinite().all() and not (loaded - stored).norm() <= MAX_LOADING_ERROR * stored.norm():
+                wrong += [layer.number for layer in (first, *others)]
+        return sorted(wrong)
 
     def _find_layers(self, model: Any) -> list[MoeLayer]:
         return find_moe_layers(model)
@@ -159,7 +209,7 @@ class Deployment:
     def _quantizing_label(self) -> str | None:
         if self.quantizer and self.backend.quant:
             return f"packing as {self.quantizer.name}"
-        if self.quantizer and not self.source.compression:
+        if self.quantizer and not self.source.is_quantized:
             return f"quantizing to {self.quantizer.name} (simulated)"
         return None
 
@@ -167,24 +217,28 @@ class Deployment:
         """Gives the experts' module all that its kernel reads."""
         if self.quantizer and self.backend.quant:
             layer.experts.packed = self._pack(layer)
-        elif self.quantizer and not self.source.compression:
+        elif self.quantizer and not self.source.is_quantized:
             quantize(layer, self.quantizer)
+        if self.source.is_quantized:
+            peaks = self.checkpoint.input_peaks(self.whole(layer))
+            layer.experts.input_peaks = None if peaks is None else peaks[layer.span].to(layer.experts.down_proj.device)
+            layer.experts.inputs = self.checkpoint.inputs(layer)
         if self.backend.takes_logits:
             around = {name: tensor.to(layer.device) for name, tensor in self.read_around_experts(layer).items()}
             layer.experts.router = architectures.router_and_block(self.whole(layer), around, self.source.dtype)[0]
 
     def _pack(self, layer: MoeLayer) -> PackedWeights:
         assert self.quantizer is not None
-        if not self.source.compression:
+        if not self.source.is_quantized:
             return quantize_and_pack(layer, self.quantizer)
         validation.require_packable(self.backend, self.quantizer, self.checkpoint, layer)
         return self.checkpoint.packed(self.whole(layer)).part(layer.span, layer.experts.down_proj.device)
 
     def _is_left_unquantized(self, layer: MoeLayer) -> bool:
-        if not self.source.compression:
+        if not self.source.is_quantized:
             return self.quantizer is not None and not looks_quantized(layer, self.quantizer.weight_format)
-        stored = self.checkpoint.stored
-        return any(not stored.is_quantized(key) and stored.arguments(key) for key in self.checkpoint.expert_keys(layer))
+        schemes = self.checkpoint.schemes(layer)
+        return any(scheme is None and self.checkpoint.stored.scheme(key) for key, scheme in schemes.items())
 
 
 def _sample(layer: MoeLayer) -> list[Tensor]:

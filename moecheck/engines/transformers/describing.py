@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moecheck.auditor.model import Expert, Matrix, StoredLayer
 from moecheck.auditor.protocol import LayerSpec
-from moecheck.engines.transformers import architectures, evidence
+from moecheck.engines.transformers import architectures
 from moecheck.engines.transformers.deployment import Deployment
 from moecheck.engines.transformers.layers import MoeLayer
 from moecheck.engines.transformers.quant import Quantizer
@@ -26,7 +26,7 @@ def layer_spec(deployment: Deployment, layer: MoeLayer, device: torch.device) ->
         hidden_size=layer.hidden_size,
         dtype=deployment.source.dtype,
         device=device,
-        activations=backend.activations,
+        activations=deployment.activations(layer),
         packed=bool(backend.quant),
         takes_logits=backend.takes_logits,
         inplace=backend.inplace,
@@ -36,8 +36,8 @@ def layer_spec(deployment: Deployment, layer: MoeLayer, device: torch.device) ->
 
 def stored_layer(deployment: Deployment, layer: MoeLayer, device: torch.device) -> StoredLayer:
     checkpoint, dtype, quantizer = deployment.checkpoint, deployment.source.dtype, deployment.quantizer
-    tensors, is_compressed = checkpoint.read(layer), deployment.source.compression is not None
-    global_scales = checkpoint.global_scales(layer) if is_compressed and quantizer and quantizer.name == "nvfp4" else {}
+    tensors, is_compressed = checkpoint.read(layer), deployment.source.is_quantized
+    global_scales, input_peaks = checkpoint.global_scales(layer), checkpoint.input_peaks(layer)
     # A kernel on dense weights has them rounded to its dtype.
     held_as = torch.float32 if deployment.backend.quant else dtype
 
@@ -55,13 +55,9 @@ def stored_layer(deployment: Deployment, layer: MoeLayer, device: torch.device) 
     activation = architectures.activation_of(layer)
     router, block = architectures.router_and_block(layer, _on(device, deployment.read_around_experts(layer)), dtype)
     post_norm = architectures.post_norm_of(layer, _on(device, tensors, without=layer.stacked_names))
-    notes = evidence.caveats(deployment)
+    notes = []
     if activation is None or post_norm:
         notes.append("The oracle borrows this architecture's own gate or norm, so a bug in those is unseen.")
-    input_peaks = checkpoint.input_peaks(layer) if is_compressed else None
-    if input_peaks is not None and input_peaks.isnan().all():
-        input_peaks = None
-        notes.append("The checkpoint asks for static input scales, and its experts have none.")
     at_load = quantizer is not None and not is_compressed
     return StoredLayer(
         read_expert=read_quantized if at_load else read_stored,

@@ -21,20 +21,25 @@ def describe(deployment: Deployment) -> Ran:
         tp=1,
         ep=1,
         speculative=target["speculative"],
-        mismatches=_unread_packed_weights(deployment),
+        mismatches=_unread_packed_weights(deployment) + _misloaded(deployment),
+        notes=_caveats(deployment) if deployment.source.is_quantized else [],
     )
 
 
-def caveats(deployment: Deployment) -> list[str]:
-    """What a quantized checkpoint asks for, and this run does otherwise."""
-    if not (compression := deployment.source.compression):
-        return []
-    notes, stored, used = [], compression.format, deployment.backend.activations
-    if deployment.loader == "moecheck" and deployment.backend.is_transformers:
-        why = "raises on this checkpoint" if deployment.layers else "cannot read one layer alone"
+def _caveats(deployment: Deployment) -> list[str]:
+    """What a quantized checkpoint asks for, and this run simulates or does otherwise."""
+    notes, stored, used = [], deployment.source.files.stored, deployment.backend.activations
+    if deployment.loader == "moecheck" and deployment.target.backend and deployment.backend.is_transformers:
+        why = "raises on this checkpoint" if deployment.has_loader_raised else "is not tried here"
         notes.append(f"transformers' loader {why}, so moecheck's own was used and transformers' is not checked.")
+    places = ["in the experts"] if deployment.simulates_experts else []
+    if deployment.dense_inputs and deployment.dense_inputs.coarsest:
+        places.append("in the dense layers")
+    if places:
+        notes.append(f"The checkpoint's quantized activations are simulated {' and '.join(places)}.")
     if stored.activations and stored.activations != (used and used.name):
-        notes.append(f"The checkpoint asks for {stored.activations} activations, which this backend does not use.")
+        note = f"The checkpoint asks for {stored.activations} activations, which this backend does not use."
+        notes.append(f"{note} Drop --backend to simulate them." if deployment.target.backend else note)
     if stored.kv_cache:
         notes.append(f"The checkpoint asks for a KV cache in {stored.kv_cache}, which this engine does not quantize.")
     return notes
@@ -75,7 +80,9 @@ def _describe_precision(deployment: Deployment) -> dict[str, Any]:
         quantization = "real"
     elif quantizer or backend.activations:
         quantization = "simulated"
+    dense = deployment.dense_inputs.coarsest if deployment.dense_inputs else None
     return {
+        "dense_activations": dense,
         "quant": quantizer.name if quantizer else "none",
         "activations": backend.activations.name if backend.activations else None,
         "kv_cache": None,
@@ -90,3 +97,14 @@ def _unread_packed_weights(deployment: Deployment) -> list[Mismatch]:
         return []
     message = f"Backend '{dispatcher.name}' declares packed weights, but in some layers never read experts.packed."
     return [Mismatch(message=message, cause=Cause.PACKED_WEIGHTS_UNUSED)]
+
+
+def _misloaded(deployment: Deployment) -> list[Mismatch]:
+    if not deployment.misloaded:
+        return []
+    message = (
+        f"transformers' loader, which backend '{deployment.dispatcher.name}' comes with, does not give the "
+        f"checkpoint's experts in {len(deployment.misloaded)} layers. The kernel is not to blame. "
+        "Drop --backend, or use --backend reference, and moecheck loads them itself."
+    )
+    return [Mismatch(message=message, cause=Cause.MISLOADED)]

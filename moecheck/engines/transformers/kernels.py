@@ -20,12 +20,14 @@ def eager(experts: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weights: T
 
 def reference(experts: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
     """A plain loop over the experts in fp32, whatever the model's dtype."""
-    return loop_over_experts(experts, hidden_states.float(), topk_ids, topk_weights, _multiply).to(hidden_states.dtype)
+    return loop_over_experts(experts, hidden_states.float(), topk_ids, topk_weights, multiply_in_fp32).to(
+        hidden_states.dtype
+    )
 
 
 def reference_with(activations: ActivationFormat) -> Kernel:
     def multiply(experts: Any, name: str, expert: int, rows: Tensor) -> Tensor:
-        return _multiply(experts, name, expert, activations.round_trip(rows))
+        return multiply_in_fp32(experts, name, expert, activations.round_trip(rows))
 
     def kernel(experts: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         return loop_over_experts(experts, hidden_states.float(), topk_ids, topk_weights, multiply).to(
@@ -66,6 +68,6 @@ def _of_expert(multiply: Multiply, experts: Any, expert: int) -> Callable[[str, 
     return lambda name, rows: multiply(experts, name, expert, rows)
 
 
-def _multiply(experts: Any, name: str, expert: int, rows: Tensor) -> Tensor:
+def multiply_in_fp32(experts: Any, name: str, expert: int, rows: Tensor) -> Tensor:
     weight = getattr(experts, name)[expert].float()
     return rows @ (weight if experts.is_transposed else weight.T)

@@ -1,6 +1,5 @@
 """Finding a model's MoE layers, and seeing their weights in one layout whatever the architecture's."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from moecheck.auditor.model import Expert, Matrix
 from moecheck.auditor.protocol import Call
+from moecheck.formats.experts import NOT_THE_TEXT_MODEL, layer_number
 
 # transformers' signature: (experts, hidden_states [T, H], top_k_index [T, K], top_k_weights [T, K]) -> [T, H]
 Kernel = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
@@ -115,7 +115,9 @@ def find_moe_layers(model: nn.Module) -> list[MoeLayer]:
     layers: list[MoeLayer] = []
     for path, module in model.named_modules():
         if all(hasattr(module, flag) for flag in INTERFACE_FLAGS) and hasattr(module, "down_proj"):
-            number = re.search(r"\.(\d+)\.", path)
+            if NOT_THE_TEXT_MODEL.search(path):
+                continue
+            number = layer_number(path)
             block = model.get_submodule(path.rpartition(".")[0])
-            layers.append(MoeLayer(int(number[1]) if number else len(layers), path, module, block))
+            layers.append(MoeLayer(len(layers) if number is None else number, path, module, block))
     return layers

@@ -16,7 +16,7 @@ def preload(target: Target) -> None:
     if target.tp > 1 or target.ep > 1 or (target.device != "cpu" and torch.cuda.device_count()):
         return
     source = ModelSource(target)
-    if source.compression or _key(source) in _held:
+    if source.is_quantized or not source.has_transformers_loader or _key(source) in _held:
         return
     _held.clear()
     # A child hangs on the OpenMP pool of its parent, whose threads it does not inherit. One thread starts no pool.

@@ -12,11 +12,14 @@ import transformers
 from transformers.utils import cached_file
 
 from moecheck.config.target import Target
-from moecheck.engines.model_files import model_file
-from moecheck.engines.transformers.compressed import Compression
+from moecheck.engines.model_files import ModelFiles
 from moecheck.engines.transformers.devices import choose_devices, place_weights
+from moecheck.engines.transformers.mistral import config_from_params
 from moecheck.engines.transformers.tokenizer import LocalTokenizer
 from moecheck.errors import NoVerdict, UsageError, describe
+from moecheck.formats.checkpoint import StoredCheckpoint
+from moecheck.formats.compressed import CompressedTensors
+from moecheck.formats.families import family_of
 from moecheck.progress import progress
 
 
@@ -27,20 +30,29 @@ class ModelSource:
         self.name, self._trusted = target.model, target.trust_remote_code
         self.devices = choose_devices(target.device)
         self.device = self.devices[0]
-        path = model_file(self.name, "config.json", target.revision)
+        self.files = ModelFiles(self.name, target.revision)
+        self._has_config = self.files.path("config.json") is not None
+        path = self.files.path("config.json" if self._has_config else "params.json")
         if path is None:
             raise UsageError(f"{self.name} has no config.json. --model takes a model in transformers' format.")
         self.folder = path.parent
-        # Pinned to the commit, so that every later read is of the same model.
-        self.revision = None if target.is_local else self.folder.name
+        self.revision = None if target.is_local else self.files.revision
+        self.family = family_of(self.name, self.files.quantization)
+        self.is_quantized = self.family is not None
         with self.reading("configuration"):
-            self.config = transformers.AutoConfig.from_pretrained(self.name, **self._origin)
+            self.config = self._read_config()
         stored = self.config.dtype if self.device.type != "cpu" else None
         self.dtype: torch.dtype = getattr(torch, target.dtype) if target.dtype else stored or torch.float32
-        # Taken out, so that the skeleton is the dense model that the checkpoint decompresses to.
-        stated = [vars(part).pop("quantization_config", None) for part in (self.config, self.config.get_text_config())]
-        self.compression = Compression(self.name, stated[0] or stated[1]) if any(stated) else None
         self.skeleton = self._build_skeleton()
+
+    @cached_property
+    def stored(self) -> StoredCheckpoint:
+        return StoredCheckpoint(self.name, self.file, self.family)
+
+    @property
+    def has_transformers_loader(self) -> bool:
+        """For the other families, transformers needs a GPU or another library, or drops the scales."""
+        return self._has_config and (self.family is None or isinstance(self.family, CompressedTensors))
 
     @cached_property
     def tokenizer(self) -> LocalTokenizer:
@@ -65,6 +77,7 @@ class ModelSource:
         torch.backends.cuda.enable_cudnn_sdp(False)
         placement = placement or place_weights(self.skeleton, self.dtype, self.devices)
         with self.reading("weights"), progress(f"loading {self.name}"):
+            keys = self.stored.keys  # which refuses scales that nothing would read
             origin = {"state_dict": read(), "config": self.skeleton.config} if read else self._stored_weights
             model, report = type(self.skeleton).from_pretrained(
                 None if read else self.name,
@@ -76,8 +89,10 @@ class ModelSource:
             )
         if missing := sorted(report["missing_keys"]):
             # transformers fills the gaps with random numbers.
+            if unknown := sorted(set(report["unexpected_keys"]) & set(keys)):
+                raise unknown_names(self.name, unknown[0], missing[0])
             raise UsageError(f"{self.name} lacks {len(missing)} tensors, such as {missing[0]}. Fetch or save it again.")
-        if self.compression and not read:
+        if self.is_quantized and not read:
             _make_plain(model, self.dtype)
         # The checkpoint's own settings would add penalties and sampling.
         model.generation_config = transformers.GenerationConfig()
@@ -95,10 +110,19 @@ class ModelSource:
     @property
     def _stored_weights(self) -> dict[str, Any]:
         origin: dict[str, Any] = {**self._origin, "use_safetensors": True}
-        if self.compression:
+        if self.is_quantized:
             origin["config"] = config = copy.deepcopy(self.skeleton.config)
-            config.quantization_config = {**self.compression.stated, "run_compressed": False}
+            config.quantization_config = {**(self.files.quantization or {}), "run_compressed": False}
         return origin
+
+    def _read_config(self) -> Any:
+        """Without its quantization, so that the skeleton is the dense model that the checkpoint decompresses to."""
+        if not self._has_config:
+            return config_from_params(self.name, self.files.config)
+        config = transformers.AutoConfig.from_pretrained(self.name, **self._origin)
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+        return config
 
     def _build_skeleton(self) -> Any:
         """The model without weights: enough to refuse it before any are fetched."""
@@ -112,6 +136,9 @@ class ModelSource:
             # Some, such as Mistral 4's, exist but are missing from the table of the Auto classes.
             if unlisted := getattr(transformers, type(self.config).__name__.replace("Config", "ForCausalLM"), None):
                 return unlisted._from_config(self.config, **options)
+            # A multimodal model that is given only text runs its text model.
+            if type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+                return transformers.AutoModelForImageTextToText.from_config(self.config, **options)
         raise UsageError(f"{self.name} ({self.config.model_type}) is not a causal language model to transformers.")
 
     @contextmanager
@@ -134,6 +161,13 @@ class ModelSource:
                 f"Cannot read the {part} of {self.name} ({reason}). "
                 "--model takes a hub id that you can reach, or a folder with config.json and safetensors weights."
             ) from error
+
+
+def unknown_names(model: str, stored: str, wanted: str) -> UsageError:
+    return UsageError(
+        f"{model} stores tensors under names that no loader knows, such as {stored}, and has nothing for {wanted}. "
+        "Save it under its architecture's names, or with one matrix for each expert and projection."
+    )
 
 
 def _make_plain(model: Any, dtype: torch.dtype) -> None:

@@ -8,6 +8,7 @@ from moecheck.engines.transformers.layers import MoeLayer, find_moe_layers
 from moecheck.engines.transformers.quant import QUANTIZERS, Quantizer, find_quantizer
 from moecheck.engines.transformers.source import ModelSource
 from moecheck.errors import UsageError
+from moecheck.formats.families import WAY_OUT
 
 
 def refuse_server_settings(target: Target) -> None:
@@ -32,9 +33,11 @@ def require_moe_layers(source: ModelSource) -> list[MoeLayer]:
 
 def choose_format(quant: str, source: ModelSource) -> Quantizer | None:
     asked = find_quantizer(quant)
-    if not source.compression:
+    if not source.is_quantized:
         return asked
-    stored = QUANTIZERS[source.compression.format.quant]
+    if (stored := QUANTIZERS.get(source.files.stored.quant)) is None:
+        name = source.files.stored.quant
+        raise UsageError(f"{source.name} has {name} weights, which are unsupported. {WAY_OUT}")
     if asked not in (None, stored):
         raise UsageError(f"{source.name} is stored in {stored.name}, and is not quantized again. Drop --quant.")
     return stored
@@ -43,7 +46,7 @@ def choose_format(quant: str, source: ModelSource) -> Quantizer | None:
 def require_format(backend: Backend, quantizer: Quantizer | None, source: ModelSource) -> None:
     if backend.quant and (quantizer is None or quantizer.name not in backend.quant):
         formats, held = " or ".join(backend.quant), quantizer.name if quantizer else "unquantized"
-        way_out = "Choose another --backend." if source.compression else f"Pass --quant {formats}."
+        way_out = "Choose another --backend." if source.is_quantized else f"Pass --quant {formats}."
         raise UsageError(f"Backend '{backend.name}' takes {formats} weights, and these are {held}. {way_out}")
 
 
@@ -62,16 +65,17 @@ def require_routable(backend: Backend, target: Target, layers: list[MoeLayer]) -
 
 def require_packable(backend: Backend, quantizer: Quantizer, checkpoint: Checkpoint, layer: MoeLayer) -> None:
     """A checkpoint can differ from the format of its name in ways that `experts.packed` does not tell a kernel."""
-    for key in checkpoint.expert_keys(layer):
-        stored, usual = checkpoint.stored.arguments(key), quantizer.arguments
-        if not stored or not checkpoint.stored.is_quantized(key):
+    for key, scheme in checkpoint.schemes(layer).items():
+        if scheme is None:
             reason = "is not quantized"
-        elif (stored.type, stored.num_bits) != (usual.type, usual.num_bits):
+        elif scheme.name != quantizer.name:
             reason = "is in another format"
-        elif not stored.symmetric and backend.name in LOW_PRECISION:
+        elif not scheme.symmetric and backend.name in LOW_PRECISION:
             reason = "has zero points"
-        elif usual.strategy == "channel" and stored.strategy not in ("channel", "tensor"):
+        elif scheme.group and not quantizer.weight_format.block_columns:
             reason = "has several scales in a row"
+        elif checkpoint.has_reordered_groups(key):
+            reason = "has reordered groups"
         else:
             continue
         raise UsageError(f"Backend '{backend.name}' takes packed {quantizer.name}, but {key} {reason}. Choose another.")

@@ -119,7 +119,7 @@ def _require_mtp(deployment: Deployment) -> None:
     config, model = source.config.get_text_config(), f"{source.name} ({source.config.model_type})"
     if not (hasattr(modeling_layers, "MtpModel") and hasattr(type(config), "num_mtp_layers")):
         raise UsageError(f"{model} cannot use --speculative mtp: transformers has no MTP for it. {WAY_OUT}")
-    if source.compression or max(target.tp, target.ep) > 1:
+    if source.is_quantized or max(target.tp, target.ep) > 1:
         raise UsageError(f"transformers' MTP head takes no quantized checkpoint and no ranks. {WAY_OUT}")
     head = re.compile("|".join(["mtp", *_head_layers(source)])) if config.num_mtp_layers else None
     if not (head and any(head.search(key) for key in deployment.checkpoint.stored.keys)):

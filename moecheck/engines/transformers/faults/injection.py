@@ -155,6 +155,6 @@ def _subject(deployment: Deployment, number: int) -> Subject:
         router_dtype=deployment.source.dtype if layer.router and not backend.takes_logits else None,
         has_shared_expert=in_block.find_shared_expert(layer) is not None,
         weight_format=deployment.quantizer.name if deployment.quantizer else None,
-        is_quantized_at_load=not deployment.source.compression,
+        is_quantized_at_load=not deployment.source.is_quantized,
         is_repacked=any(deployment.is_repacked(live) for live in deployment.layers if live.number == number),
     )

@@ -1,0 +1,219 @@
+"""Comparing a checkpoint's matrices with an original's, where a quantizer may have moved them on purpose.
+
+Smoothing, as in AWQ and SmoothQuant, moves factors between a norm and the matrices after it, and between up and down.
+An expert's output is unchanged exactly if they cancel. So they are found and put into the original, which tests the
+output on every input, and leaves the format's own bound in force.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from statistics import median
+
+import torch
+from torch import Tensor
+
+from moecheck.auditor.report import NO_LAYER, Deviation
+from moecheck.auditor.scan.distance import NEAREST, TUNED, Allowance, Distance, Original, measure
+from moecheck.causes import Cause
+from moecheck.errors import UsageError
+from moecheck.formats.checkpoint import DamagedMatrix, StoredCheckpoint
+from moecheck.formats.experts import NOT_THE_TEXT_MODEL, StoredExperts, layer_number
+from moecheck.formats.matrix import StoredMatrix
+
+# The norm whose output goes into the experts is the first of these that a layer has.
+INPUT_NORMS = ("pre_feedforward_layernorm_2", "pre_ff_layernorm", "ffn_norm", "post_attention_layernorm", "norm")
+ROUTERS = ("gate.weight", "router.weight", "router.layer.weight", "gate.wg.weight")
+UNCHANGED = 0.01
+PROBED_EXPERTS, PROBED_ROWS = 3, 8
+MIN_SMOOTHING = 0.2  # the spread of up's rows' gains, as a share of its error, from which smoothing is tried
+CLOSER, ALIKE = 0.9, 0.9
+MIN_ROW_FACTOR = 1e-6
+TUNED_FROM = 1.05  # bounds, in a quarter of the matrices
+SWAPPED_FROM = 0.7  # an unrelated matrix is 1.4 away
+
+
+@dataclass(frozen=True)
+class Compared:
+    layer: int
+    expert: int | None
+    name: str
+    distance: Distance
+    twin: int | None = None  # the original's expert that it resembles instead
+
+
+class Comparison:
+    def __init__(
+        self, checkpoint: StoredCheckpoint, original: StoredCheckpoint, layers: Sequence[StoredExperts]
+    ) -> None:
+        """`layers` are the original's."""
+        self._checkpoint, self._original = checkpoint, original
+        self._layers = {layer.number: layer for layer in layers}
+        self._key_of = {_in_layer(key): key for key in original.keys if not NOT_THE_TEXT_MODEL.search(key)}
+        self._input_factors: Tensor | None = None
+        self._first_rows: dict[str, Tensor] = {}  # of the layer's experts, by projection, once a swap is suspected
+        self.is_rotated = bool(checkpoint.family and checkpoint.family.is_rotated)
+        self.is_smoothed = False
+        self.compared: list[Compared] = []
+
+    def require_same_layers(self, layers: Sequence[StoredExperts]) -> None:
+        stored, right = ({each.number: each.count for each in side} for side in (layers, self._layers.values()))
+        if different := [number for number in stored | right if stored.get(number) != right.get(number)]:
+            raise self._another_model(f"the experts of layer {different[0]}")
+
+    def start_layer(self, layer: StoredExperts, readable: Sequence[int]) -> None:
+        self._first_rows.clear()
+        self._input_factors = self._find_input_factors(layer, readable[:PROBED_EXPERTS]) if readable else None
+        self.is_smoothed |= self._input_factors is not None
+        if (router := _router(layer)) and (right := _router(self._layers[layer.number])):
+            self._add(layer.number, None, "router", self._measure(router, Original(right, self._input_factors))[0])
+
+    def add_expert(self, layer: StoredExperts, expert: int) -> None:
+        distances = {}
+        if "gate" in layer.projections:
+            distances["gate"] = self._measure_expert(layer, expert, "gate", self._input_factors)[0]
+        distances["up"], row_gains = self._measure_expert(layer, expert, "up", self._input_factors)
+        distances["down"] = self._measure_expert(layer, expert, "down")[0]
+        if not self.is_rotated and (row_gains - 1).square().mean().sqrt() > MIN_SMOOTHING * distances["up"].error:
+            factors = row_gains.where(row_gains.abs() > MIN_ROW_FACTOR, 1)
+            down = self._measure_expert(layer, expert, "down", 1 / factors)[0]
+            if down.error < CLOSER * distances["down"].error:
+                self.is_smoothed = True
+                up = self._measure_expert(layer, expert, "up", self._input_factors, factors)[0]
+                distances |= {"up": up, "down": down}
+        for name, distance in distances.items():
+            is_unrelated = distance.error > SWAPPED_FROM and name != "up" and not self.is_rotated
+            self._add(layer.number, expert, name, distance, self._twin(layer, expert, name) if is_unrelated else None)
+
+    def add_dense(self, key: str, matrix: StoredMatrix) -> bool:
+        """Comes after the experts. False: there is no fair test, since it is not known what moved this matrix."""
+        right = key if NOT_THE_TEXT_MODEL.search(key) else self._key_of.get(_in_layer(key), key)
+        if right not in self._original.keys or self.is_smoothed or self.is_rotated:
+            return False
+        number, name = dense_place(key)
+        self._add(number, None, name, self._measure(matrix, Original(self._original.matrix(right)))[0])
+        return True
+
+    @property
+    def typical_multiple(self) -> float:
+        """How many bounds a quarter of the experts' matrices are off by, at least."""
+        multiples = sorted(each.distance.residual / (each.distance.bound or 1) for each in self._of_experts)
+        return multiples[len(multiples) * 3 // 4] if multiples else 0.0
+
+    @property
+    def allowance(self) -> Allowance:
+        is_stated = self.is_smoothed or bool(self._checkpoint.family and self._checkpoint.family.is_tuned)
+        return TUNED if is_stated or self.typical_multiple > TUNED_FROM else NEAREST
+
+    def deviations(self) -> Iterator[Deviation]:
+        allowance = self.allowance
+        for each in self.compared:
+            distance = each.distance
+            problem = distance.problem_of_size() if self.is_rotated else distance.problem(allowance)
+            if problem is None:
+                continue
+            cause, detail = problem
+            if each.twin not in (None, each.expert):
+                cause, detail = Cause.EXPERTS_SWAPPED, f"expert {each.expert} holds the weights of {each.twin}"
+            if each.name == "router" and self.is_smoothed and not self.is_rotated:
+                detail += ", as when smoothing leaves it out"
+            found = Deviation(each.layer, "checkpoint", cause, f"{each.name}: {detail}")
+            found.experts = [] if each.expert is None else [each.expert]
+            if cause == Cause.SCALED:
+                found.factor = distance.size if self.is_rotated else distance.gain
+            elif cause == Cause.WEIGHTS_DIFFER and distance.error > allowance.matrix * distance.bound:
+                found.error, found.limit = distance.error, allowance.matrix * distance.bound
+            yield found
+
+    def expert_errors(self) -> dict[tuple[int, int], float]:
+        """By layer and expert, the root mean square of its matrices' relative errors."""
+        squares = defaultdict(list)
+        for each in () if self.is_rotated else self._of_experts:
+            squares[each.layer, each.expert or 0].append(each.distance.error**2)
+        return {place: (sum(errors) / len(errors)) ** 0.5 for place, errors in squares.items()}
+
+    @property
+    def smallest_gain(self) -> float:
+        """A wrong scale of this much on any one matrix of an expert would have shown."""
+        limits = (
+            each.distance.size_limit if self.is_rotated else each.distance.gain_limit for each in self._of_experts
+        )
+        return max(limits, default=0.0)
+
+    @property
+    def _of_experts(self) -> list[Compared]:
+        return [each for each in self.compared if each.expert is not None]
+
+    def _add(self, layer: int, expert: int | None, name: str, distance: Distance, twin: int | None = None) -> None:
+        self.compared.append(Compared(layer, expert, name, distance, twin))
+
+    def _measure_expert(
+        self, layer: StoredExperts, expert: int, name: str, columns: Tensor | None = None, rows: Tensor | None = None
+    ) -> tuple[Distance, Tensor]:
+        original = Original(self._layers[layer.number].read(expert, name), columns, rows)
+        return self._measure(layer.read(expert, name), original)
+
+    def _measure(self, matrix: StoredMatrix, original: Original) -> tuple[Distance, Tensor]:
+        if matrix.shape != original.matrix.shape:
+            raise self._another_model(f"a matrix, {list(original.matrix.shape)} against {list(matrix.shape)}")
+        return measure(matrix, original)
+
+    def _find_input_factors(self, layer: StoredExperts, probed: Sequence[int]) -> Tensor | None:
+        """What smoothing has divided the experts' inputs by, as their norm tells."""
+        prefix = layer.block.rpartition(".")[0]
+        key = next((key for name in INPUT_NORMS if (key := f"{prefix}.{name}.weight") in self._checkpoint.keys), None)
+        if key is None or _in_layer(key) not in self._key_of:
+            return None
+        before, after = self._original.tensor(self._key_of[_in_layer(key)]), self._checkpoint.tensor(key)
+        if before.shape != after.shape:
+            raise self._another_model(f"the shape of {key}")
+        if torch.allclose(before.float(), after.float(), rtol=UNCHANGED, atol=1e-6):
+            return None
+
+        def misfit(factors: Tensor) -> float:
+            name, misfits = layer.projections[0], []
+            for expert in probed:
+                original = Original(self._layers[layer.number].read(expert, name)[:PROBED_ROWS], factors)
+                distance = self._measure(layer.read(expert, name)[:PROBED_ROWS], original)[0]
+                misfits.append(abs(distance.size - 1) if self.is_rotated else distance.error)
+            return median(misfits)
+
+        # Some norms multiply by their weight, and some by one more than it.
+        ratios = (((before.float() + one) / (after.float() + one)).nan_to_num(1, 1, 1) for one in (0, 1))
+        return min(ratios, key=misfit)
+
+    def _twin(self, layer: StoredExperts, expert: int, name: str) -> int | None:
+        if name not in self._first_rows:
+            original = self._layers[layer.number]
+            rows = (original.read(other, name)[:PROBED_ROWS].decoded().clone() for other in range(layer.count))
+            self._first_rows[name] = torch.stack(list(rows)).flatten(1)
+        own = layer.read(expert, name)[:PROBED_ROWS].decoded().flatten()
+        likeness = torch.cosine_similarity(self._first_rows[name], own[None])
+        return int(likeness.argmax()) if likeness.max() > ALIKE else None
+
+    def _another_model(self, what: str) -> UsageError:
+        return UsageError(
+            f"{self._original.name} is not the original of {self._checkpoint.name}: they differ in "
+            f"{what}. Give --original the model that was quantized."
+        )
+
+
+def dense_place(key: str) -> tuple[int, str]:
+    """The layer of a matrix outside the experts, and its name there."""
+    number = layer_number(key)
+    if number is None or NOT_THE_TEXT_MODEL.search(key):
+        return NO_LAYER, key.removesuffix(".weight")
+    return number, key.partition(f".{number}.")[2].removesuffix(".weight")
+
+
+def _in_layer(key: str) -> str:
+    """Without the prefix, which differs between a multimodal model and its text model."""
+    return key.partition("layers.")[2] or ".".join(key.split(".")[-2:])
+
+
+def _router(layer: StoredExperts) -> StoredMatrix | None:
+    key = next((key for name in ROUTERS if (key := f"{layer.block}.{name}") in layer.checkpoint.keys), None)
+    with suppress(DamagedMatrix):  # which is reported with the other matrices
+        return layer.checkpoint.matrix(key) if key else None
+    return None

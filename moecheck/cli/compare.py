@@ -1,0 +1,53 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from moecheck.cli import options as o
+from moecheck.cli.exits import print_json, printing_verdict
+from moecheck.cli.streams import libraries_to_stderr
+from moecheck.errors import UsageError
+
+RecipeName = Annotated[str | None, Option(help="Its replay and tasks are measured. Default: quick.")]
+Out = Annotated[Path | None, Option(metavar="DIR", help="Gets a snapshot of each model. Default: under ./runs.")]
+
+
+def compare(
+    context: typer.Context,
+    first: Annotated[str, Argument(metavar="ORIGINAL", help="A model's hub id or folder, or a snapshot.")],
+    candidates: Annotated[list[str], Argument(metavar="CANDIDATE...", help="Its quantized editions, or their runs.")],
+    recipe: RecipeName = None,
+    only: o.Only = None,
+    limit: o.Limit = None,
+    data: o.Data = None,
+    engine: o.EngineName = None,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    trust_remote_code: o.TrustRemoteCode = False,
+    confirm_run_unsafe_code: o.UnsafeCode = False,
+    out: Out = None,
+    timeout: o.Timeout = None,
+    as_markdown: Annotated[bool, Option("--markdown", help="Print the table as Markdown.")] = False,
+    as_json: o.Json = False,
+) -> int:
+    """Say how much each candidate loses against the original, and which is best."""
+    from moecheck.compare.verdict import EXIT_CODES, without_nan
+    from moecheck.pipeline import comparing
+    from moecheck.pipeline.planning import recipe_from
+    from moecheck.reports.losses import losses_json, losses_markdown, print_losses
+    from moecheck.reports.text import for_log
+
+    if as_markdown and as_json:
+        raise UsageError("--markdown and --json contradict each other. Drop one.")
+    settings = recipe_from(recipe, {**context.params, "model": first})
+    with libraries_to_stderr():
+        losses = comparing.compare([first, *candidates], settings, out, o.supervisor_of(context))
+    with printing_verdict(losses.outcome):
+        if as_json:
+            print_json(without_nan(losses_json(losses)))
+        elif as_markdown:
+            print(for_log(losses_markdown(losses)), end="")
+        else:
+            print_losses(losses)
+    return EXIT_CODES[losses.outcome]

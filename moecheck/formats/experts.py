@@ -1,0 +1,118 @@
+"""Finding a checkpoint's routed experts by their names: one tensor each, or a layer's in one stack."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from moecheck.formats.checkpoint import DamagedMatrix, StoredCheckpoint
+from moecheck.formats.matrix import StoredMatrix
+
+FUSED = "gate_up"
+PROJECTIONS = {
+    **dict.fromkeys(("gate_proj", "w1"), "gate"),
+    **dict.fromkeys(("up_proj", "w3"), "up"),
+    **dict.fromkeys(("down_proj", "w2", "output_linear"), "down"),
+    **dict.fromkeys(("gate_up_proj", "input_linear"), FUSED),
+}
+ONE_EXPERT = re.compile(rf"(.+)\.experts\.(\d+)\.({'|'.join(PROJECTIONS)})\.weight")
+STACK = re.compile(r"(.+?)\.(?:experts\.|moe\.|(?<=_moe\.))(\w+_proj|input_linear|output_linear)(?:\.weight)?")
+# Towers for other media, and heads that only draft tokens.
+NOT_THE_TEXT_MODEL = re.compile(r"(^|[._])(vision|visual|audio|mtp)[._]")
+LAYER_NUMBER = re.compile(r"(?:^|\.)(\d+)\.")
+EXPERT_COUNT_NAMES = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+ALTERNATING_ROWS = ("gpt_oss",)  # of gate and up
+
+
+@dataclass(eq=False)
+class StoredExperts:
+    """One layer's. Their matrices are read one at a time."""
+
+    checkpoint: StoredCheckpoint
+    config: Mapping[str, Any]
+    number: int
+    block: str
+    keys: dict[tuple[int | None, str], str] = field(default_factory=dict)  # by expert (None: a stack) and projection
+    _last: tuple[tuple[str, int], StoredMatrix] | None = None
+
+    @cached_property
+    def count(self) -> int:
+        """As the configuration has it, so that a last expert that is missing is seen."""
+        stacks = [self.checkpoint.stored_shape(key)[0] for (expert, _), key in self.keys.items() if expert is None]
+        found = min(stacks) if stacks else 1 + max(expert or 0 for expert, _ in self.keys)
+        stated = [self.config.get(name) for name in EXPERT_COUNT_NAMES]
+        return max([found, *(count for count in stated if isinstance(count, int))])
+
+    @cached_property
+    def projections(self) -> tuple[str, ...]:
+        is_gated = any(projection in ("gate", FUSED) for _, projection in self.keys)
+        return ("gate", "up", "down") if is_gated else ("up", "down")
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(map(self.checkpoint.is_quantized, self.keys.values()))
+
+    def key(self, expert: int, projection: str) -> str:
+        stored_as = (projection,) if projection == "down" else (projection, FUSED)
+        for place in ((owner, name) for owner in (expert, None) for name in stored_as):
+            key = self.keys.get(place)
+            if key and (place[0] is not None or expert < self.checkpoint.stored_shape(key)[0]):
+                return key
+        message = f"{self.checkpoint.name} lacks the {projection} matrix of expert {expert} in {self.block}."
+        raise DamagedMatrix(f"{message} Fetch or save it again.", "it is missing")
+
+    def read(self, expert: int, projection: str) -> StoredMatrix:
+        key = self.key(expert, projection)
+        if self._last is None or self._last[0] != (key, expert):  # gate and up may be one matrix
+            self._last = None
+            is_stack = key not in (self.keys.get((expert, projection)), self.keys.get((expert, FUSED)))
+            matrix = self.checkpoint.matrix(key, expert if is_stack else None, is_stack and self._is_transposed)
+            self._last = (key, expert), matrix
+        matrix = self._last[1]
+        if key in (self.keys.get((expert, projection)), self.keys.get((None, projection))):
+            self._last = None
+            return matrix
+        if self.config.get("model_type") in ALTERNATING_ROWS:
+            return matrix[0::2] if projection == "gate" else matrix[1::2]
+        half = len(matrix.rows) // 2
+        return matrix[:half] if projection == "gate" else matrix[half:]
+
+    def bias(self, expert: int, projection: str) -> Tensor | None:
+        """Of an expert that has tensors of its own."""
+        key = self.key(expert, projection).removesuffix("weight") + "bias"
+        return self.checkpoint.tensor(key) if key in self.checkpoint.keys else None
+
+    @cached_property
+    def _is_transposed(self) -> bool:
+        """Whether the stacks are [experts, in, out]. Their inputs may be packed, so only their outputs tell."""
+        first, down = (self.checkpoint.stored_shape(self.key(0, name)) for name in ("up", "down"))
+        hidden_size = self.config.get("hidden_size")
+        if len(down) != 3 or down[2] != hidden_size or "blocks" in self.checkpoint.keys[self.key(0, "down")]:
+            return False
+        return down[1] != hidden_size or first[1] < first[2]
+
+
+def find_experts(checkpoint: StoredCheckpoint, config: Mapping[str, Any]) -> list[StoredExperts]:
+    """Of the text model, by layer. `config` is that model's."""
+    layers: dict[str, StoredExperts] = {}
+    for key in checkpoint.keys:
+        if match := ONE_EXPERT.fullmatch(key):
+            block, expert, name = match[1], int(match[2]), match[3]
+        elif (match := STACK.fullmatch(key)) and match[2] in PROJECTIONS:
+            block, expert, name = match[1], None, match[2]
+        else:
+            continue
+        if block not in layers:
+            if NOT_THE_TEXT_MODEL.search(block) or (number := layer_number(key)) is None:
+                continue
+            layers[block] = StoredExperts(checkpoint, config, number, block)
+        layers[block].keys[expert, PROJECTIONS[name]] = key
+    return sorted(layers.values(), key=lambda layer: layer.number)
+
+
+def layer_number(key: str) -> int | None:
+    match = LAYER_NUMBER.search(key)
+    return int(match[1]) if match else None
