@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+MAKERS := .venv/makers
 
 .PHONY: run test test-slow lint bench
 
@@ -10,7 +11,7 @@ run: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
-test-slow: $(INSTALLED)
+test-slow: $(INSTALLED) $(MAKERS)/installed
 	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
 lint: $(INSTALLED)
@@ -29,4 +30,9 @@ bench: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(MAKERS)/installed: tests/makers/requirements.txt | $(INSTALLED)
+	$(PYTHON) -m venv $(MAKERS)
+	$(MAKERS)/bin/pip install --quiet --requirement $<
 	touch $@

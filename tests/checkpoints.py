@@ -1,7 +1,9 @@
-"""Quantized checkpoints, written and read back by compressed-tensors itself."""
+"""Quantized checkpoints, written and read back by compressed-tensors or transformers, and ways to damage them."""
 
 import json
 import shutil
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 from compressed_tensors.compressors import BaseCompressor
@@ -9,11 +11,14 @@ from compressed_tensors.compressors.format import infer_module_format
 from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
+from transformers import FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 # Large enough for groups of 128 and for several blocks.
 SHAPE = {"hidden_size": 256, "moe_intermediate_size": 128, "num_hidden_layers": 2, "num_experts": 4, "head_dim": 32}
 IGNORED = ["lm_head", r"re:.*\.gate$"]
 MATRICES = ("_proj.weight", "w1.weight", "w2.weight", "w3.weight")
+INPUT_PEAK = 22.4  # in the place of calibration
 
 
 def _extremes(weight, arguments):
@@ -31,7 +36,13 @@ def _compress(weight, scheme, compressor):
         state["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
     extremes = _extremes(state["weight"], scheme.weights)
     scale, zero = calculate_qparams(*extremes, scheme.weights, state.get("weight_global_scale"))
-    return compressor.compress(state | {"weight_scale": scale, "weight_zero_point": zero}, scheme)
+    parts = compressor.compress(state | {"weight_scale": scale, "weight_zero_point": zero}, scheme)
+    inputs = scheme.input_activations
+    if inputs and inputs.dynamic == "local":
+        parts["input_global_scale"] = torch.tensor([448 * 6 / INPUT_PEAK])
+    elif inputs and not inputs.dynamic:
+        parts["input_scale"] = torch.tensor([INPUT_PEAK / 448])
+    return parts
 
 
 @torch.compiler.set_stance("force_eager")
@@ -66,11 +77,25 @@ def edit_config(folder, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-def add_input_scales(folder, name, value):
-    """As calibration would, for every expert's matrices."""
+def block_fp8(source, folder, **settings):
+    """As `quantize`, with transformers' quantizer for DeepSeek's format."""
+    config = FineGrainedFP8Config(weight_block_size=(32, 32), modules_to_not_convert=["lm_head"], **settings)
+    quantizer, decompressed = SimpleNamespace(quantization_config=config), {}
+    with edited(source, folder) as tensors:
+        for key in [key for key in tensors if key.endswith(MATRICES)]:
+            tensors |= Fp8Quantize(quantizer).convert({key: tensors[key]})
+            decompressed[key] = Fp8Dequantize(quantizer)._dequantize_one(tensors[key], tensors[f"{key}_scale_inv"])
+    edit_config(folder, quantization_config=config.to_dict())
+    return decompressed
+
+
+@contextmanager
+def edited(source, folder):
+    """Yields the tensors of a copy, and saves them."""
+    if source != folder:
+        shutil.copytree(source, folder)
     tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
-    modules = [
-        key.removesuffix("weight_scale") for key in tensors if ".experts." in key and key.endswith("weight_scale")
-    ]
-    scales = {f"{module}{name}": torch.tensor([value]) for module in modules}
-    save_file(tensors | scales, folder / "model.safetensors", {"format": "pt"})
+    yield tensors
+    save_file(
+        {key: tensor.contiguous() for key, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
+    )

@@ -110,7 +110,6 @@ def test_an_unknown_router_is_borrowed_and_labelled(moecheck, model):
 @pytest.mark.parametrize(("scale", "words"), [(None, "missing"), (float("inf"), "infinite"), (-1.0, "negative")])
 def test_an_unusable_input_scale_is_named_with_its_expert(moecheck, model, tmp_path, scale, words):
     checkpoints.quantize(model("qwen3_moe"), tmp_path / "nvfp4", "NVFP4", skip="attn", ignore=["re:.*attn"])
-    checkpoints.add_input_scales(tmp_path / "nvfp4", "input_global_scale", 100.0)
     flags = ["audit", "--backend", "reference", "--layers", "1", "--json", "--model"]
     assert moecheck(*flags, "nvfp4").code == 0
 

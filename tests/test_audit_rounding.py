@@ -112,12 +112,12 @@ def test_a_fault_does_not_pass_for_rounding(audit, name, words):
 def test_static_scales_are_the_checkpoints(moecheck, model, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(KERNELS.parent)
     (tmp_path / "kernels.py").write_text(BROKEN)
-    checkpoints.quantize(model("qwen3_moe"), tmp_path / "fp8", "FP8", skip="attn", ignore=["re:.*attn"])
-    flags = ["audit", "--model", "fp8", "--layers", "1", "--backend", "kernels.py:static", "--json"]
-    unstated = moecheck(*flags)
+    for preset in ("FP8_DYNAMIC", "FP8"):
+        checkpoints.quantize(model("qwen3_moe"), tmp_path / preset, preset, skip="attn", ignore=["re:.*attn"])
+    flags = ["audit", "--layers", "1", "--backend", "kernels.py:static", "--json", "--model"]
+    unstated = moecheck(*flags, "FP8_DYNAMIC")
     assert unstated.code == 0 and "Large inputs are clipped" in unstated.out
-    checkpoints.add_input_scales(tmp_path / "fp8", "input_scale", 0.05)
-    stated = moecheck(*flags)
+    stated = moecheck(*flags, "FP8")
     assert stated.code == 0 and "the checkpoint's static scales" in stated.check("audit")["metrics"]["rounding"][0]
     assert "clipped" not in stated.out
 

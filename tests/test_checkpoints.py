@@ -7,10 +7,14 @@ from pathlib import Path
 
 import checkpoints
 import pytest
+import torch
+from compressed_tensors.quantization import fake_quantize, preset_name_to_scheme
+from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 from safetensors.torch import load_file, save_file
 
 from moecheck.config.target import Target
 from moecheck.engines import open_engine
+from moecheck.engines.transformers.kernels import reference
 from moecheck.formats.names import StoredFormat, stored_format
 
 KERNELS = Path(__file__).with_name("quantized_kernels.py")
@@ -67,7 +71,7 @@ def test_the_reference_backend_loads_what_compressed_tensors_decompresses(writte
     ],
 )
 def test_transformers_backends_pass_and_the_verdict_says_who_loaded(audit, preset):
-    result = audit(preset)
+    result = audit(preset, "--backend", "grouped_mm")
     ran = result.json["target"]["ran"]
     assert (result.code, ran["quant"], ran["quantization"]) == (0, PRESETS[preset], "simulated"), result.out
     assert ran["loader"] == ("moecheck" if preset in ("W8A8", "FP8_BLOCK") else "transformers")
@@ -85,6 +89,62 @@ def test_incident_1_only_the_broken_backend_fails_on_nvfp4_and_the_cause_is_name
     assert (broken.code, broken.causes("audit")) == (1, ["global scale dropped"]), broken.out
     assert broken.check("audit")["findings"][0]["layers"] == [0, 1]
     assert broken.check("replay")["status"] == "fail"
+
+
+def test_a_loader_that_is_wrong_is_not_the_default_and_records_nothing(moecheck, written, tmp_path):
+    target = ["record", "--model", written("NVFP4A16")[0], "--only", "replay", "--json", "--baseline"]
+    named = moecheck(*target, "named", "--backend", "grouped_mm")
+    assert (named.code, named.causes("ran")) == (1, ["checkpoint misloaded"]) and not (tmp_path / "named").exists()
+    assert "Drop --backend" in named.check("ran")["findings"][0]["message"]
+
+    assert moecheck(*target, "default").json["target"]["ran"]["backend"] == "grouped_mm"
+    assert moecheck(*target, "reference", "--backend", "reference").code == 0
+    assert moecheck("diff", "reference", "default").code == 0
+
+
+@pytest.mark.parametrize(("preset", "name"), [("FP8", "fp8"), ("W8A8", "int8"), ("NVFP4", "nvfp4")])
+def test_activations_are_simulated_as_compressed_tensors_rounds_them(written, preset, name):
+    folder, weights = written(preset)
+    local, stored = open_engine(Target(model=str(folder))), load_file(folder / "model.safetensors")
+    assert (local.ran().activations, local.ran().dense_activations) == (name, name)
+    assert "simulated in the experts and in the dense layers" in local.ran().notes[0]
+    arguments = preset_name_to_scheme(preset, ["Linear"]).input_activations
+
+    def linear(module, rows):
+        module = f"model.layers.1.{module}"
+        scale, global_scale = (stored.get(f"{module}.{part}") for part in ("input_scale", "input_global_scale"))
+        if scale is None:
+            scale, _ = compute_dynamic_scales_and_zp(rows[None], arguments, None, global_scale)
+        with torch.compiler.set_stance("force_eager"):
+            return (
+                fake_quantize(rows[None], scale, None, arguments, global_scale)[0]
+                @ weights[f"{module}.weight"].float().T
+            )
+
+    rows, layer = torch.randn(9, 256, generator=torch.Generator().manual_seed(0)), local.model.model.layers[1]
+    rows[:, 0] = 60  # past the static scales
+    got = layer.self_attn.k_proj(rows)
+    assert (got - linear("self_attn.k_proj", rows)).norm() < 0.01 * got.norm()
+    assert (got - rows @ layer.self_attn.k_proj.weight.T).norm() > 0.01 * got.norm()
+
+    inner = torch.nn.functional.silu(linear("mlp.experts.2.gate_proj", rows)) * linear("mlp.experts.2.up_proj", rows)
+    arguments_of_call = rows, torch.full((9, 1), 2), torch.ones(9, 1)
+    got, unrounded = layer.mlp.experts(*arguments_of_call), reference(layer.mlp.experts, *arguments_of_call)
+    assert (got - linear("mlp.experts.2.down_proj", inner)).norm() < 0.5 * (got - unrounded).norm()
+
+
+def test_a_baseline_without_simulated_activations_still_judges_a_run_with_them(moecheck, written):
+    target = ["--model", written("FP8_DYNAMIC")[0], "--only", "replay", "--json"]
+    assert moecheck("record", *target, "--backend", "grouped_mm").code == 0
+    result = moecheck("run", *target)
+    assert result.json["baseline"].endswith("float32-fp8") and "Across precisions" in result.out
+    assert result.check("replay")["metrics"]["mean_kl"] > 1e-3
+
+
+def test_a_shared_experts_simulated_inputs_are_no_alarm(moecheck, model, tmp_path):
+    checkpoints.quantize(model("qwen2_moe", num_hidden_layers=1), tmp_path / "fp8", "FP8_DYNAMIC")
+    result = moecheck("audit", "--model", "fp8", "--json")
+    assert result.code == 0 and "shared expert" in result.check("audit")["metrics"]["parts"], result.out
 
 
 @pytest.mark.parametrize(
@@ -141,7 +201,7 @@ def test_what_does_not_fit_the_checkpoint_is_refused(audit, preset, flags, reaso
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"quant_method": "awq"}, "quantized with 'awq'"),
+        ({"quant_method": "hqq"}, "quantized with 'hqq'"),
         ({"format": "dense"}, "saved uncompressed"),
         ({"config_groups": {"group_0": {"targets": 3}}}, "quantization_config of"),
         ({"transform_config": {"config_groups": {"u": {}}}}, "transformed weights"),

@@ -91,6 +91,10 @@ def save(architecture, folder, **overrides):
     is_listed = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     unlisted = type(config).__name__.replace("Config", "ForCausalLM")
     model = AutoModelForCausalLM.from_config(config) if is_listed else getattr(transformers, unlisted)(config)
+    return save_with_large_weights(model, folder)
+
+
+def save_with_large_weights(model, folder):
     buffers = dict(model.named_buffers())
     for name, tensor in model.state_dict().items():
         if "bias" in name or "sinks" in name:

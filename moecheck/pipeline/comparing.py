@@ -1,5 +1,6 @@
 """Measuring an original and its quantized editions, one after another, for a table of what each loses."""
 
+import os.path
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -72,5 +73,5 @@ def _names(sides: Sequence[str]) -> list[str]:
     """The last step of each path or hub id, if that tells them apart."""
     if len(set(sides)) < len(sides):
         raise UsageError(f"{max(sides, key=sides.count)} is named twice. Name each once.")
-    short = [Path(side).resolve().name for side in sides]
+    short = [Path(os.path.abspath(side)).name for side in sides]  # noqa: PTH100 (a link keeps its own name)
     return short if len(set(short)) == len(short) else list(sides)

@@ -14,8 +14,8 @@ from moecheck.reports.wording import FINDINGS_SHOWN
 
 FORMATS = {KL: ".3g", AGREEMENT: ".1%", PERPLEXITY: ".3f"}
 LEGEND = (
-    "In brackets: 95% intervals; for a task, of the change. A change from the original, or a lead, is significant "
-    f"at {LEVEL:.0%} for the whole table."
+    "A task has its score and its change. In brackets are 95% intervals. A change from the original, or a lead, "
+    f"is significant at {LEVEL:.0%} for the whole table."
 )
 
 
@@ -66,6 +66,8 @@ def _table(losses: Losses) -> Table:
 def _cell(measure: Measure, estimate: Estimate) -> str:
     spec = FORMATS.get(measure.name, ".3f")
     text = format(estimate.value, spec)
+    if estimate.difference is not None:
+        text += f", {estimate.difference:+{spec}}"
     if estimate.interval:
         low, high = (format(bound, spec if estimate.difference is None else f"+{spec}") for bound in estimate.interval)
         text += f" ({low} to {high})"

@@ -95,7 +95,7 @@ def modelopt(preset, model, rows, folder, experts_preset=None):
         ]
     mtq.quantize(loaded, settings, lambda each: [each(torch.tensor([row])) for row in rows])
     export_hf_checkpoint(loaded, export_dir=folder)
-    return {module: decode_modelopt(parts) for module, parts in experts_of(folder).items()}
+    return {module: decode_modelopt(parts) for module, parts in experts_of(folder).items() if "weight" in parts}
 
 
 def decode_modelopt(parts):
@@ -157,8 +157,7 @@ def decode_gptq(parts):
 
 RECIPES = {
     **{
-        f"llmc-{scheme}": partial(llm_compressor, partial(rounding, scheme))
-        for scheme in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "W4A16")
+        f"llmc-{scheme}": partial(llm_compressor, partial(rounding, scheme)) for scheme in ("FP8", "FP8_BLOCK", "NVFP4")
     },
     **{
         f"llmc-{scheme}-undercalibrated": partial(llm_compressor, partial(rounding, scheme), all_experts=False)
@@ -173,6 +172,8 @@ RECIPES = {
     "modelopt-W8A16": partial(modelopt, "INT8_WEIGHT_ONLY_CFG"),
     "modelopt-mixed": partial(modelopt, "FP8_DEFAULT_CFG", experts_preset="W4A16_NVFP4_CFG"),
     "gpt-oss-MXFP4": gpt_oss_mxfp4,
+    "gpt-oss-modelopt-NVFP4": partial(modelopt, "NVFP4_DEFAULT_CFG"),
+    "gpt-oss-llmc-FP8_DYNAMIC": partial(llm_compressor, partial(rounding, "FP8_DYNAMIC")),
     "autoround-gptq": partial(auto_round, "auto_gptq"),
     "autoround-awq": partial(auto_round, "auto_awq", sym=False),
 }

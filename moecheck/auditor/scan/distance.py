@@ -67,10 +67,11 @@ class Distance:
             return Cause.SCALED, "as after a wrong scale"
         if self.error > self.bound and abs(self.offset) > MAX_OFFSET:
             return Cause.WEIGHTS_DIFFER, "they are all off one way, as after a wrong zero point or rounding"
-        if not (self.error <= limit and abs(self.gain - 1) <= self.gain_limit):
-            return Cause.WEIGHTS_DIFFER, "they are farther from the original than the format can explain"
-        if self.worst_cell > allowance.cell:
+        # An error that is spread over the matrix is in its worst cell too.
+        if self.worst_cell > max(allowance.cell, 2 * self.error / max(self.bound, TINY)):
             return Cause.WRONG_SCALES, f"a part of a row is {self.worst_cell:.3g} times as far off as rounding puts it"
+        if not (self.error <= limit and abs(self.gain - 1) <= self.gain_limit and self.worst_cell <= allowance.cell):
+            return Cause.WEIGHTS_DIFFER, "they are farther from the original than the format can explain"
         return None
 
     def problem_of_size(self) -> tuple[Cause, str] | None:
@@ -138,7 +139,7 @@ def _steps(matrix: StoredMatrix, original: Tensor, tensor_peak: float | None) ->
         return sizes.mul_(BF16_STEP)
     peaks = _group_peaks(matrix, sizes) if tensor_peak is None else torch.tensor(tensor_peak)
     if not scheme.is_float:
-        return sizes.mul_(BF16_STEP).hypot_(peaks / (2 ** (scheme.bits - 1) - 1))
+        return sizes.mul_(2 * BF16_STEP).hypot_(peaks / (2 ** (scheme.bits - 1) - 1))
     if scheme.bits == 8:
         return sizes.mul_(1 / 8).clamp_(min=peaks * (SHARED_PEAK * 2**-9 / FP8_MAX))
     # An MX scale is a power of two, so up to twice what is needed.

@@ -31,7 +31,7 @@ MIN_SMOOTHING = 0.2  # the spread of up's rows' gains, as a share of its error, 
 CLOSER, ALIKE = 0.9, 0.9
 MIN_ROW_FACTOR = 1e-6
 TUNED_FROM = 1.05  # bounds, in a quarter of the matrices
-SWAPPED_FROM = 0.7  # an unrelated matrix is 1.4 away
+UNRELATED_FROM = 0.7  # an unrelated matrix is 1.4 away
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,10 @@ class Comparison:
         self._input_factors = self._find_input_factors(layer, readable[:PROBED_EXPERTS]) if readable else None
         self.is_smoothed |= self._input_factors is not None
         if (router := _router(layer)) and (right := _router(self._layers[layer.number])):
-            self._add(layer.number, None, "router", self._measure(router, Original(right, self._input_factors))[0])
+            # A rotation folds the norm into the matrices after it, but a router that it has missed is as it was.
+            choices = (self._input_factors, None) if self.is_rotated else (self._input_factors,)
+            first, *others = (self._measure(router, Original(right, factors))[0] for factors in choices)
+            self._add(layer.number, None, "router", next((one for one in others if one.error < UNCHANGED), first))
 
     def add_expert(self, layer: StoredExperts, expert: int) -> None:
         distances = {}
@@ -83,7 +86,7 @@ class Comparison:
                 up = self._measure_expert(layer, expert, "up", self._input_factors, factors)[0]
                 distances |= {"up": up, "down": down}
         for name, distance in distances.items():
-            is_unrelated = distance.error > SWAPPED_FROM and name != "up" and not self.is_rotated
+            is_unrelated = distance.error > UNRELATED_FROM and name != "up" and not self.is_rotated
             self._add(layer.number, expert, name, distance, self._twin(layer, expert, name) if is_unrelated else None)
 
     def add_dense(self, key: str, matrix: StoredMatrix) -> bool:
@@ -107,10 +110,15 @@ class Comparison:
         return TUNED if is_stated or self.typical_multiple > TUNED_FROM else NEAREST
 
     def deviations(self) -> Iterator[Deviation]:
-        allowance = self.allowance
+        allowance, errors = self.allowance, defaultdict(list)
+        for each in self._of_experts if self.is_rotated else ():
+            errors[each.layer].append(each.distance.error)
+        rotated = {layer for layer, of_layer in errors.items() if median(of_layer) > UNRELATED_FROM}
         for each in self.compared:
             distance = each.distance
             problem = distance.problem_of_size() if self.is_rotated else distance.problem(allowance)
+            if each.name == "router" and each.layer in rotated and distance.error < UNRELATED_FROM:
+                problem = Cause.WRONG_ROUTING, "its inputs are rotated and it is not, so it picks other experts"
             if problem is None:
                 continue
             cause, detail = problem
