@@ -102,7 +102,7 @@ def test_a_loader_that_is_wrong_is_not_the_default_and_records_nothing(moecheck,
     assert moecheck("diff", "reference", "default").code == 0
 
 
-@pytest.mark.parametrize(("preset", "name"), [("FP8", "fp8"), ("W8A8", "int8"), ("NVFP4", "nvfp4")])
+@pytest.mark.parametrize(("preset", "name"), [("FP8", "fp8"), ("FP8_DYNAMIC", "fp8"), ("NVFP4", "nvfp4")])
 def test_activations_are_simulated_as_compressed_tensors_rounds_them(written, preset, name):
     folder, weights = written(preset)
     local, stored = open_engine(Target(model=str(folder))), load_file(folder / "model.safetensors")
