@@ -84,6 +84,9 @@ def block_fp8(source, folder, **settings):
     with edited(source, folder) as tensors:
         for key in [key for key in tensors if key.endswith(MATRICES)]:
             tensors |= Fp8Quantize(quantizer).convert({key: tensors[key]})
+            if f"{key}_scale_inv" not in tensors:  # it is no whole number of blocks
+                config.modules_to_not_convert.append(key.removesuffix(".weight"))
+                continue
             decompressed[key] = Fp8Dequantize(quantizer)._dequantize_one(tensors[key], tensors[f"{key}_scale_inv"])
     edit_config(folder, quantization_config=config.to_dict())
     return decompressed

@@ -75,14 +75,18 @@ w4a4_with_a_wrong_scale = _kernel(
 )
 
 
+def _by_column(per_group, rows):
+    return per_group.repeat_interleave(rows.shape[1] // per_group.shape[1], dim=1)
+
+
 def _int4_product(rows, packed, number):
     words = packed.weight[number][:, :, None] >> torch.arange(0, 32, 4, device=rows.device)
     values = ((words & 15) - 8).flatten(1)
-    return rows @ (values * packed.scale[number].repeat_interleave(128, dim=1)[:, : values.shape[1]]).T
+    return rows @ (values * _by_column(packed.scale[number], rows)).T
 
 
 def _int4_product_with_zero_points(rows, packed, number):
-    offsets = (packed.zero_point[number] * packed.scale[number]).repeat_interleave(128, dim=1)
+    offsets = _by_column(packed.zero_point[number] * packed.scale[number], rows)
     return _int4_product(rows, packed, number) - rows @ offsets.T
 
 

@@ -62,6 +62,15 @@ def test_block_fp8_is_what_transformers_decodes_and_passes(moecheck, model, tmp_
     assert (result.code, result.json["target"]["ran"]["quant"]) == (0, "fp8-block"), result.out
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["deepseek_v3", "deepseek_v32", "glm_moe_dsa", "minimax_m2"])
+def test_block_fp8_in_the_architectures_that_ship_in_it(moecheck, model, tmp_path, architecture):
+    checkpoints.block_fp8(model(architecture), tmp_path / "fp8")
+    flags = ["--only", "audit,golden", "--no-baseline", "--allow-garbled", "--json"]
+    result = moecheck("run", "--model", "fp8", "--original", model(architecture), *flags)
+    assert (result.code, result.json["target"]["ran"]["activations"]) == (0, "fp8"), result.out
+
+
 def logits_of(folder, **target):
     local = open_engine(Target(model=str(folder), **target))
     return local.model(input_ids=torch.arange(5, 45)[None]).logits

@@ -147,6 +147,17 @@ def test_one_experts_wrong_scale_is_placed(moecheck, made, tmp_path, name, facto
         assert finding["factor"] == pytest.approx(held, rel=0.05)
 
 
+@pytest.mark.parametrize("name", [name for name in CORRECT if name.startswith("gpt-oss")])
+def test_an_experts_lost_bias_is_placed(moecheck, made, tmp_path, name):
+    folder, original = made(name)
+    with checkpoints.edited(folder, tmp_path / "damaged") as tensors:
+        prefix = "model.layers.1.mlp.experts."
+        if tensors.pop(f"{prefix}5.up_proj.bias", None) is None:
+            tensors[f"{prefix}gate_up_proj_bias"][5, 1::2] = 0
+    (finding,) = moecheck("scan", "damaged", "--original", original, "--json").check("scan")["findings"]
+    assert (finding["cause"], finding["layers"], finding["experts"]) == ("bias dropped", [1], [5])
+
+
 def test_an_older_export_states_its_format_in_a_file_of_its_own(moecheck, made, tmp_path):
     older = shutil.copytree(made("modelopt-FP8")[0], tmp_path / "older")
     checkpoints.edit_config(older, quantization_config=None)

@@ -159,6 +159,25 @@ def test_a_quantizer_that_rounds_down_is_not_taken_for_gptq(original, tmp_path):
     assert not result and "all off one way" in str(result)
 
 
+@pytest.mark.parametrize("preset", ["fp8", "FP8_DYNAMIC", "W4A16", "NVFP4", "MXFP4A16"])
+def test_scales_in_another_order_in_every_expert_are_not_taken_for_gptq(scan, preset):
+    def damage(tensors):
+        for key in [key for key in tensors if ".experts." in key and "weight_scale" in key]:
+            tensors[key] = tensors[key].float().roll(1, 0).to(tensors[key].dtype)
+
+    assert ("wrong scales", [0, 1], list(range(8))) in places(scan(preset, damage, against=True))
+
+
+def test_a_loss_that_all_experts_share_and_nothing_explains_is_a_warning(moved, original):
+    def shake(tensors):
+        random = torch.Generator().manual_seed(0)
+        for key in [key for key in tensors if ".experts." in key]:
+            tensors[key] += 0.15 * tensors[key].std() * torch.randn(tensors[key].shape, generator=random)
+
+    result = api.scan(moved(shake), original=original)
+    assert result and "does not say why" in result.json["checks"][0]["metrics"]["warnings"][0]
+
+
 def smooth(tensors, router=True):
     random, layer = torch.Generator().manual_seed(0), "model.layers.1"
     factors = torch.rand(256, generator=random) * 3 + 0.3

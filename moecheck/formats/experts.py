@@ -72,18 +72,29 @@ class StoredExperts:
             matrix = self.checkpoint.matrix(key, expert if is_stack else None, is_stack and self._is_transposed)
             self._last = (key, expert), matrix
         matrix = self._last[1]
-        if key in (self.keys.get((expert, projection)), self.keys.get((None, projection))):
+        if not self._is_fused(key, expert):
             self._last = None
             return matrix
-        if self.config.get("model_type") in ALTERNATING_ROWS:
-            return matrix[0::2] if projection == "gate" else matrix[1::2]
-        half = len(matrix.rows) // 2
-        return matrix[:half] if projection == "gate" else matrix[half:]
+        return matrix[self._half(projection, len(matrix.rows))]
 
     def bias(self, expert: int, projection: str) -> Tensor | None:
-        """Of an expert that has tensors of its own."""
-        key = self.key(expert, projection).removesuffix("weight") + "bias"
-        return self.checkpoint.tensor(key) if key in self.checkpoint.keys else None
+        key = self.key(expert, projection)
+        bias_key = key.removesuffix("weight") + "bias" if key.endswith(".weight") else f"{key}_bias"
+        if bias_key not in self.checkpoint.keys:
+            return None
+        bias = self.checkpoint.tensor(bias_key)
+        if bias.ndim == 2:
+            bias = bias[expert]
+        return bias[self._half(projection, len(bias))] if self._is_fused(key, expert) else bias
+
+    def _is_fused(self, key: str, expert: int) -> bool:
+        return key in (self.keys.get((expert, FUSED)), self.keys.get((None, FUSED)))
+
+    def _half(self, projection: str, rows: int) -> slice:
+        """Gate's or up's, of the rows that hold both."""
+        if self.config.get("model_type") in ALTERNATING_ROWS:
+            return slice(0 if projection == "gate" else 1, None, 2)
+        return slice(0, rows // 2) if projection == "gate" else slice(rows // 2, None)
 
     @cached_property
     def _is_transposed(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from moecheck.checks.registry import NEED_NO_BASELINE
 from moecheck.compare.verdict import Verdict
 from moecheck.errors import NoVerdict
 from moecheck.nightly.cells import Cell
@@ -68,7 +69,7 @@ def record_missing(cells: Sequence[Cell], run: Run) -> list[str]:
     """Each is recorded on the first cell that needs it. Returns what was done, in words."""
     firsts: dict[str, Cell] = {}
     for cell in cells:
-        if not (cell.recipe.target.inject or cell.expected_unavailable or cell.recipe.checks == ["audit"]):
+        if not (cell.recipe.target.inject or cell.expected_unavailable or set(cell.recipe.checks) <= NEED_NO_BASELINE):
             firsts.setdefault(cell.recipe.target.model_dump_json(include=PRECISION), cell)
     with closing(run(record_cell, list(firsts.values()))) as finished:
         outcomes = {cell.name: outcome for cell, outcome in finished}

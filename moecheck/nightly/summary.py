@@ -82,8 +82,8 @@ def _kind(check: CheckResult, finding: Finding) -> str:
         return OTHER_RAN
     if finding.cause == Cause.KERNEL_RAISES:
         return KERNEL_RAISED
-    # The audit forces its routing, so what it finds may never reach a reply.
-    return QUALITY if finding.cause in QUALITY_CAUSES and check.name != "audit" else NUMERICS
+    # The audit and the scan look at every expert, so what they find may never reach a reply.
+    return QUALITY if finding.cause in QUALITY_CAUSES and check.name not in ("audit", "scan") else NUMERICS
 
 
 def _shortened(reason: str) -> str:

@@ -20,14 +20,14 @@ UNKNOWN = "."
 class HeatMap:
     layers: list[int]
     levels: list[str]  # for each layer, one digit for each expert
-    wrong: list[list[int]]  # for each layer, the experts that the audit blames
+    wrong: list[list[int]]  # for each layer, the experts that the audit or the scan blames
 
 
 def heat_map(verdict: Verdict, run: Snapshot, baseline: Snapshot | None) -> HeatMap | None:
     layers, experts = verdict.ran.moe_layers, verdict.ran.experts
     if not (layers and experts):
         return None
-    findings = [finding for check in verdict.checks if check.name == "audit" for finding in check.findings]
+    findings = [finding for check in verdict.checks if check.name in ("audit", "scan") for finding in check.findings]
     wrong = [
         sorted(
             {e for finding in findings if layer in (finding.layers or []) for e in finding.experts or range(experts)}

@@ -36,7 +36,7 @@ TUNED = Allowance(4.0, 60.0)  # docs/checkpoints.md has what GPTQ took
 
 @dataclass(frozen=True)
 class Distance:
-    """All but `gain`, `size` and `offset` are relative to the original's norm."""
+    """`error`, `bound` and `rescaling` are relative to the original's norm."""
 
     error: float
     bound: float
@@ -44,6 +44,7 @@ class Distance:
     size: float  # the ratio of their norms
     offset: float  # the mean of the errors, as a share of their root mean square
     worst_cell: float  # in bounds of that cell
+    rescaling: float  # the part of the error that another scale for each group would take away
 
     @property
     def residual(self) -> float:
@@ -70,6 +71,9 @@ class Distance:
         # An error that is spread over the matrix is in its worst cell too.
         if self.worst_cell > max(allowance.cell, 2 * self.error / max(self.bound, TINY)):
             return Cause.WRONG_SCALES, f"a part of a row is {self.worst_cell:.3g} times as far off as rounding puts it"
+        # What a quantizer moves on purpose points every way, and a wrong scale moves a group along itself.
+        if self.rescaling > NEAREST.matrix * self.bound and self.error <= math.hypot(self.rescaling, limit):
+            return Cause.WRONG_SCALES, "its groups are each off by a factor, as after scales in another order"
         if not (self.error <= limit and abs(self.gain - 1) <= self.gain_limit and self.worst_cell <= allowance.cell):
             return Cause.WEIGHTS_DIFFER, "they are farther from the original than the format can explain"
         return None
@@ -116,10 +120,12 @@ def measure(matrix: StoredMatrix, original: Original) -> tuple[Distance, Tensor]
         errors, bounds = _cell_squares(difference), _cell_squares(_steps(matrix, right, peak)) / 12
         floor = SMALL_CELL**2 * bounds.mean() + TINY
         worst_cell = max(worst_cell, float((errors / bounds.clamp(min=floor)).amax().sqrt()))
-        terms = errors, bounds, _cell_squares(right), _cell_squares(weights), difference
-        by_row.append(torch.stack([*(term.sum(dim=1) for term in terms), difference.mul_(right).sum(dim=1)]))
+        overlaps, sizes = _group_sums(matrix, difference * right), _group_sums(matrix, right.square())
+        rescaling = overlaps.square() / sizes.clamp(min=TINY)
+        terms = errors, bounds, sizes, _cell_squares(weights), difference, overlaps, rescaling
+        by_row.append(torch.stack([term.sum(dim=1) for term in terms]))
     sums = torch.cat(by_row, dim=1).double()
-    error, bound, size, own_size, total, overlap = sums.sum(dim=1).tolist()
+    error, bound, size, own_size, total, overlap, rescaled = sums.sum(dim=1).tolist()
     size = max(size, TINY)
     distance = Distance(
         error=math.sqrt(error / size),
@@ -128,6 +134,7 @@ def measure(matrix: StoredMatrix, original: Original) -> tuple[Distance, Tensor]
         size=math.sqrt(own_size / size),
         offset=total / math.sqrt(max(error, TINY) * math.prod(matrix.shape)),
         worst_cell=worst_cell,
+        rescaling=math.sqrt(rescaled / size),
     )
     return distance, (1 + sums[5] / sums[2].clamp(min=TINY)).float()
 
@@ -156,6 +163,13 @@ def _group_peaks(matrix: StoredMatrix, sizes: Tensor) -> Tensor:
     if block > 1:  # gate and up may share a block, so its rows are not known here
         peaks = peaks.amax(dim=0, keepdim=True)
     return matrix.by_column(peaks)
+
+
+def _group_sums(matrix: StoredMatrix, values: Tensor) -> Tensor:
+    """[n, in] -> [n, groups]"""
+    if matrix.group_of_column is not None:
+        values = values[:, matrix.group_of_column.argsort()]
+    return _in_groups(values, (matrix.scheme and matrix.scheme.group) or matrix.columns).sum(dim=2)
 
 
 def _cell_squares(values: Tensor) -> Tensor:

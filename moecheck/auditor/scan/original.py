@@ -26,6 +26,7 @@ from moecheck.formats.matrix import StoredMatrix
 INPUT_NORMS = ("pre_feedforward_layernorm_2", "pre_ff_layernorm", "ffn_norm", "post_attention_layernorm", "norm")
 ROUTERS = ("gate.weight", "router.weight", "router.layer.weight", "gate.wg.weight")
 UNCHANGED = 0.01
+SMOOTHED_BIAS = 0.1  # its factors are fitted to rounded weights
 PROBED_EXPERTS, PROBED_ROWS = 3, 8
 MIN_SMOOTHING = 0.2  # the spread of up's rows' gains, as a share of its error, from which smoothing is tried
 CLOSER, ALIKE = 0.9, 0.9
@@ -56,6 +57,7 @@ class Comparison:
         self.is_rotated = bool(checkpoint.family and checkpoint.family.is_rotated)
         self.is_smoothed = False
         self.compared: list[Compared] = []
+        self._wrong_biases: list[Deviation] = []
 
     def require_same_layers(self, layers: Sequence[StoredExperts]) -> None:
         stored, right = ({each.number: each.count for each in side} for side in (layers, self._layers.values()))
@@ -73,7 +75,7 @@ class Comparison:
             self._add(layer.number, None, "router", next((one for one in others if one.error < UNCHANGED), first))
 
     def add_expert(self, layer: StoredExperts, expert: int) -> None:
-        distances = {}
+        distances, row_factors = {}, {}
         if "gate" in layer.projections:
             distances["gate"] = self._measure_expert(layer, expert, "gate", self._input_factors)[0]
         distances["up"], row_gains = self._measure_expert(layer, expert, "up", self._input_factors)
@@ -82,12 +84,13 @@ class Comparison:
             factors = row_gains.where(row_gains.abs() > MIN_ROW_FACTOR, 1)
             down = self._measure_expert(layer, expert, "down", 1 / factors)[0]
             if down.error < CLOSER * distances["down"].error:
-                self.is_smoothed = True
+                self.is_smoothed, row_factors["up"] = True, factors
                 up = self._measure_expert(layer, expert, "up", self._input_factors, factors)[0]
                 distances |= {"up": up, "down": down}
         for name, distance in distances.items():
             is_unrelated = distance.error > UNRELATED_FROM and name != "up" and not self.is_rotated
             self._add(layer.number, expert, name, distance, self._twin(layer, expert, name) if is_unrelated else None)
+            self._compare_bias(layer, expert, name, row_factors.get(name))
 
     def add_dense(self, key: str, matrix: StoredMatrix) -> bool:
         """Comes after the experts. False: there is no fair test, since it is not known what moved this matrix."""
@@ -105,9 +108,13 @@ class Comparison:
         return multiples[len(multiples) * 3 // 4] if multiples else 0.0
 
     @property
+    def is_known_to_be_tuned(self) -> bool:
+        return self.is_smoothed or bool(self._checkpoint.family and self._checkpoint.family.is_tuned)
+
+    @property
     def allowance(self) -> Allowance:
-        is_stated = self.is_smoothed or bool(self._checkpoint.family and self._checkpoint.family.is_tuned)
-        return TUNED if is_stated or self.typical_multiple > TUNED_FROM else NEAREST
+        """Not every checkpoint says that GPTQ made it, so a loss that its experts share counts as that too."""
+        return TUNED if self.is_known_to_be_tuned or self.typical_multiple > TUNED_FROM else NEAREST
 
     def deviations(self) -> Iterator[Deviation]:
         allowance, errors = self.allowance, defaultdict(list)
@@ -133,6 +140,7 @@ class Comparison:
             elif cause == Cause.WEIGHTS_DIFFER and distance.error > allowance.matrix * distance.bound:
                 found.error, found.limit = distance.error, allowance.matrix * distance.bound
             yield found
+        yield from self._wrong_biases
 
     def expert_errors(self) -> dict[tuple[int, int], float]:
         """By layer and expert, the root mean square of its matrices' relative errors."""
@@ -166,6 +174,20 @@ class Comparison:
         if matrix.shape != original.matrix.shape:
             raise self._another_model(f"a matrix, {list(original.matrix.shape)} against {list(matrix.shape)}")
         return measure(matrix, original)
+
+    def _compare_bias(self, layer: StoredExperts, expert: int, name: str, factors: Tensor | None) -> None:
+        if (right := self._layers[layer.number].bias(expert, name)) is None:
+            return
+        bias, right = layer.bias(expert, name), right.float() if factors is None else right * factors
+        bias = torch.zeros_like(right) if bias is None or bias.shape != right.shape else bias.float()
+        error = (bias.norm() - right.norm()).abs() if self.is_rotated else (bias - right).norm()
+        if not error <= (UNCHANGED if factors is None else SMOOTHED_BIAS) * right.norm():
+            cause, what = (
+                (Cause.WEIGHTS_DIFFER, "is not the original's") if bias.any() else (Cause.BIAS_DROPPED, "is gone")
+            )
+            self._wrong_biases.append(
+                Deviation(layer.number, "checkpoint", cause, f"{name}: its bias {what}", experts=[expert])
+            )
 
     def _find_input_factors(self, layer: StoredExperts, probed: Sequence[int]) -> Tensor | None:
         """What smoothing has divided the experts' inputs by, as their norm tells."""

@@ -143,6 +143,11 @@ class Scanner:
             report.notes.append("The weights are smoothed, so they are compared with those factors taken into account.")
         if comparison.typical_multiple > TUNED.matrix:
             report.notes.append("Many experts are far from the original: it may be another model, or a rotated one.")
+        elif comparison.allowance == TUNED and not comparison.is_known_to_be_tuned:
+            report.warnings.append(
+                f"The experts lose {comparison.typical_multiple:.2g} times what rounding to the nearest value would, "
+                "and the configuration does not say why. GPTQ does that on purpose; without it, this is a fault."
+            )
         elif comparison.allowance == TUNED:
             report.notes.append(
                 f"A quantizer such as GPTQ or AWQ moves weights on purpose, so each matrix may lose {TUNED.matrix:g} "

@@ -29,6 +29,11 @@ tasks:
 # Against a baseline of another precision: the mean top-20 KL that this one may cost, in place of the default.
 # replay:
 #   max_mean_kl: 0.2
+#   text_file: my_text.txt  # replayed too, beside the probes that ship
+
+# For a quantized checkpoint: the model that it was made from, to compare each expert with.
+# scan:
+#   original: path/or/hub-id
 
 # For a model that reasons before it answers, with `chat: true` and a larger `max_tokens` on each task:
 # chat_template_args: {enable_thinking: true}
