@@ -60,7 +60,7 @@ class Quantizer:
         scale, _ = calculate_qparams(-peaks, peaks, self.arguments, global_scale)
         # The FP4 rounding asks for torch.compile, which on a CPU needs a C++ compiler.
         with torch.compiler.set_stance("force_eager"):
-            rounded = fake_quantize(padded, scale, None, self.arguments, global_scale)
+            rounded = fake_quantize(padded, scale, None, self.arguments, global_scale=global_scale)
         return rounded[: weight.shape[0], : weight.shape[1]], scale, global_scale
 
 
