@@ -24,6 +24,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/against_lm_eval.py --data $(DATA) $(ARGS)
 	$(BIN)/python benchmarks/against_generate_batch.py
 	$(BIN)/python benchmarks/audit_cost.py
+	$(BIN)/python benchmarks/scan_cost.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/report_cost.py
 

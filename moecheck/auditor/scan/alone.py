@@ -15,7 +15,7 @@ from moecheck.formats.matrix import FP8_DTYPES, StoredMatrix
 
 SAMPLED_ROWS = 16
 ZERO = 2.0**-127  # the least that an MX scale can be
-# How many times larger or smaller than its layer's median each may be. docs/checkpoints.md has Granite's spread.
+# How many times larger or smaller than its layer's median each may be. docs/scan.md has Granite's spread.
 MAX_SIZE_RATIO, MAX_SCALE_RATIO = 32, 1000
 MAX_INPUT_RATIOS = {"gate": 50, "up": 50, "down": 10_000}  # a few experts make the model's massive activations
 PLAUSIBLE_PEAKS = 1e-8, 1e8  # memory that calibration never wrote seldom lies between

@@ -31,7 +31,7 @@ class Allowance:
 
 
 NEAREST = Allowance(1.15, 2.0)  # a cell's worst case is the root of 3
-TUNED = Allowance(4.0, 60.0)  # docs/checkpoints.md has what GPTQ took
+TUNED = Allowance(4.0, 60.0)  # docs/scan.md has what GPTQ took
 
 
 @dataclass(frozen=True)
