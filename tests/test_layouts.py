@@ -20,7 +20,7 @@ from moecheck.config.target import Target
 from moecheck.engines import open_engine
 from moecheck.engines.model_files import ModelFiles
 from moecheck.formats.gptq import Gptq
-from moecheck.formats.matrix import Scheme, unpacked_or_fp4
+from moecheck.formats.matrix import FP8_DTYPES, Scheme, unpacked_or_fp4
 
 SEEDS = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
 
@@ -31,6 +31,13 @@ def test_any_bytes_decode_as_fp4_as_compressed_tensors_has_them(random, rows, gr
     scale = torch.rand(rows, groups, generator=random)
     expected = unpack_fp4_from_uint8(codes, rows, 16 * groups, torch.float32) * scale.repeat_interleave(16, 1)
     assert torch.equal(unpacked_or_fp4(Scheme("nvfp4", 16), codes, scale)[::2].decoded(), expected[::2])
+
+
+@pytest.mark.parametrize("dtype", FP8_DTYPES)
+def test_every_fp8_value_decodes_as_torch_has_it(dtype):
+    codes = torch.arange(256, dtype=torch.uint8).view(dtype).view(8, 32).T
+    decoded = unpacked_or_fp4(Scheme("fp8"), codes, torch.ones(1)).decoded()
+    torch.testing.assert_close(decoded, codes.float(), rtol=0, atol=0, equal_nan=True)
 
 
 @given(SEEDS, st.sampled_from([4, 8]), st.sampled_from(["gptq", "gptq_v2"]))

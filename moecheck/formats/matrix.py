@@ -154,7 +154,7 @@ def unpacked_or_fp4(scheme: Scheme, weight: Tensor, scale: Tensor) -> StoredMatr
     if is_fp4:
         shape = len(weight), 2 * weight.shape[1]
         return quantized(scheme, weight, lambda rows: F.embedding(weight[rows].int(), _FP4).flatten(1), shape, scale)
-    return quantized(scheme, weight, lambda rows: weight[rows].float(), (len(weight), weight.shape[1]), scale)
+    return quantized(scheme, weight, lambda rows: _widened(weight[rows]), (len(weight), weight.shape[1]), scale)
 
 
 def unpack_int32(words: Tensor, bits: int) -> Tensor:
@@ -179,6 +179,14 @@ def is_listed(module: str, patterns: Iterable[str] | None) -> bool:
     """Whether a pattern, perhaps with wildcards, names whole steps of the module's path."""
     path = f".{module}."
     return any(fnmatchcase(path, f"*.{name}.*") if "*" in name else f".{name}." in path for name in patterns or ())
+
+
+def _widened(codes: Tensor) -> Tensor:
+    """[n, in], to fp32. On a CPU, looking an fp8 value up is four times as fast as torch's own conversion."""
+    if codes.dtype not in FP8_DTYPES:
+        return codes.float()
+    by_byte = torch.arange(256, dtype=torch.uint8).view(codes.dtype).float()
+    return by_byte.expand(len(codes), -1).gather(1, codes.view(torch.uint8).long())
 
 
 def _pairs(by_code: Tensor) -> Tensor:
