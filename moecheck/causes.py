@@ -41,6 +41,7 @@ class Cause(StrEnum):
     BAD_INPUT_SCALE = "bad input scale"
     BAD_WEIGHT_SCALE = "bad weight scale"
     EXPERT_MISSING = "expert missing"
+    TENSOR_MISSING = "tensor missing"
     EXPERTS_DUPLICATED = "experts duplicated"
 
     # What ran

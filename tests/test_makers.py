@@ -26,6 +26,7 @@ CORRECT = {
     "llmc-gptq": ("int4", None),
     "llmc-awq": ("int4", None),
     "llmc-smoothquant": ("int8", "int8"),
+    "llmc-smoothquant-default": ("int8", "int8"),
     "modelopt-NVFP4": ("nvfp4", "nvfp4"),
     "modelopt-FP8": ("fp8", "fp8"),
     "modelopt-W8A16": ("int8", None),

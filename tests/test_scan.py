@@ -145,6 +145,51 @@ def test_a_matrix_outside_the_experts_is_scanned_too(scan, tmp_path):
     assert places(result) == [("scaled", [0], None)] and "self_attn.o_proj" in str(result)
 
 
+def filled(key, value, where=0):
+    return lambda tensors: tensors[key][where].fill_(value)
+
+
+@pytest.mark.parametrize(
+    ("damage", "against", "cause", "layers"),
+    [
+        (without("model.layers.1."), None, "tensor missing", [1]),
+        (without("model.layers.1.mlp.experts."), None, "expert missing", [1]),
+        (without("model.layers.1.mlp.gate."), None, "tensor missing", [1]),
+        (filled("model.layers.1.input_layernorm.weight", torch.inf), None, "non-finite", [1]),
+        (filled("model.embed_tokens.weight", torch.nan, -1), None, "non-finite", None),
+        (without("model.layers.1.self_attn.q_proj."), True, "tensor missing", [1]),
+        (without(("model.layers.0.mlp.gate.", "model.layers.1.mlp.gate.")), True, "tensor missing", [0, 1]),
+        (without("lm_head."), True, "tensor missing", None),
+        (filled("lm_head.weight", 0, -1), True, "weights differ", None),
+        (filled("model.layers.1.input_layernorm.weight", 2, ...), True, "weights differ", [1]),
+        (filled("model.norm.weight", 2, ...), True, "weights differ", None),
+    ],
+)
+def test_a_lost_or_damaged_tensor_outside_the_experts_fails(scan, monkeypatch, damage, against, cause, layers):
+    monkeypatch.setattr("moecheck.formats.checkpoint.PIECE_VALUES", 5000)
+    assert places(scan("FP8", damage, against)) == [(cause, layers, None)]
+
+
+def test_what_a_quantizer_may_drop_is_not_missed(written, original, tmp_path):
+    with edited(original, tmp_path / "larger") as tensors:
+        last = {key: tensor for key, tensor in tensors.items() if ".layers.1." in key}
+        tensors |= {key.replace(".layers.1.", ".layers.2."): tensor.clone() for key, tensor in last.items()}
+        for key in ("model.layers.0.self_attn.rotary_emb.inv_freq", "model.visual.norm.weight"):
+            tensors[key] = torch.ones(4)
+    with edited(written("FP8"), tmp_path / "tied") as tensors:
+        del tensors["lm_head.weight"]
+    checkpoints.edit_config(tmp_path / "tied", tie_word_embeddings=True)
+    assert places(api.scan(tmp_path / "tied", original=tmp_path / "larger")) == [("tensor missing", None, None)]
+    checkpoints.edit_config(tmp_path / "larger", tie_word_embeddings=True)
+    result = api.scan(tmp_path / "tied", original=tmp_path / "larger")
+    assert result, str(result)
+
+
+def test_a_dense_layer_that_is_named_like_a_moe_block_has_no_experts(model):
+    result = api.scan(model("kimi_linear"), original=model("kimi_linear"))
+    assert result and result.json["checks"][0]["metrics"]["layers"] == 3
+
+
 def test_gate_and_up_that_cannot_be_fused_are_a_warning(written):
     result = api.scan(written("NVFP4"))
     assert result and "gate and up have different global" in result.json["checks"][0]["metrics"]["warnings"][0]

@@ -46,16 +46,14 @@ class ScanAbout(Stored):
 
 class ScanPlan:
     def __init__(self, files: ModelFiles, original: str | None, layers: Sequence[int] | None = None) -> None:
-        from moecheck.auditor.scan.original import Comparison  # these import torch, which judging does not need
+        from moecheck.auditor.scan.inventory import Inventory  # these import torch, which judging does not need
         from moecheck.auditor.scan.scan import Scanner
 
         checkpoint, found = files.checkpoint()
         self._layers = [layer for layer in found if not layers or layer.number in layers]
         self._is_whole, self._original = not layers, ModelFiles(original, None) if original else None
-        comparison = Comparison(checkpoint, *self._original.checkpoint()) if self._original else None
-        if comparison:
-            comparison.require_same_layers(found)
-        self._scanner = Scanner(checkpoint, comparison)
+        right = Inventory(*self._original.checkpoint()) if self._original else None
+        self._scanner = Scanner(Inventory(checkpoint, found), right)
         self.header = CheckHeader(kind="scan")
 
     def measure(self, into: Measurement) -> Iterator[None]:

@@ -1,9 +1,10 @@
 """A checkpoint's safetensors files, in which the parts of a quantized matrix count as one tensor."""
 
 import json
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ LOOKS_LIKE_A_PART = re.compile(
 )
 NARROW_DTYPES = ("F8_", "I8", "U8")
 MAX_MAPPED_BYTES, MAX_OPEN_SHARDS = 2**27, 8
+PIECE_VALUES = 2**20
 
 
 class DamagedMatrix(UsageError):
@@ -68,12 +70,25 @@ class StoredCheckpoint:
         """In fp32 if it is quantized, and else as it is."""
         return self.matrix(key).decoded() if self.is_quantized(key) else self._read(self.keys[key]["weight"])
 
+    def pieces(self, key: str) -> Iterator[Tensor]:
+        """An unquantized tensor, some rows at a time: an embedding can take gigabytes."""
+        stored, shape = self.keys[key]["weight"], self.stored_shape(key)
+        if math.prod(shape) <= PIECE_VALUES or shape[0] == 1:
+            yield self._read(stored)
+            return
+        rows = max(1, PIECE_VALUES // math.prod(shape[1:]))
+        for start in range(0, shape[0], rows):
+            yield self._read(stored, slice(start, min(start + rows, shape[0])))
+
     def matrix(self, key: str, expert: int | None = None, is_transposed: bool = False) -> StoredMatrix:
         """`expert` picks one matrix of a stack. `is_transposed`: it is stored [in, out]."""
         parts = {part: self._read(stored, expert) for part, stored in self.keys[key].items()}
         if is_transposed:
             parts = {part: tensor.T if tensor.ndim == 2 else tensor for part, tensor in parts.items()}
         if not self.is_quantized(key):
+            if parts["weight"].ndim != 2:
+                shape = list(parts["weight"].shape)
+                raise DamagedMatrix(f"{key} of {self.name} is no matrix: {shape}. Save it again.", f"it is {shape}")
             return StoredMatrix.plain(parts["weight"])
         if self.family is None or (scheme := self.scheme(key)) is None:
             raise UsageError(
@@ -116,12 +131,12 @@ class StoredCheckpoint:
                 "so nothing would read them. Save it with one quantized matrix for each expert and projection."
             )
 
-    def _read(self, stored: str, expert: int | None = None) -> Tensor:
+    def _read(self, stored: str, index: int | slice | None = None) -> Tensor:
         part = self._slice(stored)
         shape = part.get_shape()
-        is_shared = expert is None or not shape or shape[0] == 1 or stored.endswith("weight_shape")
+        is_shared = index is None or not shape or shape[0] == 1 or stored.endswith("weight_shape")
         shard, name = self._places[stored]
-        tensor = self._open(shard).get_tensor(name) if is_shared else part[expert]
+        tensor = self._open(shard).get_tensor(name) if is_shared else part[index]
         self._mapped_bytes += tensor.nbytes
         if self._mapped_bytes > MAX_MAPPED_BYTES:  # the pages of files that stayed mapped would add up to all of them
             self._open_shards.clear()

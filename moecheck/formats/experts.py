@@ -19,11 +19,12 @@ PROJECTIONS = {
     **dict.fromkeys(("gate_up_proj", "input_linear"), FUSED),
 }
 ONE_EXPERT = re.compile(rf"(.+)\.experts\.(\d+)\.({'|'.join(PROJECTIONS)})\.weight")
-STACK = re.compile(r"(.+?)\.(?:experts\.|moe\.|(?<=_moe\.))(\w+_proj|input_linear|output_linear)(?:\.weight)?")
+STACK = re.compile(r"(.+?)\.(?:experts\.|moe\.|(?<=_moe\.)(?=\w+_linear))(\w+_proj|\w+_linear)(?:\.weight)?")
 # Towers for other media, and heads that only draft tokens.
-NOT_THE_TEXT_MODEL = re.compile(r"(^|[._])(vision|visual|audio|mtp)[._]")
+NOT_THE_TEXT_MODEL = re.compile(r"(^|[._])(vision|visual|audio|projector|mtp)[._]")
 LAYER_NUMBER = re.compile(r"(?:^|\.)(\d+)\.")
 EXPERT_COUNT_NAMES = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+ROUTERS = ("gate.weight", "router.weight", "router.layer.weight", "gate.wg.weight")
 ALTERNATING_ROWS = ("gpt_oss",)  # of gate and up
 
 
@@ -50,6 +51,10 @@ class StoredExperts:
     def projections(self) -> tuple[str, ...]:
         is_gated = any(projection in ("gate", FUSED) for _, projection in self.keys)
         return ("gate", "up", "down") if is_gated else ("up", "down")
+
+    @property
+    def router(self) -> str | None:
+        return next((key for name in ROUTERS if (key := f"{self.block}.{name}") in self.checkpoint.keys), None)
 
     @property
     def is_quantized(self) -> bool:

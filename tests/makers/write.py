@@ -69,11 +69,13 @@ def awq():
     return [AWQModifier(n_grid=4), *rounding("W4A16_ASYM")]
 
 
-def smoothing():
+def smoothing(of_experts=True):
+    """By default llm-compressor smooths only attention in a MoE model."""
     from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 
     smoothed = [["re:.*mlp.gate$", "re:.*gate_proj", "re:.*up_proj"], "re:.*post_attention_layernorm"]
-    return [SmoothQuantModifier(smoothing_strength=0.8, mappings=[smoothed]), *rounding("W8A8")]
+    mappings = [smoothed] if of_experts else None
+    return [SmoothQuantModifier(smoothing_strength=0.8, mappings=mappings), *rounding("W8A8")]
 
 
 def rotation():
@@ -166,6 +168,7 @@ RECIPES = {
     "llmc-gptq": partial(llm_compressor, gptq),
     "llmc-awq": partial(llm_compressor, awq),
     "llmc-smoothquant": partial(llm_compressor, smoothing),
+    "llmc-smoothquant-default": partial(llm_compressor, partial(smoothing, of_experts=False)),
     "llmc-spinquant": partial(llm_compressor, rotation),
     "modelopt-NVFP4": partial(modelopt, "NVFP4_DEFAULT_CFG"),
     "modelopt-FP8": partial(modelopt, "FP8_DEFAULT_CFG"),

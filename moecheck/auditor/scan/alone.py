@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from statistics import median, median_low
 
@@ -49,6 +49,16 @@ def unusable(matrix: StoredMatrix) -> Problem | None:
     # Some quantizers give an integer format's scale the sign of its group's largest weight.
     if largest < 0 or (least < 0 and matrix.scheme is not None and matrix.scheme.is_float):
         return Cause.BAD_WEIGHT_SCALE, "a scale is negative"
+    return None
+
+
+def non_finite(pieces: Iterable[torch.Tensor], is_weight: bool) -> Problem | None:
+    """Of an unquantized tensor. A mask or a clamp may be infinite."""
+    for piece in pieces:
+        if piece.is_floating_point() and piece.element_size() > 1 and piece.numel():
+            extremes = torch.stack(piece.aminmax())
+            if extremes.isnan().any() or (is_weight and extremes.isinf().any()):
+                return Cause.NON_FINITE, "it holds NaN or infinity"
     return None
 
 

@@ -13,6 +13,7 @@ from moecheck.formats.activations import FP8_MAX
 from moecheck.formats.matrix import StoredMatrix
 
 CHUNK_WEIGHTS = 2**17
+PROBED_ROWS = 8  # enough to choose between two explanations
 CELL = 128  # columns of one row, which are also judged by themselves
 BF16_STEP = 2**-7  # relative; quantizers often compute in bf16
 SHARED_PEAK = 4  # a scale for a whole tensor may be that of a larger neighbour

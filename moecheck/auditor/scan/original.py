@@ -14,20 +14,20 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from moecheck.auditor.report import NO_LAYER, Deviation
-from moecheck.auditor.scan.distance import NEAREST, TUNED, Allowance, Distance, Original, measure
+from moecheck.auditor.report import Deviation
+from moecheck.auditor.scan.distance import NEAREST, PROBED_ROWS, TUNED, Allowance, Distance, Original, measure
+from moecheck.auditor.scan.inventory import Inventory, place
+from moecheck.auditor.scan.others import UNCHANGED, OtherTensors
 from moecheck.causes import Cause
 from moecheck.errors import UsageError
-from moecheck.formats.checkpoint import DamagedMatrix, StoredCheckpoint
-from moecheck.formats.experts import NOT_THE_TEXT_MODEL, StoredExperts, layer_number
+from moecheck.formats.checkpoint import DamagedMatrix
+from moecheck.formats.experts import StoredExperts
 from moecheck.formats.matrix import StoredMatrix
 
 # The norm whose output goes into the experts is the first of these that a layer has.
 INPUT_NORMS = ("pre_feedforward_layernorm_2", "pre_ff_layernorm", "ffn_norm", "post_attention_layernorm", "norm")
-ROUTERS = ("gate.weight", "router.weight", "router.layer.weight", "gate.wg.weight")
-UNCHANGED = 0.01
 SMOOTHED_BIAS = 0.1  # its factors are fitted to rounded weights
-PROBED_EXPERTS, PROBED_ROWS = 3, 8
+PROBED_EXPERTS = 3
 MIN_SMOOTHING = 0.2  # the spread of up's rows' gains, as a share of its error, from which smoothing is tried
 CLOSER, ALIKE = 0.9, 0.9
 MIN_ROW_FACTOR = 1e-6
@@ -45,30 +45,25 @@ class Compared:
 
 
 class Comparison:
-    def __init__(
-        self, checkpoint: StoredCheckpoint, original: StoredCheckpoint, layers: Sequence[StoredExperts]
-    ) -> None:
-        """`layers` are the original's."""
-        self._checkpoint, self._original = checkpoint, original
-        self._layers = {layer.number: layer for layer in layers}
-        self._key_of = {_in_layer(key): key for key in original.keys if not NOT_THE_TEXT_MODEL.search(key)}
+    def __init__(self, own: Inventory, original: Inventory) -> None:
+        self._checkpoint, self._original = own.checkpoint, original.checkpoint
+        self._layers = {layer.number: layer for layer in original.layers}
+        self._require_same_layers(own, original)
+        self._others = OtherTensors(own, original)
+        self._judged: set[str] = set()  # the routers and norms that were compared with their experts
         self._input_factors: Tensor | None = None
         self._first_rows: dict[str, Tensor] = {}  # of the layer's experts, by projection, once a swap is suspected
-        self.is_rotated = bool(checkpoint.family and checkpoint.family.is_rotated)
-        self.is_smoothed = False
+        self.is_rotated = bool(self._checkpoint.family and self._checkpoint.family.is_rotated)
+        self.is_smoothed = False  # of the experts
         self.compared: list[Compared] = []
         self._wrong_biases: list[Deviation] = []
-
-    def require_same_layers(self, layers: Sequence[StoredExperts]) -> None:
-        stored, right = ({each.number: each.count for each in side} for side in (layers, self._layers.values()))
-        if different := [number for number in stored | right if stored.get(number) != right.get(number)]:
-            raise self._another_model(f"the experts of layer {different[0]}")
 
     def start_layer(self, layer: StoredExperts, readable: Sequence[int]) -> None:
         self._first_rows.clear()
         self._input_factors = self._find_input_factors(layer, readable[:PROBED_EXPERTS]) if readable else None
         self.is_smoothed |= self._input_factors is not None
         if (router := _router(layer)) and (right := _router(self._layers[layer.number])):
+            self._judged.add(layer.router or "")
             # A rotation folds the norm into the matrices after it, but a router that it has missed is as it was.
             choices = (self._input_factors, None) if self.is_rotated else (self._input_factors,)
             first, *others = (self._measure(router, Original(right, factors))[0] for factors in choices)
@@ -92,14 +87,14 @@ class Comparison:
             self._add(layer.number, expert, name, distance, self._twin(layer, expert, name) if is_unrelated else None)
             self._compare_bias(layer, expert, name, row_factors.get(name))
 
-    def add_dense(self, key: str, matrix: StoredMatrix) -> bool:
-        """Comes after the experts. False: there is no fair test, since it is not known what moved this matrix."""
-        right = key if NOT_THE_TEXT_MODEL.search(key) else self._key_of.get(_in_layer(key), key)
-        if right not in self._original.keys or self.is_smoothed or self.is_rotated:
-            return False
-        number, name = dense_place(key)
-        self._add(number, None, name, self._measure(matrix, Original(self._original.matrix(right)))[0])
-        return True
+    def add_others(self, keys: Sequence[str]) -> int:
+        """Comes after the experts. Returns the number of these tensors that have no fair test."""
+        keys = [key for key in keys if key not in self._judged]
+        unmoved = [] if self.is_rotated else self._others.unmoved(keys, self.is_smoothed)
+        for key, matrix, right in self._others.compare(unmoved):
+            number, name = place(key)
+            self._add(number, None, name, self._measure(matrix, Original(right))[0])
+        return len(keys) - len(unmoved)
 
     @property
     def typical_multiple(self) -> float:
@@ -141,6 +136,7 @@ class Comparison:
                 found.error, found.limit = distance.error, allowance.matrix * distance.bound
             yield found
         yield from self._wrong_biases
+        yield from self._others.deviations
 
     def expert_errors(self) -> dict[tuple[int, int], float]:
         """By layer and expert, the root mean square of its matrices' relative errors."""
@@ -193,13 +189,9 @@ class Comparison:
         """What smoothing has divided the experts' inputs by, as their norm tells."""
         prefix = layer.block.rpartition(".")[0]
         key = next((key for name in INPUT_NORMS if (key := f"{prefix}.{name}.weight") in self._checkpoint.keys), None)
-        if key is None or _in_layer(key) not in self._key_of:
+        if key is None or not (ratios := self._others.norm_factors(key)):
             return None
-        before, after = self._original.tensor(self._key_of[_in_layer(key)]), self._checkpoint.tensor(key)
-        if before.shape != after.shape:
-            raise self._another_model(f"the shape of {key}")
-        if torch.allclose(before.float(), after.float(), rtol=UNCHANGED, atol=1e-6):
-            return None
+        self._judged.add(key)
 
         def misfit(factors: Tensor) -> float:
             name, misfits = layer.projections[0], []
@@ -209,8 +201,6 @@ class Comparison:
                 misfits.append(abs(distance.size - 1) if self.is_rotated else distance.error)
             return median(misfits)
 
-        # Some norms multiply by their weight, and some by one more than it.
-        ratios = (((before.float() + one) / (after.float() + one)).nan_to_num(1, 1, 1) for one in (0, 1))
         return min(ratios, key=misfit)
 
     def _twin(self, layer: StoredExperts, expert: int, name: str) -> int | None:
@@ -222,6 +212,14 @@ class Comparison:
         likeness = torch.cosine_similarity(self._first_rows[name], own[None])
         return int(likeness.argmax()) if likeness.max() > ALIKE else None
 
+    def _require_same_layers(self, own: Inventory, original: Inventory) -> None:
+        """Quantizers often drop the layers that only draft tokens."""
+        stored, right = ({each.number: each.count for each in side.layers} for side in (own, original))
+        for number in stored | right:
+            is_drafter = original.is_drafter(number) and number not in stored
+            if stored.get(number) != right.get(number) and not is_drafter:
+                raise self._another_model(f"the experts of layer {number}")
+
     def _another_model(self, what: str) -> UsageError:
         return UsageError(
             f"{self._original.name} is not the original of {self._checkpoint.name}: they differ in "
@@ -229,21 +227,7 @@ class Comparison:
         )
 
 
-def dense_place(key: str) -> tuple[int, str]:
-    """The layer of a matrix outside the experts, and its name there."""
-    number = layer_number(key)
-    if number is None or NOT_THE_TEXT_MODEL.search(key):
-        return NO_LAYER, key.removesuffix(".weight")
-    return number, key.partition(f".{number}.")[2].removesuffix(".weight")
-
-
-def _in_layer(key: str) -> str:
-    """Without the prefix, which differs between a multimodal model and its text model."""
-    return key.partition("layers.")[2] or ".".join(key.split(".")[-2:])
-
-
 def _router(layer: StoredExperts) -> StoredMatrix | None:
-    key = next((key for name in ROUTERS if (key := f"{layer.block}.{name}") in layer.checkpoint.keys), None)
     with suppress(DamagedMatrix):  # which is reported with the other matrices
-        return layer.checkpoint.matrix(key) if key else None
+        return layer.checkpoint.matrix(layer.router) if layer.router else None
     return None

@@ -1,4 +1,4 @@
-"""The scan's plan: each layer's experts, and then the other quantized matrices."""
+"""The scan's plan: each layer's experts, and then the other tensors."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -9,9 +9,10 @@ from moecheck.auditor.report import Deviation, short_ranges
 from moecheck.auditor.scan import alone
 from moecheck.auditor.scan.alone import Problem, Summary
 from moecheck.auditor.scan.distance import TUNED
-from moecheck.auditor.scan.original import Comparison, dense_place
+from moecheck.auditor.scan.inventory import Inventory, place
+from moecheck.auditor.scan.original import Comparison
 from moecheck.causes import Cause
-from moecheck.formats.checkpoint import DamagedMatrix, StoredCheckpoint
+from moecheck.formats.checkpoint import DamagedMatrix
 from moecheck.formats.experts import StoredExperts
 from moecheck.formats.matrix import StoredMatrix
 
@@ -31,8 +32,9 @@ class ScanReport:
 
 
 class Scanner:
-    def __init__(self, checkpoint: StoredCheckpoint, comparison: Comparison | None) -> None:
-        self._checkpoint, self._comparison, self._report = checkpoint, comparison, ScanReport()
+    def __init__(self, model: Inventory, original: Inventory | None) -> None:
+        self._model, self._checkpoint, self._report = model, model.checkpoint, ScanReport()
+        self._comparison = comparison = Comparison(model, original) if original else None
         # Where the original can tell, it is not guessed what a trained model looks like.
         self._guesses = comparison is None or comparison.is_rotated
         self._unfusable: dict[int, int] = {}  # by layer, the number of experts
@@ -40,7 +42,7 @@ class Scanner:
         self._ignored: list[int] = []
 
     def scan(self, layers: Sequence[StoredExperts], is_whole: bool, advance: Callable[[int], None]) -> ScanReport:
-        """`is_whole`: the matrices outside these layers' experts are scanned too."""
+        """`is_whole`: the tensors outside these layers' experts are scanned too."""
         for layer in layers:
             self._scan_layer(layer, advance)
         if is_whole:
@@ -87,18 +89,26 @@ class Scanner:
         return alone.summarize(matrix) if matrix else None
 
     def _scan_others(self, done: set[str], advance: Callable[[int], None]) -> None:
-        checkpoint, uncompared = self._checkpoint, 0
+        checkpoint, named, usable = self._checkpoint, set(self._model.keys.values()), []
         for key in checkpoint.keys:
-            if key in done or not checkpoint.is_quantized(key) or len(checkpoint.stored_shape(key)) > 2:
+            if key in done:
                 continue
-            number, name = dense_place(key)
-            matrix = self._usable(number, None, name, partial(checkpoint.matrix, key))
-            if matrix and self._comparison and not self._comparison.add_dense(key, matrix):
-                uncompared += 1
-            self._report.other_matrices += 1
+            number, name = place(key)
+            if not checkpoint.is_quantized(key):
+                problem = alone.non_finite(checkpoint.pieces(key), key.endswith("weight"))
+                self._add(number, None, name, [problem])
+                if not problem and key in named:
+                    usable.append(key)
+            elif len(checkpoint.stored_shape(key)) <= 2:
+                if self._usable(number, None, name, partial(checkpoint.matrix, key)):
+                    usable.append(key)
+                self._report.other_matrices += 1
             advance(0)
-        if uncompared:
-            self._report.notes.append(f"{uncompared} other matrices have no fair test against the original.")
+        if self._comparison is None:
+            self._report.deviations += self._model.gaps()
+            return
+        if count := self._comparison.add_others(usable):
+            self._report.notes.append(f"{count} tensors outside the experts have no fair test against the original.")
 
     def _usable(
         self, layer: int, expert: int | None, name: str, read: Callable[[], StoredMatrix]
