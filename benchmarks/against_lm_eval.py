@@ -35,8 +35,9 @@ def cost_of(command: list) -> Cost:
     process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
-            memory = process.memory_info()
-            resident, private = max(resident, memory.rss), max(private, memory.rss - memory.shared)
+            tree = [each.memory_info() for each in (process, *process.children(recursive=True))]
+            resident = max(resident, sum(memory.rss for memory in tree))
+            private = max(private, sum(memory.rss - memory.shared for memory in tree))
         time.sleep(0.05)
     if process.returncode not in (0, 1):
         sys.exit(f"Exit {process.returncode} from: {' '.join(map(str, command))}")

@@ -14,8 +14,8 @@ from moecheck.reports.wording import FINDINGS_SHOWN
 
 FORMATS = {KL: ".3g", AGREEMENT: ".1%", PERPLEXITY: ".3f"}
 LEGEND = (
-    "A task has its score and its change. In brackets are 95% intervals. A change from the original, or a lead, "
-    f"is significant at {LEVEL:.0%} for the whole table."
+    "A task has its score and its change. In brackets are 95% intervals. A change is marked significant, and a "
+    f"best is named, at {LEVEL:.0%} for the whole table."
 )
 
 
