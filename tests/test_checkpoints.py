@@ -123,9 +123,9 @@ def test_activations_are_simulated_as_compressed_tensors_rounds_them(written, pr
 
     rows, layer = torch.randn(9, 256, generator=torch.Generator().manual_seed(0)), local.model.model.layers[1]
     rows[:, 0] = 60  # past the static scales
-    got = layer.self_attn.k_proj(rows)
-    assert (got - linear("self_attn.k_proj", rows)).norm() < 0.01 * got.norm()
-    assert (got - rows @ layer.self_attn.k_proj.weight.T).norm() > 0.01 * got.norm()
+    got, right = layer.self_attn.k_proj(rows), linear("self_attn.k_proj", rows)
+    unrounded = rows @ layer.self_attn.k_proj.weight.T
+    assert (got - right).norm() < min(0.01 * right.norm(), 0.5 * (unrounded - right).norm())
 
     inner = torch.nn.functional.silu(linear("mlp.experts.2.gate_proj", rows)) * linear("mlp.experts.2.up_proj", rows)
     arguments_of_call = rows, torch.full((9, 1), 2), torch.ones(9, 1)
