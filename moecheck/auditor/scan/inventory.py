@@ -20,12 +20,12 @@ class Inventory:
         self._depth = config.get("num_layers") or config.get("num_hidden_layers")
         self.is_tied = config.get("tie_word_embeddings", True)
         prefix = LAYER_NUMBER.split(layers[0].block)[0].rpartition(".")[0]
-        of_experts = {key for layer in layers for key in layer.keys.values()}
+        self.expert_keys = {key for layer in layers for key in layer.keys.values()}
         self.keys = {
             HEAD if key.endswith(HEAD) else key.removeprefix(f"{prefix}."): key
             for key in checkpoint.keys
             if (key.startswith(prefix) or key.endswith(HEAD))
-            and not (key in of_experts or ".experts." in key)
+            and not (key in self.expert_keys or ".experts." in key)
             and not (NOT_THE_TEXT_MODEL.search(key) or NOT_A_WEIGHT.search(key))
         }
 

@@ -62,8 +62,8 @@ class Comparison:
         self._first_rows.clear()
         self._input_factors = self._find_input_factors(layer, readable[:PROBED_EXPERTS]) if readable else None
         self.is_smoothed |= self._input_factors is not None
-        if (router := _router(layer)) and (right := _router(self._layers[layer.number])):
-            self._judged.add(layer.router or "")
+        if layer.router and (router := _router(layer)) and (right := _router(self._layers[layer.number])):
+            self._judged.add(layer.router)
             # A rotation folds the norm into the matrices after it, but a router that it has missed is as it was.
             choices = (self._input_factors, None) if self.is_rotated else (self._input_factors,)
             first, *others = (self._measure(router, Original(right, factors))[0] for factors in choices)

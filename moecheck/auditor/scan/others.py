@@ -23,7 +23,7 @@ class OtherTensors:
 
     def norm_factors(self, key: str) -> list[Tensor]:
         """What smoothing may have divided a norm's output by. Empty if the norm is as it was."""
-        if not self._is_comparable(key) or self._is_unchanged(key, self._key_of[key]):
+        if not self._is_comparable(key) or self._has_same_values(key):
             return []
         before, after = self._original.tensor(self._key_of[key]).float(), self._checkpoint.tensor(key).float()
         # Some norms multiply by their weight, and some by one more than it.
@@ -42,7 +42,7 @@ class OtherTensors:
             right = self._key_of.get(key, key)
             if self._checkpoint.is_quantized(key) or self._original.is_quantized(right):
                 yield key, self._checkpoint.matrix(key), self._original.matrix(right)
-            elif not self._is_unchanged(key, right):
+            elif not (self._is_comparable(key) and self._has_same_values(key)):
                 self._differs(key, "it is not quantized, and is not the original's")
 
     def _smoothed_layers(self, keys: Sequence[str]) -> set[int]:
@@ -71,10 +71,10 @@ class OtherTensors:
         right = self._key_of.get(key)
         return right is not None and self._checkpoint.stored_shape(key) == self._original.stored_shape(right)
 
-    def _is_unchanged(self, key: str, right: str) -> bool:
-        return self._is_comparable(key) and all(
+    def _has_same_values(self, key: str) -> bool:
+        return all(
             torch.allclose(own.float(), theirs.float(), rtol=UNCHANGED, atol=1e-6)
-            for own, theirs in zip(self._checkpoint.pieces(key), self._original.pieces(right), strict=True)
+            for own, theirs in zip(self._checkpoint.pieces(key), self._original.pieces(self._key_of[key]), strict=True)
         )
 
     def _differs(self, key: str, detail: str) -> None:

@@ -42,11 +42,11 @@ class Scanner:
         self._ignored: list[int] = []
 
     def scan(self, layers: Sequence[StoredExperts], is_whole: bool, advance: Callable[[int], None]) -> ScanReport:
-        """`is_whole`: the tensors outside these layers' experts are scanned too."""
+        """`is_whole`: these are all the layers, and the tensors outside their experts are scanned too."""
         for layer in layers:
             self._scan_layer(layer, advance)
         if is_whole:
-            self._scan_others({key for layer in layers for key in layer.keys.values()}, advance)
+            self._scan_others(advance)
         report = self._report
         if self._guesses and any(found.cause in MAY_BE_TRAINED_SO for found in report.deviations):
             report.notes.append("If the model was trained so, give --original, and the comparison decides.")
@@ -88,10 +88,10 @@ class Scanner:
             self._add(layer.number, expert, name, [(Cause.LEFT_UNQUANTIZED, f"its configuration says {scheme.name}")])
         return alone.summarize(matrix) if matrix else None
 
-    def _scan_others(self, done: set[str], advance: Callable[[int], None]) -> None:
+    def _scan_others(self, advance: Callable[[int], None]) -> None:
         checkpoint, named, usable = self._checkpoint, set(self._model.keys.values()), []
         for key in checkpoint.keys:
-            if key in done:
+            if key in self._model.expert_keys:
                 continue
             number, name = place(key)
             if not checkpoint.is_quantized(key):
