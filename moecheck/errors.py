@@ -18,6 +18,10 @@ class NoVerdict(Exception):
     """The machine could not produce the evidence. Exit 125."""
 
 
+class AgentError(NoVerdict):
+    """moecheck's agent does not work in this server. The audit is skipped, unless it was asked for by name."""
+
+
 class NonFiniteReply(NoVerdict):
     """A server could not write its reply, since it held NaN. In a check that is a failure."""
 

@@ -7,7 +7,7 @@ import pytest
 from moecheck.config.files import PACKAGE
 
 LEVELS = [
-    {"causes", "errors"},
+    {"agents", "causes", "errors"},
     {"supervision"},
     {"progress"},
     {"config"},
@@ -45,12 +45,13 @@ def test_imports_point_one_way():
 @pytest.mark.parametrize(
     ("prefix", "allowed"),
     [
-        ("torch", ("engines/transformers/", "auditor/", "formats/")),
+        ("torch", ("engines/transformers/", "auditor/", "formats/", "agents/", "engines/server/agent/")),
         (
             "moecheck.auditor.faults",
             (
                 "auditor/faults/",
                 "engines/changing.py",
+                "engines/server/agent/live_faults.py",
                 "engines/transformers/faults/",
                 "engines/transformers/engine.py",
             ),

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from moecheck.auditor.block import audit_block, audit_router, held_router, route
-from moecheck.auditor.calls import is_round_robin, token_counts
+from moecheck.auditor.calls import engines_edges, is_round_robin, token_counts
 from moecheck.auditor.diagnosis import Diagnosis
 from moecheck.auditor.experts import ExpertsAudit, Test, cheap_tests, costly_tests
 from moecheck.auditor.fitting import Fit
@@ -39,8 +39,9 @@ def audit(layers: Sequence[EngineLayer], options: AuditOptions, advance: Callabl
 class Auditor:
     def __init__(self, layers: Sequence[EngineLayer], options: AuditOptions) -> None:
         spec = layers[0].spec
-        self._layers, self._options, self._report = layers, options, AuditReport()
-        self._counts = token_counts(spec.top_k, options.tokens, options.max_tokens)
+        self._layers, self._report = layers, AuditReport()
+        self._options = options = self._within_limit(options, spec.max_tokens)
+        self._counts = token_counts(spec.top_k, options.tokens, options.max_tokens, engines_edges(spec))
         self._costly = costly_tests(self._counts)
         self._is_round_robin = is_round_robin(spec.device, len(layers))
         self._caller, self._diagnosis = Caller(self._report.coverage), Diagnosis(self._report, self._counts)
@@ -83,6 +84,14 @@ class Auditor:
         if self._is_round_robin:
             report.note("On a CPU, each size over 4 tokens goes to one layer. --tokens gives a size to all of them.")
         return report
+
+    def _within_limit(self, options: AuditOptions, limit: int | None) -> AuditOptions:
+        if limit is None:
+            return options
+        if too_many := [count for count in options.tokens if count > limit]:
+            self._report.note(f"The engine takes {limit:,} tokens in a call, so {short_ranges(too_many)}: not checked.")
+        tokens = tuple(count for count in options.tokens if count <= limit)
+        return replace(options, tokens=tokens, max_tokens=min(options.max_tokens or limit, limit))
 
     def _audit_weights(self, layer: EngineLayer, stored: StoredLayer) -> tuple[list[Deviation], StoredLayer]:
         """Where the weights are wrong, the kernel is judged on them as they are, so that each fault is named once."""

@@ -2,22 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moecheck.auditor.calls import CallMaker
-from moecheck.auditor.mistakes import mistaken_routers
-from moecheck.auditor.model import Block
+from moecheck.auditor.mistakes import misapplied_routed_scale, mistaken_routers
+from moecheck.auditor.model import Block, StoredLayer
 from moecheck.auditor.oracle import shared_output
 from moecheck.auditor.protocol import Call, EngineLayer
 from moecheck.auditor.report import Deviation
 from moecheck.auditor.rounding import dtype_name
 from moecheck.auditor.routers import Router
 from moecheck.auditor.systematic import MedianTest
-from moecheck.auditor.tolerance import DTYPE_FLOORS
+from moecheck.auditor.tolerance import ACTIVATION_FLOORS, DTYPE_FLOORS, MEANS
 from moecheck.auditor.trial import Bench
 from moecheck.causes import Cause
+from moecheck.formats.activations import ActivationFormat
 
 MIN_WEIGHT_ERROR = 1e-4
 BLOCK_COUNTS = (1, 36)
@@ -44,9 +47,9 @@ def audit_router(layer: EngineLayer, router: Router, routed: Call, counts: Seque
     cause, detail = _explain_routing(router, routed[wrong])
     what = "go to other experts" if wrong_choice.any() else "get other weights"
     share = (wrong_choice if wrong_choice.any() else wrong_weights).float().mean()
-    detail = f"{detail}{share:.2%} of tokens {what} than a near-tie in {dtype_name(router.dtype)} explains"
+    detail = f"{detail}{share:.2%} of tokens {what} than a near-tie in {dtype_name(router.logits_dtype)} explains"
     again = route(layer, routed.hidden_states[wrong], counts) or routed
-    is_wrong = _is_misrouted(router, again).split(list(counts))
+    is_wrong = is_misrouted(router, again).split(list(counts))
     failing = [count for count, part in zip(counts, is_wrong, strict=True) if part.any()]
     token_counts = [] if len(failing) == len(counts) else failing
     return [Deviation(layer.spec.number, "router", cause, detail, token_counts=token_counts)]
@@ -57,7 +60,7 @@ def held_router(router: Router, dtype: torch.dtype, routed: Call) -> Router:
     rounded = replace(router, weight=router.weight.to(dtype))
     if torch.equal(rounded.weight.float(), router.weight.float()):
         return router
-    return min((router, rounded), key=lambda one: int(_is_misrouted(one, routed).sum()))
+    return min((router, rounded), key=lambda one: int(is_misrouted(one, routed).sum()))
 
 
 def audit_block(bench: Bench, maker: CallMaker, router: Router, block: Block) -> list[Deviation] | None:
@@ -78,8 +81,14 @@ def audit_block(bench: Bench, maker: CallMaker, router: Router, block: Block) ->
     # A loader may dequantize a shared expert in bf16.
     floors = DTYPE_FLOORS[torch.bfloat16] if block.shared and maker.stored.weight_format else bench.tolerance.floors
     metric, limit = bench.tolerance.metric, max(floors.row, bench.tolerance.row_limit)
+    size = torch.maximum(metric.norm(routed), metric.norm(shared))
+    if block.shared and (quant_format := block.shared.quantized_to):
+        # Its kernels are the engine's dense ones, which do not show themselves: only their noise's size is known.
+        rounded = shared_output(block.shared, hidden_states[usable], partial(_quantized_linear, quant_format))
+        limit = max(limit, MEANS * float(metric.errors(rounded - shared, size).median()))
+        floors = ACTIVATION_FLOORS[quant_format.bits]
     difference = (output - routed - shared).nan_to_num(1e15, 1e15, 1e15)
-    errors = metric.errors(difference, torch.maximum(metric.norm(routed), metric.norm(shared)))
+    errors = metric.errors(difference, size)
     by_count = sizes.repeat_interleave(sizes)[usable]
     failing = [count for count in by_count.unique().tolist() if _is_wrong(errors[by_count == count], limit)]
     terms = torch.stack([routed, shared], dim=2) * metric.column_weights[:, None]
@@ -92,14 +101,14 @@ def audit_block(bench: Bench, maker: CallMaker, router: Router, block: Block) ->
         return []
 
     rows = torch.isin(by_count, by_count.new_tensor(failing)) if failing else usable[usable]
-    cause, detail = _explain_block(block, terms[rows], difference[rows] * metric.column_weights, offsets[rows])
+    cause, detail = _explain_block(maker.stored, terms[rows], difference[rows] * metric.column_weights, offsets[rows])
     is_confined = not rows.all() and errors[~rows].median() < errors[rows].median() / 4
     token_counts = failing if is_confined else []
     error = float(errors.max()) if failing else None
     return [Deviation(bench.layer.spec.number, "block", cause, detail, error, limit, token_counts=token_counts)]
 
 
-def _is_misrouted(router: Router, routed: Call) -> Tensor:
+def is_misrouted(router: Router, routed: Call) -> Tensor:
     return torch.logical_or(*_judge_routing(router, routed))
 
 
@@ -119,7 +128,7 @@ def _judge_routing(router: Router, routed: Call) -> tuple[Tensor, Tensor]:
 
 def _explain_routing(router: Router, routed: Call) -> tuple[Cause, str]:
     def fits(other: Router) -> bool:
-        return not _is_misrouted(other, routed).any()
+        return not is_misrouted(other, routed).any()
 
     if not routed.topk_weights.isfinite().all():
         return Cause.NON_FINITE, "its weights hold NaN or infinity; "
@@ -136,21 +145,26 @@ def _run_block(bench: Bench, maker: CallMaker, router: Router, count: int) -> tu
     is_clear = topk_ids.new_ones(count, dtype=torch.bool)
     if routing is None or layer.spec.takes_logits:
         is_clear = router.must_choose(logits, router.logit_error(hidden_states), topk_ids, topk_ids)
-    call = Call(hidden_states, topk_ids, topk_weights, logits.to(router.dtype) if layer.spec.takes_logits else None)
-    routed, violation = bench.caller.call(layer, call)
+    given_logits = logits.to(router.logits_dtype) if layer.spec.takes_logits else None
+    routed, violation = bench.caller.call(layer, Call(hidden_states, topk_ids, topk_weights, given_logits))
     return hidden_states, layer.run_block(hidden_states.clone()).float(), routed, is_clear & (violation is None)
+
+
+def _quantized_linear(quant_format: ActivationFormat, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    weight = quant_format.round_trip(weight) if quant_format.bits == 8 else weight
+    return F.linear(quant_format.round_trip(rows), weight, bias)
 
 
 def _is_wrong(errors: Tensor, limit: float) -> bool:
     return bool(errors.max() > ROW_MULTIPLE * limit or (len(errors) > 2 and errors.median() > limit))
 
 
-def _explain_block(block: Block, terms: Tensor, difference: Tensor, offsets: Tensor) -> tuple[Cause, str]:
+def _explain_block(stored: StoredLayer, terms: Tensor, difference: Tensor, offsets: Tensor) -> tuple[Cause, str]:
     medians = offsets.median(dim=0).values
     contributions = (terms * medians).norm(dim=1).median(dim=0).values
     is_factor = (difference - terms @ medians).norm(dim=1).median() < 0.7 * difference.norm(dim=1).median()
     routed_factor, shared_factor = (1 + medians).tolist()
-    if not is_factor and block.shared:
+    if not is_factor and stored.block and stored.block.shared:
         return Cause.SHARED_EXPERT, "the output is not the routed experts' plus the shared expert's"
     if not is_factor:
         return Cause.UNEXPLAINED, "the output is not that of the routed experts"
@@ -159,4 +173,6 @@ def _explain_block(block: Block, terms: Tensor, difference: Tensor, offsets: Ten
     detail = f"the routed experts count x{routed_factor:.3g}"
     if contributions[0] < 3 * contributions[1]:
         detail += f", and the shared expert x{shared_factor:.3g}"
+    elif mistake := misapplied_routed_scale(stored, routed_factor):
+        detail += f", {mistake}"
     return Cause.ROUTED_SCALE, detail

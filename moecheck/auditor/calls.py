@@ -20,6 +20,7 @@ DECODE_COUNTS = (1, 2, 3, 4)
 TOKEN_COUNTS = sorted({*range(1, 65), *range(72, 513, 8), 65, 127, 129, 255, 257, 511, 513, 1031, 4099, 8191})
 # Kernels that count tokens times top-k in 16 bits fail from here on, and some only if the last tile is ragged.
 MANY_SLOTS = 2**15 + 64
+MAX_UNASKED_TOKENS = 2**15  # a server that does not chunk its prefills has no limit but its context
 CROWDS, LARGE_CALL = (300, 2053), 261
 SEEDED_ROWS, VARIANT_ROWS = 256, 16
 # The largest pre-activation: past any clamp in use, and large enough that gate * up overflows fp16.
@@ -34,9 +35,15 @@ def is_round_robin(device: torch.device, layers: int) -> bool:
     return device.type == "cpu" and layers > MAX_LAYERS_SWEPT_IN_FULL
 
 
-def token_counts(top_k: int, extra: Sequence[int], max_tokens: int | None) -> list[int]:
-    counts = set(TOKEN_COUNTS)
-    if max(counts) * top_k < MANY_SLOTS:
+def engines_edges(spec: LayerSpec) -> list[int]:
+    """Each side of a change of kernel, and the largest call."""
+    edges = [count for first in spec.handovers for count in (first - 1, first)]
+    return [*edges, min(spec.max_tokens, MAX_UNASKED_TOKENS)] if spec.max_tokens else edges
+
+
+def token_counts(top_k: int, extra: Sequence[int], max_tokens: int | None, edges: Sequence[int] = ()) -> list[int]:
+    counts = {*TOKEN_COUNTS, *edges}
+    if max(TOKEN_COUNTS) * top_k < MANY_SLOTS:
         counts.add(-(-MANY_SLOTS // top_k) | 1)
     if max_tokens:
         counts = {min(count, max_tokens) for count in counts}
@@ -48,7 +55,7 @@ def seeded_call(spec: LayerSpec, stored: StoredLayer, random: Random) -> Call:
     hidden_states = random.normal(SEEDED_ROWS, spec.hidden_size).to(spec.dtype)
     logits = random.normal(SEEDED_ROWS, spec.expert_count)
     if spec.takes_logits and stored.router:
-        return Call(hidden_states, *stored.router.route(logits), logits.to(stored.router.dtype))
+        return Call(hidden_states, *stored.router.route(logits), logits.to(stored.router.logits_dtype))
     top_logits, topk_ids = logits.topk(spec.top_k)
     return Call(hidden_states, topk_ids, top_logits.softmax(dim=1).to(spec.dtype))
 

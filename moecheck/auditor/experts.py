@@ -37,7 +37,7 @@ def cheap_tests(layer: EngineLayer, options: AuditOptions) -> list[Test]:
     if not layer.real_calls():  # first, since a call of a few rows fits many causes
         tests.insert(0, _of_size(SAMPLE_ROWS))
     tests += [_of_peak(peak, 4) for peak in (calls.PAST_CLAMP, calls.PAST_FLOAT16)]
-    if layer.spec.top_k > 1 and not layer.spec.takes_logits:
+    if layer.spec.top_k > 1 and not (layer.spec.takes_logits or layer.spec.distinct_ids):
         tests.append(Test(calls.VARIANT_ROWS, CallMaker.named_twice))
     if layer.spec.padding:
         for count, padding in ((1, 7), (5, 3), (13, 19), (1, 1), (70, 10)):
@@ -97,6 +97,11 @@ class ExpertsAudit:
             if test.tokens <= MAX_TOKENS_THAT_MUST_FIT:
                 raise
             report.note(f"The kernel ran out of memory on {test.tokens} tokens, so that size is not checked.")
+            return None
+        except torch.OutOfMemoryError:
+            if test.tokens <= MAX_TOKENS_THAT_MUST_FIT:
+                raise
+            report.note(f"The oracle ran out of memory on {test.tokens} tokens, so that size is not checked.")
             return None
         violation = trial.contract_violation
         if violation and violation[0] == Cause.KERNEL_RAISES and test.tokens > MAX_TOKENS_THAT_MUST_RUN:

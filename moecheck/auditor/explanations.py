@@ -9,6 +9,7 @@ from torch import Tensor
 from moecheck.auditor.mistakes import (
     Mistake,
     each_slot,
+    misapplied_routed_scale,
     mistaken_formulas,
     mistaken_routers,
     mistaken_scales,
@@ -123,6 +124,8 @@ class WrongRows:
         for ranks in (2, 4, 8, 16):
             if abs(factor / ranks - 1) < 0.01:
                 detail = f"as after one all-reduce too many over {ranks} ranks"
+        if not self._by_expert and (mistake := misapplied_routed_scale(self._stored, factor)):
+            detail = mistake
         return Explanation(Cause.SCALED, detail, self._case.expected * factor, factor)
 
     def _expert_factors(self) -> Tensor:

@@ -150,3 +150,12 @@ def _with_global_scale(matrix: Matrix, scale: Tensor | float) -> Matrix:
     if matrix.global_scale is None:
         return matrix
     return replace(matrix, weight=matrix.weight * (matrix.global_scale / scale)[:, None])
+
+
+def misapplied_routed_scale(stored: StoredLayer, factor: float) -> str | None:
+    """In words, if that explains a factor on all routed experts."""
+    scale = stored.routed_scale
+    for expected, how in ((scale, "applied twice"), (1 / scale, "dropped")):
+        if scale != 1 and abs(factor / expected - 1) < 0.02:
+            return f"as when the routed scale of {scale:g} is {how}"
+    return None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from moecheck.auditor.routers import Router
+from moecheck.formats.activations import ActivationFormat
 from moecheck.formats.weights import WeightFormat
 
 Function = Callable[[Tensor], Tensor]
@@ -59,6 +60,7 @@ class SharedExpert:
     expert: Expert
     activation: Activation
     gate: Tensor | None = None  # [1, H]: the output is times the sigmoid of its product with the input
+    quantized_to: ActivationFormat | None = None  # the engine may round its inputs so, and in 8 bits its weights
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,12 @@ class StoredLayer:
     input_peaks: Tensor | None = None  # [E, 2]: what each matrix's static input scale maps to the format's largest
     post_norm: Callable[[Tensor, Tensor], Tensor] | None = None  # on the experts' outputs, given each row's expert
     notes: tuple[str, ...] = ()  # for the verdict: code that is borrowed from the engine, and the like
+    bytes_held: int = 2**29  # of experts in fp32, by the oracle; one is held whatever its size
+
+    @property
+    def routed_scale(self) -> float:
+        """The model's, wherever the engine applies it."""
+        return (self.router.scale if self.router else 1.0) * (self.block.routed_scale if self.block else 1.0)
 
     def projections(self, expert: Expert) -> dict[str, Tensor]:
         """Views of the gate (if any), up and down matrices."""

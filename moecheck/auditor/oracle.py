@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moecheck.auditor.matmul import full_precision
@@ -12,7 +13,6 @@ from moecheck.auditor.model import Activation, Expert, Matrix, SharedExpert, Sto
 from moecheck.auditor.protocol import Call
 
 FIRST, SECOND = 0, 1  # an expert's matrices
-MAX_BYTES_HELD = 2**29  # of experts in fp32; one is held whatever its size
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Oracle:
             first, second = stored.read_expert(expert)
             return first.float(), second.float()
 
-        held = max(1, MAX_BYTES_HELD // sum(4 * matrix.weight.numel() for matrix in stored.read_expert(0)))
+        held = max(1, stored.bytes_held // sum(4 * matrix.weight.numel() for matrix in stored.read_expert(0)))
         return Oracle(lru_cache(held)(read), expert_count, stored.activation, stored.post_norm, held)
 
     @full_precision()
@@ -85,8 +85,7 @@ class Oracle:
 
 
 @full_precision()
-def shared_output(shared: SharedExpert, hidden_states: Tensor) -> Tensor:
+def shared_output(shared: SharedExpert, hidden_states: Tensor, linear: Callable[..., Tensor] = F.linear) -> Tensor:
     rows, (first, second) = hidden_states.float(), (matrix.float() for matrix in shared.expert)
-    inner = shared.activation(torch.nn.functional.linear(rows, first.weight, first.bias))
-    output = torch.nn.functional.linear(inner, second.weight, second.bias)
+    output = linear(shared.activation(linear(rows, first.weight, first.bias)), second.weight, second.bias)
     return output if shared.gate is None else output * (rows @ shared.gate.float().T).sigmoid()

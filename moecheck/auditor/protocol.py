@@ -86,6 +86,9 @@ class LayerSpec:
     takes_logits: bool = False
     inplace: bool = False  # it may write to hidden_states
     padding: bool = False  # it accepts rows with PADDING_ID, and rows of NaN
+    distinct_ids: bool = False  # it may count on a token naming no expert twice
+    max_tokens: int | None = None  # the most that the engine puts into one call
+    handovers: tuple[int, ...] = ()  # token counts from which another kernel runs
 
 
 class EngineLayer(Protocol):

@@ -75,6 +75,7 @@ class Change:
     layer: int | None = None
     experts: tuple[int, ...] = ()
     token_counts: tuple[int, ...] = ()
+    audit_only: bool = False  # it is made in the audit's calls, and the model itself stays as it is
 
 
 def add_once(listed: list[str], *entries: str) -> None:

@@ -1,5 +1,6 @@
 """The ways in which a correct kernel rounds, as changes to the oracle's two products."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -17,18 +18,22 @@ RMS_OF_EPS = 0.21  # the root mean square of a rounding's relative error, as a s
 SPLIT_K = 4  # any kernel may add this many partial sums in its own dtype
 FULL_HEADROOM = 0.25  # scales that are up to this much larger round independently of the modelled ones
 SMALLER_CALL = 0.25  # the least share of its rows' peak that a simulated call's peak is
+MAX_DRAWN_ON_CPU = 2**16
 
 
 class Random:
-    """Seeded numbers that are the same on every device."""
+    """Seeded numbers that are the same on every device, but for large draws of noise."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self._generator, self._device = torch.Generator().manual_seed(seed), device
+        self._on_device = torch.Generator(device).manual_seed(seed) if device.type == "cuda" else None
 
     def uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu").to(self._device)
 
     def normal(self, *shape: int) -> Tensor:
+        if self._on_device and math.prod(shape) > MAX_DRAWN_ON_CPU:
+            return torch.randn(shape, generator=self._on_device, dtype=torch.float32, device=self._device)
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu").to(self._device)
 
     def picks(self, choices: int, count: int) -> Tensor:
@@ -49,7 +54,7 @@ def _tf32(half_step: int) -> Callable[[Tensor], Tensor]:
     return lambda values: ((values.contiguous().view(torch.int32) + half_step) & ~0x1FFF).view(torch.float32)
 
 
-def _fp8_with_power_of_two_scales(weight: Tensor) -> Tensor:
+def fp8_with_power_of_two_scales(weight: Tensor) -> Tensor:
     blocks = WEIGHT_FORMATS["fp8-block"]
     scale = blocks.spread((blocks.block_peaks(weight).clamp(min=1e-30) / FP8_MAX).log2().ceil().exp2(), weight.shape)
     return nearest_fp8(weight / scale) * scale
@@ -57,7 +62,7 @@ def _fp8_with_power_of_two_scales(weight: Tensor) -> Tensor:
 
 TF32 = (Operands("TF32", _tf32(0x1000), _tf32(0x1000)), Operands("TF32, truncated", _tf32(0), _tf32(0)))
 BF16_WEIGHTS = Operands("weights dequantized in bf16", lambda weight: weight.bfloat16().float())
-REQUANTIZED = Operands("weights quantized again with power-of-two scales", _fp8_with_power_of_two_scales)
+REQUANTIZED = Operands("weights quantized again with power-of-two scales", fp8_with_power_of_two_scales)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,11 @@ class Router:
     scale: float = 1.0
     logit_bias: Tensor | None = None  # [E]
     dtype: torch.dtype = torch.float32  # the precision that the model states for logits and scores
+    coarser_logits: torch.dtype | None = None  # if the engine rounds the logits, and nothing after them
+
+    @property
+    def logits_dtype(self) -> torch.dtype:
+        return self.coarser_logits or self.dtype
 
     @full_precision()
     def logits(self, hidden_states: Tensor) -> Tensor:
@@ -52,7 +57,8 @@ class Router:
     def logit_error(self, hidden_states: Tensor) -> Tensor:
         """[T, E]: how far the stated precision can move each logit."""
         terms = (hidden_states.float().square() @ self.weight.float().square().T).sqrt()
-        return max(torch.finfo(self.dtype).eps, FP32_SUM_ERROR) * (self.logits(hidden_states).abs() + terms / 2)
+        share = max(torch.finfo(self.logits_dtype).eps, FP32_SUM_ERROR)
+        return share * (self.logits(hidden_states).abs() + terms / 2)
 
     def could_choose(self, router_logits: Tensor, error: Tensor, topk_ids: Tensor) -> Tensor:
         """[T]: whether some logits within `error` of these lead to these experts."""

@@ -10,7 +10,7 @@ from moecheck.checks.probes import TOP_K, probe_batches, requests
 from moecheck.checks.protocol import JudgeContext
 from moecheck.compare.verdict import CheckResult, named
 from moecheck.config.recipe import Recipe
-from moecheck.engines.auditing import Auditable, AuditRequest
+from moecheck.engines.auditing import Auditable, AuditRequest, HasAgent
 from moecheck.engines.protocol import Engine
 from moecheck.errors import Unsupported
 from moecheck.progress import progress
@@ -35,6 +35,10 @@ class AuditPlan:
     def __init__(self, recipe: Recipe, engine: Engine, layers: Sequence[int] | None = None) -> None:
         if not isinstance(engine, Auditable):
             raise Unsupported("this engine cannot reach inside the model")
+        if isinstance(engine, HasAgent):
+            if layers:
+                engine.keep_only(layers)
+            engine.prepare_audit()
         self._engine, settings = engine, recipe.audit
         batches = [] if layers else [requests(batch) for batch in probe_batches(recipe, engine)]
         if "replay" not in recipe.checks:  # which would take its logits from the same forward pass
@@ -85,7 +89,8 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
 def _store(report: AuditReport, into: Measurement) -> None:
     into.records = [asdict(deviation) for deviation in report.deviations]
     into.attachments = report.reproduction
-    notes = ["The smallest failing call is in the snapshot: run its reproduce.py."] if report.reproduction else []
+    how = "run its reproduce.py" if "reproduce.py" in report.reproduction else ", ".join(report.reproduction)
+    notes = [f"The smallest failing call is in the snapshot: {how}."] if report.reproduction else []
     into.header.about = {"coverage": asdict(report.coverage), "notes": report.notes + notes}
 
 

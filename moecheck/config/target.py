@@ -22,6 +22,7 @@ class ServerSettings(Settings):
     args: list[str] = []
     env: dict[str, str] = {}
     options: dict[str, Any] = {}  # TensorRT-LLM's --config file
+    agent: bool = True  # in vLLM and SGLang
     tokenizer: str | None = None
     log_has: list[str] = []
     log_lacks: list[str] = []

@@ -26,6 +26,17 @@ class Auditable(Protocol):
 
 
 @runtime_checkable
+class HasAgent(Protocol):
+    """An auditable engine in another process, which its agent may fail to reach."""
+
+    def keep_only(self, layers: Sequence[int]) -> None:
+        """Before anything else: these layers are all that will be asked of it."""
+
+    def prepare_audit(self) -> None:
+        """Raises Unsupported or AgentError if there can be no audit."""
+
+
+@runtime_checkable
 class Injectable(Protocol):
     def changes(self, rare_layer: int, rare_expert: int) -> list[Change]:
         """Every change, with faults of one layer or expert placed on this pair."""

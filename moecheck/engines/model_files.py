@@ -70,6 +70,7 @@ class ModelFiles:
         if params := self.json("params.json"):
             # Mistral's own format. It seldom states a dtype, and its models are in bfloat16.
             shape = {"hidden_size": params.get("dim"), "num_hidden_layers": params.get("n_layers")}
+            shape["tie_word_embeddings"] = params.get("tied_embeddings", False)
             return {"dtype": "bfloat16"} | shape | (params.get("moe") or {}) | params
         return {}
 

@@ -36,4 +36,4 @@ class Awq(Family):
 
 def _outputs(words: Tensor, rows: Tensor) -> Tensor:
     """[n, words] -> [rows, n], from -8 to 7."""
-    return ((words[:, rows // 8] >> SHIFTS[rows % 8]) & 15).T.float() - 8
+    return ((words[:, rows // 8] >> SHIFTS.to(words.device)[rows % 8]) & 15).T.float() - 8

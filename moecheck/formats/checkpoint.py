@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -80,9 +81,11 @@ class StoredCheckpoint:
         for start in range(0, shape[0], rows):
             yield self._read(stored, slice(start, min(start + rows, shape[0])))
 
-    def matrix(self, key: str, expert: int | None = None, is_transposed: bool = False) -> StoredMatrix:
+    def matrix(
+        self, key: str, expert: int | None = None, is_transposed: bool = False, device: torch.device | None = None
+    ) -> StoredMatrix:
         """`expert` picks one matrix of a stack. `is_transposed`: it is stored [in, out]."""
-        parts = {part: self._read(stored, expert) for part, stored in self.keys[key].items()}
+        parts = {part: self._read(stored, expert).to(device) for part, stored in self.keys[key].items()}
         if is_transposed:
             parts = {part: tensor.T if tensor.ndim == 2 else tensor for part, tensor in parts.items()}
         if not self.is_quantized(key):
@@ -101,6 +104,13 @@ class StoredCheckpoint:
             raise self._damaged(key, f"it has no {error.args[0]}") from error
         except (IndexError, RuntimeError, ValueError) as error:
             raise self._damaged(key, str(error)) from error
+
+    def shards(self) -> dict[str, list[str]]:
+        """The names of the tensors in each file."""
+        names = defaultdict(list)
+        for shard, name in self._places.values():
+            names[shard].append(name)
+        return dict(names)
 
     def _damaged(self, key: str, problem: str) -> DamagedMatrix:
         message = f"{key} of {self.name} is not stored as its quantization_config says: {problem}."

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moecheck.formats.checkpoint import DamagedMatrix, StoredCheckpoint
@@ -69,12 +70,12 @@ class StoredExperts:
         message = f"{self.checkpoint.name} lacks the {projection} matrix of expert {expert} in {self.block}."
         raise DamagedMatrix(f"{message} Fetch or save it again.", "it is missing")
 
-    def read(self, expert: int, projection: str) -> StoredMatrix:
+    def read(self, expert: int, projection: str, device: torch.device | None = None) -> StoredMatrix:
         key = self.key(expert, projection)
         if self._last is None or self._last[0] != (key, expert):  # gate and up may be one matrix
             self._last = None
             is_stack = key not in (self.keys.get((expert, projection)), self.keys.get((expert, FUSED)))
-            matrix = self.checkpoint.matrix(key, expert if is_stack else None, is_stack and self._is_transposed)
+            matrix = self.checkpoint.matrix(key, expert if is_stack else None, is_stack and self._is_transposed, device)
             self._last = (key, expert), matrix
         matrix = self._last[1]
         if not self._is_fused(key, expert):

@@ -41,7 +41,7 @@ class Gptq(Family):
 def reordered_groups(matrix: StoredMatrix, g_idx: Tensor | None) -> Tensor | None:
     """None if the columns are in their groups' order."""
     assert matrix.scheme is not None
-    in_order = torch.arange(matrix.columns) // (matrix.scheme.group or matrix.columns)
+    in_order = torch.arange(matrix.columns, device=matrix.codes.device) // (matrix.scheme.group or matrix.columns)
     if g_idx is None or torch.equal(g_idx.long(), in_order):
         return None
     if not torch.equal(g_idx.long().sort().values, in_order):

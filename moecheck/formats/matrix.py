@@ -76,7 +76,8 @@ class StoredMatrix:
 
     @staticmethod
     def plain(weight: Tensor) -> "StoredMatrix":
-        return StoredMatrix(None, weight, lambda rows: weight[rows].float(), torch.arange(len(weight)), weight.shape[1])
+        every_row = torch.arange(len(weight), device=weight.device)
+        return StoredMatrix(None, weight, lambda rows: weight[rows].float(), every_row, weight.shape[1])
 
     def __getitem__(self, rows: slice) -> "StoredMatrix":
         return replace(self, rows=self.rows[rows])
@@ -143,7 +144,7 @@ def quantized(scheme: Scheme, codes: Tensor, values: Values, shape: tuple[int, i
     expected = -(-rows // scheme.block_rows), -(-columns // (scheme.group or columns))
     if scale.shape not in (expected, (1, expected[1])):
         raise ValueError(f"its scales are {list(scale.shape)}, and not {list(expected)}")
-    return StoredMatrix(scheme, codes, values, torch.arange(rows), columns, scale)
+    return StoredMatrix(scheme, codes, values, torch.arange(rows, device=codes.device), columns, scale)
 
 
 def unpacked_or_fp4(scheme: Scheme, weight: Tensor, scale: Tensor) -> StoredMatrix:
@@ -153,7 +154,7 @@ def unpacked_or_fp4(scheme: Scheme, weight: Tensor, scale: Tensor) -> StoredMatr
         raise ValueError(f"{weight.dtype} {list(weight.shape)} is no {scheme.name} matrix")
     if is_fp4:
         shape = len(weight), 2 * weight.shape[1]
-        return quantized(scheme, weight, lambda rows: F.embedding(weight[rows].int(), _FP4).flatten(1), shape, scale)
+        return quantized(scheme, weight, lambda rows: _looked_up(weight[rows], _FP4), shape, scale)
     return quantized(scheme, weight, lambda rows: _widened(weight[rows]), (len(weight), weight.shape[1]), scale)
 
 
@@ -162,7 +163,7 @@ def unpack_int32(words: Tensor, bits: int) -> Tensor:
     if words.dtype != torch.int32:
         raise ValueError(f"its packed values are {words.dtype}, and not int32")
     stored = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
-    return stored.float() - 128 if bits == 8 else F.embedding(stored.int(), _INT4).flatten(1)
+    return stored.float() - 128 if bits == 8 else _looked_up(stored, _INT4)
 
 
 def input_peak(scheme: Scheme, scale: Tensor | None) -> Tensor | None:
@@ -183,10 +184,15 @@ def is_listed(module: str, patterns: Iterable[str] | None) -> bool:
 
 def _widened(codes: Tensor) -> Tensor:
     """[n, in], to fp32. On a CPU, looking an fp8 value up is four times as fast as torch's own conversion."""
-    if codes.dtype not in FP8_DTYPES:
+    if codes.dtype not in FP8_DTYPES or not codes.is_cpu:
         return codes.float()
     by_byte = torch.arange(256, dtype=torch.uint8).view(codes.dtype).float()
     return by_byte.expand(len(codes), -1).gather(1, codes.view(torch.uint8).long())
+
+
+def _looked_up(stored: Tensor, pairs: Tensor) -> Tensor:
+    """[n, bytes] -> [n, 2 * bytes]"""
+    return F.embedding(stored.int(), pairs.to(stored.device)).flatten(1)
 
 
 def _pairs(by_code: Tensor) -> Tensor:

@@ -12,9 +12,9 @@ from moecheck.checks.registry import NEED_NO_BASELINE, kind_of, read_snapshot
 from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.engines import open_engine
-from moecheck.engines.auditing import Injectable
+from moecheck.engines.auditing import Auditable, Injectable
 from moecheck.engines.protocol import Engine, Served
-from moecheck.errors import NoVerdict, Stopped, UsageError
+from moecheck.errors import NoVerdict, Stopped, Unsupported, UsageError
 from moecheck.pipeline import resuming, runner
 from moecheck.pipeline.baselines import find_baseline
 from moecheck.pipeline.fingerprint import has_user_kernel
@@ -92,13 +92,14 @@ def run(
 def audit(
     recipe: Recipe, layers: Sequence[int] | None, out: Path | None, supervisor: Supervisor = IN_PROCESS
 ) -> Verdict:
-    """It is stored only if that was asked for, or if there is a failing call to keep."""
+    """It is stored only if that was asked for, or if there is a failing call or a server's log to keep."""
     recipe = recipe.model_copy(update={"checks": ["audit"]})
     destination = out or places.new_run_folder()
     remove_reports(destination)
     _check_out(destination)
     snapshot, verdict = supervised(partial(_audit, recipe, layers), Trail(recipe), supervisor)
-    if out or any(measurement.attachments for measurement in snapshot.measurements.values()):
+    has_failing_call = any(measurement.attachments for measurement in snapshot.measurements.values())
+    if out or has_failing_call or (snapshot.attachments and verdict.outcome != "pass"):
         store(snapshot, verdict, None, destination)
     return verdict
 
@@ -210,12 +211,18 @@ def _run(job: _Run, send: Send) -> Judged:
 
 def _audit(recipe: Recipe, layers: Sequence[int] | None, send: Send) -> Judged:
     with opened(recipe) as engine:
-        if isinstance(engine, Served):
-            raise UsageError("The audit must reach inside the model, and a server does not let it. Drop --engine.")
-        plans = {"audit": AuditPlan(recipe, engine, layers), **unasked_scan(recipe, engine, layers)}
+        if not isinstance(engine, Auditable):
+            raise UsageError(f"The audit cannot reach inside {recipe.target.engine}. Use transformers, vllm or sglang.")
+        try:
+            plans = {"audit": AuditPlan(recipe, engine, layers), **unasked_scan(recipe, engine, layers)}
+        except Unsupported as error:
+            if not isinstance(engine, Served):
+                raise
+            raise UsageError(f"Cannot run the audit: {str(error).removesuffix('.')}.") from error
         snapshot = runner.measure(recipe, engine, plans, None, send)
         verdict = judge(None, snapshot)
         require_triggered(recipe, engine, verdict)
+    snapshot.attachments |= _logs(engine)
     return snapshot, verdict
 
 

@@ -12,7 +12,7 @@ from moecheck.config import loading
 from moecheck.config.recipe import Recipe, ScanSettings
 from moecheck.config.target import Target
 from moecheck.engines.protocol import Engine, Served, Speculating
-from moecheck.errors import Unsupported, UsageError
+from moecheck.errors import AgentError, Unsupported, UsageError
 from moecheck.store.encoding import sharing_a_file
 from moecheck.store.snapshot import CheckHeader, Interruption, Measurement
 
@@ -86,6 +86,10 @@ def _plan(name: str, recipe: Recipe, engine: Engine, by_name: bool) -> Plan:
         if by_name:
             raise UsageError(f"Cannot run {name}: {error}. Leave it out of --only.") from error
         return SkippedPlan(kind_of(name), str(error))
+    except AgentError as error:
+        if by_name:
+            raise
+        return SkippedPlan(kind_of(name), str(error).removesuffix("."))
 
 
 def check_names(listed: Iterable[str]) -> dict[str, str]:

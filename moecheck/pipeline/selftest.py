@@ -76,7 +76,7 @@ def selftest(
 
 def choose_changes(engine: Engine, baseline: Snapshot | None, names: Sequence[str]) -> list[Change]:
     if not isinstance(engine, Injectable):
-        raise UsageError("This engine cannot inject faults. Run selftest on the transformers engine.")
+        raise UsageError("This engine cannot inject faults. Run selftest on transformers, vllm or sglang.")
     changes = engine.changes(*_rare_pair(engine, baseline))
     known = [change.kind if change.harmless else change.name.partition(":")[0] for change in changes]
     if unknown := sorted(set(names) - set(known)):
@@ -116,6 +116,10 @@ def _try_change(
     assert isinstance(engine, Injectable)
     if change.unsupported_reason:
         return Outcome(change, None)
+    if change.audit_only:
+        if "audit" not in plans:
+            return Outcome(replace(change, unsupported_reason="on this engine only the audit meets it"), None)
+        plans = {"audit": plans["audit"]}
     with engine.changed(change):
         run = runner.measure(recipe, engine, plans, baseline)
         is_dormant = engine.fault_is_dormant()
@@ -128,10 +132,12 @@ def _try_change(
 def _rare_pair(engine: Engine, baseline: Snapshot | None) -> tuple[int, int]:
     """The middle MoE layer, and the expert there that the probes used least."""
     ran = engine.ran()
+    if not ran.moe_layers:  # a server without its agent, which `changes` explains
+        return 0, 0
     middle = len(ran.moe_layers) // 2
     replay = baseline.measurements.get("replay") if baseline else None
     routings = (
         [array[:, middle].ravel() for key, array in replay.arrays.items() if key.endswith("/routing")] if replay else []
     )
-    uses = np.bincount(np.concatenate([np.zeros(0, int), *routings]), minlength=ran.experts)
+    uses = np.bincount(np.concatenate([np.zeros(0, int), *routings]), minlength=ran.experts or 1)
     return ran.moe_layers[middle], int(uses.argmin())

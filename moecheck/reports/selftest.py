@@ -14,7 +14,7 @@ def as_table(outcomes: Sequence[Outcome]) -> Table:
     rows = []
     for outcome in outcomes:
         seen = _seen_by(outcome)
-        marks = ["x" if check in seen else "" for check in COLUMNS]
+        marks = [_mark(check, seen, outcome.change.audit_only) for check in COLUMNS]
         rows.append(
             [outcome.change.name, outcome.result, *marks, outcome.change.unsupported_reason or _diagnosis(outcome)]
         )
@@ -32,12 +32,19 @@ def as_json(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
             "kind": outcome.change.kind,
             "harmless": outcome.change.harmless,
             "obstacle": outcome.change.unsupported_reason,
+            "audit_only": outcome.change.audit_only,
             "result": outcome.result,
             "seen_by": _seen_by(outcome),
             "checks": outcome.verdict.as_json()["checks"] if outcome.verdict else [],
         }
         for outcome in outcomes
     ]
+
+
+def _mark(check: str, seen: list[str], audit_only: bool) -> str:
+    if check in seen:
+        return "x"
+    return "not run" if audit_only and check in ("replay", "golden") else ""
 
 
 def _seen_by(outcome: Outcome) -> list[str]:

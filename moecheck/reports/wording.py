@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
-from moecheck.compare.verdict import SideBySide, Verdict
-from moecheck.store.ran import Ran
+from moecheck.compare.verdict import SideBySide, Verdict, named
+from moecheck.store.ran import Kernel, Ran
 
 if TYPE_CHECKING:
     from moecheck.reports.run_report import RunReport
@@ -40,6 +40,7 @@ def facts(verdict: Verdict) -> list[tuple[str, str]]:
         ("model", _model(ran)),
         ("engine", _engine(ran)),
         ("backend", _backend(ran, verdict.requested) if ran.engine or ran.backend else ""),
+        *(("kernel", _kernel(kernel)) for kernel in ran.kernels),
         *(("evidence", line) for line in ran.evidence),
         ("unverified", f"no evidence of {', '.join(ran.unverified)}" if ran.unverified else ""),
         ("baseline", verdict.baseline),
@@ -96,6 +97,12 @@ def _engine(ran: Ran) -> str:
         ran.speculative and f"drafter {ran.speculative}",
     ]
     return ", ".join(filter(None, parts))
+
+
+def _kernel(kernel: Kernel) -> str:
+    sizes = f" from {kernel.from_tokens} tokens" if kernel.from_tokens > 1 else ""
+    formats = f"{kernel.weights or 'unquantized'} weights, {kernel.activations or 'unquantized'} activations"
+    return f"{kernel.name} in {named('layer', kernel.layers)}{sizes}: {formats}"
 
 
 def _backend(ran: Ran, requested: Mapping[str, Any]) -> str:

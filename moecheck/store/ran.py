@@ -22,6 +22,16 @@ class Mismatch(Reported):
     cause: str
 
 
+class Kernel(Reported):
+    """Of some layers' routed experts, as a server's agent found it. A format of None is not quantized."""
+
+    name: str
+    layers: list[int]
+    weights: str | None
+    activations: str | None
+    from_tokens: int  # it runs calls of this size, and up to the next kernel's
+
+
 class Ran(Reported):
     """From evidence, and not from the request. An engine leaves out what it cannot tell."""
 
@@ -44,6 +54,7 @@ class Ran(Reported):
     layers_bypassed: list[int] = []
     delegates_to: list[str] = []
     fell_back_to: str | None = None
+    kernels: list[Kernel] = []
 
     quant: str = "none"
     activations: str | None = None

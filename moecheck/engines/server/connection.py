@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from moecheck.config.target import Target
 from moecheck.engines.server import failures
+from moecheck.engines.server.agent.folder import AgentFolder
 from moecheck.engines.server.client import Client
 from moecheck.engines.server.dialect import Dialect
 from moecheck.engines.server.launch import plan_launch
@@ -23,6 +24,10 @@ from moecheck.progress import progress
 SECONDS_BETWEEN_POLLS = 0.1
 
 
+def is_on_this_machine(url: str) -> bool:
+    return urlsplit(url).hostname in (LOOPBACK, "localhost", "::1")
+
+
 class Connection:
     def __init__(self, target: Target, kind: type[Dialect]) -> None:
         self._target, self._kind = target, kind
@@ -33,6 +38,11 @@ class Connection:
         self._final_log: tuple[Start, str] | None = None  # of a server that was stopped, whose file is gone
         self._ready_at = 0  # the log's size when the server was ready: errors before that did no harm
         self._process: ServerProcess | None = None
+        self.agent_folder: AgentFolder | None = None  # of a server that moecheck has started
+
+    def start_on(self, model: Path) -> None:
+        """In the place of the target's model, of which it is a part."""
+        self.launch = plan_launch(self._target.model_copy(update={"model": str(model), "revision": None}), self._kind)
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -79,7 +89,12 @@ class Connection:
     def _start(self) -> Client:
         assert self.launch
         folder = Path(self._lifetime.enter_context(tempfile.TemporaryDirectory(prefix="moecheck-")))
-        process = self._process = ServerProcess(self.launch.command_in(folder), self.launch.env, folder / "server.log")
+        env = dict(self.launch.env)
+        if self._kind.plugin and self._target.server.agent:
+            self.agent_folder = AgentFolder(folder / "agent", self._kind.plugin)
+            self.agent_folder.install()
+            env |= self.agent_folder.settings({**os.environ, **env})
+        process = self._process = ServerProcess(self.launch.command_in(folder), env, folder / "server.log")
         # Each of its processes may print the line that marks a start, and all are this one.
         self._log = self._watch(folder / "server.log", first_line=None)
         self._lifetime.callback(self._keep_log, self._log)
@@ -110,8 +125,7 @@ class Connection:
             raise UsageError(f"The recipe takes the API key from {server.api_key_env}, which is not set.")
         names = [server.api_key_env or "MOECHECK_API_KEY", self._kind.api_key_env]
         key = next((environment[name].strip() for name in names if environment.get(name)), None)
-        is_here = urlsplit(url).hostname in (LOOPBACK, "localhost", "::1")
-        client = Client(url, key, server.request_timeout, use_proxies=not is_here)
+        client = Client(url, key, server.request_timeout, use_proxies=not is_on_this_machine(url))
         self._lifetime.callback(client.close)
         return client
 

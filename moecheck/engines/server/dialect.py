@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from moecheck.config.target import SERVED_MODEL, Target
 from moecheck.engines.model_files import ModelFiles
 from moecheck.engines.protocol import GenerateRequest, Logprobs, ScoreRequest, Tokenizer
+from moecheck.engines.server.agent.folder import Plugin
 from moecheck.engines.server.client import Client
 from moecheck.engines.server.facts import Facts
 from moecheck.engines.server.replies import Completion
@@ -34,10 +35,12 @@ class Dialect(ABC):
     log_start: ClassVar[str]  # in the first lines of each start, since a log may hold several
     log_keywords: ClassVar[tuple[str, ...]]  # `read_log` gets only the lines that have one
     scoring_unsupported_reason: ClassVar[str | None] = None
+    plugin: ClassVar[Plugin | None] = None  # that carries the agent
     takes: ClassVar[frozenset[str]]  # the target's fields that have a flag here
 
     def __init__(self, target: Target, client: Client, model: ServedModel | None) -> None:
         self.target, self.client, self._named_model = target, client, model
+        self.cache_salt: str | None = None  # requests share cached prefixes only with those of the same salt
         self.facts = client.run(self.describe)
 
     @staticmethod
@@ -78,6 +81,11 @@ class Dialect(ABC):
     @staticmethod
     def is_backend(asked: str, seen: str) -> bool:
         return asked.lower() == seen.lower()
+
+    @staticmethod
+    def backend_of_kernel(name: str) -> str | None:
+        """Of a kernel as the agent names it."""
+        return None
 
     @property
     def files(self) -> ModelFiles | None:

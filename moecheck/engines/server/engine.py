@@ -8,6 +8,7 @@ from typing import Any
 
 from moecheck.config.target import Target
 from moecheck.engines.protocol import GenerateRequest, Generation, ScoreRequest, Scores, Speculated, Tokenizer
+from moecheck.engines.server.agent.description import LayerFacts
 from moecheck.engines.server.connection import Connection
 from moecheck.engines.server.dialect import Dialect
 from moecheck.engines.server.evidence import Evidence
@@ -94,9 +95,9 @@ class ServerEngine:
             self._one_at_a_time = False
 
     def ran(self) -> Ran:
-        dialect = self._dialect
-        with self._connection.explaining():
-            return Evidence(dialect, self._connection.last_start(), self._connection.redactor).ran(self._widest_batch)
+        dialect, connection, kernels = self._dialect, self._connection, self._kernels()
+        with connection.explaining():
+            return Evidence(dialect, connection.last_start(), kernels, connection.redactor).ran(self._widest_batch)
 
     def close(self) -> None:
         self._connection.close()
@@ -116,6 +117,10 @@ class ServerEngine:
     @property
     def _dialect(self) -> Dialect:
         return self._connection.dialect
+
+    def _kernels(self) -> dict[int, LayerFacts]:
+        """By layer, where an agent tells."""
+        return {}
 
     def _parts(self, batch: Sequence[Any]) -> list[Sequence[Any]]:
         return [[request] for request in batch] if self._one_at_a_time else [batch]

@@ -1,12 +1,15 @@
 """What ran on a server: its own words, compared with what was asked for."""
 
 import re
+from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path, PurePath
 from typing import Any
 
 from moecheck.causes import Cause
 from moecheck.config.target import DTYPES, SERVED_MODEL
+from moecheck.engines.server.agent.description import LayerFacts
+from moecheck.engines.server.agent.kernels import kernels_that_ran, read_kernels
 from moecheck.engines.server.dialect import Dialect
 from moecheck.engines.server.log import Start
 from moecheck.engines.server.precision import formats_that_ran, is_quant
@@ -18,11 +21,16 @@ MAX_LINES, MAX_LINE_LENGTH = 8, 300
 
 
 class Evidence:
-    def __init__(self, dialect: Dialect, log: Start | None, redactor: Redactor) -> None:
+    def __init__(
+        self, dialect: Dialect, log: Start | None, kernels: Mapping[int, LayerFacts], redactor: Redactor
+    ) -> None:
         self._dialect, self._target, self._log, self._redactor = dialect, dialect.target, log, redactor
         self._facts = deepcopy(dialect.facts)
         if log:
             dialect.read_log("\n".join(log.lines), self._facts)
+        if kernels:
+            read_kernels(kernels, dialect, self._facts)
+        self._kernels = kernels
         self._mismatches: list[Mismatch] = []
         self._unverified: list[str] = []
         self._notes = self._facts.notes
@@ -42,6 +50,8 @@ class Evidence:
             **{name: self._ranks(name) for name in ("tp", "ep")},
             "speculative": facts.speculative,
         }
+        if self._kernels:
+            stated |= {"moe_layers": list(self._kernels), "kernels": kernels_that_ran(self._kernels)}
         self._look_for_phrases()
         if facts.slots and widest_batch > facts.slots:
             self._unverified.append(f"batch sizes over {facts.slots}")

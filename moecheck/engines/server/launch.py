@@ -14,7 +14,7 @@ from moecheck.errors import UsageError
 
 EVERY_SERVER_TAKES = {"model", "engine", "url", "server_log", "server"}
 WAYS_OUT = {
-    "inject": "Faults can be injected on the transformers engine only.",
+    "inject": "Faults can be injected on transformers, vLLM and SGLang only.",
     "no_delegate": "That is for a kernel of your own on the transformers engine.",
     "device": "Choose devices under server.env or server.args in a recipe.",
 }

@@ -6,8 +6,9 @@ from typing import Any
 from moecheck.config.target import Target
 from moecheck.engines.protocol import GenerateRequest, Logprobs, ScoreRequest
 from moecheck.engines.server import sglang_log
+from moecheck.engines.server.agent.folder import Plugin
+from moecheck.engines.server.agent.injection import InjectableServer
 from moecheck.engines.server.dialect import NO_PENALTIES, Dialect, chosen_quant, flags, sampling, several, stops
-from moecheck.engines.server.engine import ServerEngine
 from moecheck.engines.server.facts import Facts
 from moecheck.engines.server.replies import Completion, Position, as_logprobs, finish_of, require
 
@@ -16,8 +17,8 @@ NEUTRAL = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} |
 DTYPES = {"half": "float16", "float": "float32", "auto": None}
 
 
-def open_engine(target: Target) -> ServerEngine:
-    return ServerEngine(target, Sglang)
+def open_engine(target: Target) -> InjectableServer:
+    return InjectableServer(target, Sglang)
 
 
 class Sglang(Dialect):
@@ -25,7 +26,8 @@ class Sglang(Dialect):
     api_key_env = "SGLANG_API_KEY"
     checked_version = "1.0.1"
     log_start, log_keywords = sglang_log.FIRST_LINE, sglang_log.KEYWORDS
-    takes = frozenset({"revision", "backend", "quant", "dtype", "device", "tp", "ep", "trust_remote_code"})
+    takes = frozenset({"revision", "backend", "quant", "dtype", "device", "tp", "ep", "trust_remote_code", "inject"})
+    plugin = Plugin("sglang", "sglang.srt.plugins", "SGLANG_PLUGINS")
 
     @staticmethod
     def arguments(target: Target) -> list[str]:
@@ -68,6 +70,10 @@ class Sglang(Dialect):
     def is_backend(asked: str, seen: str) -> bool:
         return sglang_log.is_backend(asked, seen)
 
+    @staticmethod
+    def backend_of_kernel(name: str) -> str | None:
+        return name.partition(" on ")[2] or None
+
     async def score(self, batch: Sequence[ScoreRequest], top_k: int) -> list[Logprobs]:
         body = {
             "input_ids": [request.tokens for request in batch],
@@ -77,7 +83,7 @@ class Sglang(Dialect):
             # The entry at the start is empty.
             "logprob_start_len": [request.first - 1 for request in batch],
         }
-        replies = await self.client.json("/generate", body)
+        replies = await self._post(body)
         return [
             _logprobs(reply["meta_info"], "input", request.tokens[request.first :], top_k)
             for reply, request in zip(replies, batch, strict=True)
@@ -99,7 +105,10 @@ class Sglang(Dialect):
             "sampling_params": NEUTRAL | sampling(first, "sampling_seed") | settings,
             **({"return_logprob": True, "top_logprobs_num": top_k} if top_k else {}),
         }
-        return await self.client.json("/generate", body)
+        return await self._post(body)
+
+    async def _post(self, body: dict[str, Any]) -> list[dict[str, Any]]:
+        return await self.client.json("/generate", body | ({"extra_key": self.cache_salt} if self.cache_salt else {}))
 
 
 def _completion(reply: dict[str, Any], top_k: int) -> Completion:

@@ -1,4 +1,4 @@
-"""vLLM. Only its log says which MoE backend ran: its endpoints repeat what was asked for."""
+"""vLLM. Only its log and its agent say which MoE backend ran: its endpoints repeat what was asked for."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from typing import Any
 from moecheck.config.target import Target
 from moecheck.engines.protocol import GenerateRequest, Logprobs, ScoreRequest
 from moecheck.engines.server import vllm_backends, vllm_log
+from moecheck.engines.server.agent.folder import Plugin
+from moecheck.engines.server.agent.injection import InjectableServer
 from moecheck.engines.server.dialect import (
     NO_PENALTIES,
     Dialect,
@@ -17,7 +19,6 @@ from moecheck.engines.server.dialect import (
     several,
     stops,
 )
-from moecheck.engines.server.engine import ServerEngine
 from moecheck.engines.server.facts import Facts
 from moecheck.engines.server.replies import Completion, Position, as_logprobs, finish_of, require
 from moecheck.errors import UsageError
@@ -27,8 +28,8 @@ ACCEPTED = re.compile(r"^vllm:spec_decode_num_accepted_tokens_total(?:\{.*\})? (
 NEUTRAL = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} | NO_PENALTIES
 
 
-def open_engine(target: Target) -> ServerEngine:
-    return ServerEngine(target, Vllm)
+def open_engine(target: Target) -> InjectableServer:
+    return InjectableServer(target, Vllm)
 
 
 class Vllm(Dialect):
@@ -36,7 +37,8 @@ class Vllm(Dialect):
     api_key_env = "VLLM_API_KEY"
     checked_version = "0.35.0"
     log_start, log_keywords = vllm_log.FIRST_LINE, vllm_log.KEYWORDS
-    takes = frozenset({"revision", "backend", "quant", "dtype", "tp", "ep", "trust_remote_code"})
+    takes = frozenset({"revision", "backend", "quant", "dtype", "tp", "ep", "trust_remote_code", "inject"})
+    plugin = Plugin("vllm", "vllm.general_plugins", "VLLM_PLUGINS")
 
     @staticmethod
     def arguments(target: Target) -> list[str]:
@@ -73,6 +75,10 @@ class Vllm(Dialect):
     def is_backend(asked: str, seen: str) -> bool:
         return vllm_backends.is_backend(asked, seen)
 
+    @staticmethod
+    def backend_of_kernel(name: str) -> str | None:
+        return vllm_backends.backend_of_class(name)
+
     async def score(self, batch: Sequence[ScoreRequest], top_k: int) -> list[Logprobs]:
         body = {"temperature": 0.0, "max_tokens": 1, "prompt_logprobs": top_k}
         choices = await self._choices([request.tokens for request in batch], body)
@@ -91,6 +97,7 @@ class Vllm(Dialect):
         return completion, len(completion.tokens) - ((await self._accepted() or 0) - before)
 
     async def _choices(self, prompts: list[list[int]], body: dict[str, Any]) -> list[dict[str, Any]]:
+        body = body | ({"cache_salt": self.cache_salt} if self.cache_salt else {})
         reply = await self.client.json("/v1/completions", {"model": self.facts.name, "prompt": prompts, **body})
         return in_order(reply["choices"], len(prompts))
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moecheck.auditor.architectures import as_held
 from moecheck.config.target import Target
 from moecheck.engines.transformers import architectures, backends, validation
 from moecheck.engines.transformers.checkpoint import Checkpoint
@@ -147,7 +148,7 @@ class Deployment:
         block = copy.deepcopy(empty.block).eval().requires_grad_(False)
         layer = replace(empty, block=block, experts=getattr(block, empty.path.rpartition(".")[2]))
         layer.experts.to_empty(device=device).load_state_dict(self.read(layer))
-        held = architectures.as_held(empty, around, self.source.dtype)
+        held = as_held(empty.experts.config, around, self.source.dtype)
         _assign(block, {name: tensor.to(device) for name, tensor in held.items()})
         with ExitStack() as lifetime:
             lifetime.callback(layer.experts.to_empty, device="meta")

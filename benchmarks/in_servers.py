@@ -1,0 +1,216 @@
+"""The audit inside real servers on one large GPU. It prints the table of docs/agents.md.
+
+Each set-up starts one server, and audits it as it is, and then with each fault made in its live weights. An engine
+whose program is not on PATH is listed as not run.
+"""
+
+import argparse
+import json
+import multiprocessing
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from moecheck.auditor.report import Change
+from moecheck.checks.audit import AuditPlan
+from moecheck.checks.judging import judge
+from moecheck.config.recipe import Recipe
+from moecheck.config.target import DEFAULT_MODEL, ServerSettings, Target
+from moecheck.engines import open_engine
+from moecheck.engines.model_files import ModelFiles
+from moecheck.engines.protocol import ScoreRequest
+from moecheck.pipeline import runner
+
+LAYER, EXPERT, ROUTED_SCALE = 1, 17, 2.5
+VLLM_SHARING = "--kv-cache-memory-bytes 400000000 --gpu-memory-utilization 0.04 --max-num-seqs 64 --enforce-eager"
+VLLM_ARGS = "--max-model-len 4096 --max-num-batched-tokens 8192"
+SGLANG_ARGS = (
+    "--attention-backend triton --sampling-backend pytorch --grammar-backend none --disable-prefill-cuda-graph "
+    "--max-total-tokens 16384 --cuda-graph-max-bs-decode 8 --mem-fraction-static 0.9"
+)
+
+
+@dataclass(frozen=True)
+class SetUp:
+    program: str
+    checkpoint: str  # a shape, and after a colon how it is quantized
+    backend: str | None = None
+    quant: str = "none"
+    step: float = 1.03  # the smallest factor that the format's scales can hold
+    layers: list[int] = field(default_factory=list)
+    is_timed: bool = False  # alone on the GPU, with the server's own defaults for memory and graphs
+
+
+SET_UPS = {
+    "sglang-block": SetUp("sglang", "qwen3:block", "triton"),
+    "sglang-bf16": SetUp("sglang", "qwen3", "triton"),
+    "sglang-shared": SetUp("sglang", "glm", "triton"),
+    "block-deep-gemm": SetUp("vllm26", "qwen3:block", "deep_gemm"),
+    "block-triton": SetUp("vllm26", "qwen3:block", "triton"),
+    "gpt-oss": SetUp("vllm26", "gpt-oss:gpt-oss", step=2.0),
+    "bf16": SetUp("vllm26", "qwen3", "triton"),
+    "fp8-triton": SetUp("vllm26", "qwen3:FP8_DYNAMIC", "triton"),
+    "fp8-cutlass": SetUp("vllm26", "qwen3:FP8_DYNAMIC", "cutlass"),
+    "int4": SetUp("vllm26", "qwen3:W4A16", "marlin"),
+    "nvfp4": SetUp("vllm26", "qwen3:NVFP4", "marlin"),
+    "w4a8": SetUp("vllm26", "qwen3:W4AFP8"),
+    "shared": SetUp("vllm26", "glm", "triton"),
+    "shared-fp8-one-layer": SetUp("vllm26", "glm:FP8_DYNAMIC", "triton", layers=[LAYER]),
+    "0.35-bf16": SetUp("vllm35", "qwen3", "triton"),
+    "0.35-fp8": SetUp("vllm35", "qwen3:FP8_DYNAMIC", "cutlass"),
+    "granite-bf16": SetUp("vllm26", "granite", "triton"),
+    "granite-fp8": SetUp("vllm26", "granite", quant="fp8"),
+    "timed": SetUp("vllm26", "qwen3-30b", "triton", is_timed=True),
+}
+
+
+def write_checkpoint(name: str, granite: str, tokenizer: str, parent: Path) -> None:
+    import server_checkpoints
+
+    from moecheck.formats.cutting import write_layers
+
+    (shape, _, preset), folder = name.partition(":"), parent / name.replace(":", "-")
+    if folder.exists():
+        return
+    if preset:
+        server_checkpoints.write_quantized(preset, parent / shape, folder)
+    elif shape == "granite":
+        folder.mkdir()
+        files = ModelFiles(granite, None)
+        write_layers(*files.checkpoint(), range(4), files.path, folder)
+    else:
+        server_checkpoints.write_random(shape, tokenizer, folder)
+
+
+def recipe_of(set_up: SetUp, parent: Path) -> Recipe:
+    engine = "sglang" if set_up.program == "sglang" else "vllm"
+    args = SGLANG_ARGS if engine == "sglang" else f"{VLLM_ARGS} {'' if set_up.is_timed else VLLM_SHARING}"
+    server = ServerSettings(command=[set_up.program, "serve"], args=args.split(), start_timeout=400)
+    model, quant = (
+        parent / set_up.checkpoint.replace(":", "-"),
+        {} if set_up.quant == "none" else {"quant": set_up.quant},
+    )
+    target = Target(engine=engine, model=str(model), backend=set_up.backend, server=server, **quant)
+    return Recipe(target=target, checks=["audit"])
+
+
+def faults_of(set_up: SetUp) -> dict[str, str]:
+    place = f"layer={LAYER},expert={EXPERT}"
+    faults = {"dead": f"dead-expert:{place}", "scaled": f"scale:{place},factor={set_up.step}"}
+    if set_up.checkpoint.startswith("glm"):
+        faults["twice"] = f"routed-scale:layer={LAYER},factor={ROUTED_SCALE}"
+    return {} if set_up.is_timed else faults
+
+
+def try_out(name: str, parent: Path, out: Path) -> dict:
+    set_up, found = SET_UPS[name], {"seconds": []}
+    recipe = recipe_of(set_up, parent)
+    with closing(open_engine(recipe.target)) as engine:
+
+        def audit() -> dict:
+            started = time.perf_counter()
+            verdict = judge(None, runner.measure(recipe, engine, plans, None))
+            found["seconds"].append(time.perf_counter() - started)
+            return verdict.as_json()
+
+        def answers() -> np.ndarray:
+            return engine.score([ScoreRequest(list(range(1000, 1100)))], 1)[0].logprobs.chosen
+
+        try:
+            plans = {"audit": AuditPlan(recipe, engine, set_up.layers)}
+            before, again = answers(), answers()
+            for _ in range(4 if set_up.is_timed else 1):
+                found["healthy"] = audit()
+            for kind, fault in faults_of(set_up).items():
+                with engine.changed(Change(fault, "", harmless=False)):
+                    found[kind] = audit()
+            found["drift"] = {"before": float(abs(again - before).max()), "after": float(abs(answers() - before).max())}
+        except Exception:
+            found["error"] = traceback.format_exc()
+    (out / f"{name}.log").write_bytes(engine.logs().get("server.log", b""))
+    (out / f"{name}.json").write_text(json.dumps(found, indent=1))
+    print(f"{name}: {row(name, found)[1]}, in {[round(each, 1) for each in found['seconds']]} s", file=sys.stderr)
+    return found
+
+
+def named(verdict: dict, is_right) -> str:
+    findings = [finding for check in verdict["checks"] for finding in check["findings"]]
+    is_alone = len(findings) == 1 and findings[0].get("layers") == [LAYER] and is_right(findings[0])
+    return findings[0]["cause"] if is_alone else f"WRONG: {[finding['message'] for finding in findings]}"
+
+
+def row(name: str, found: dict) -> tuple[bool, str]:
+    """And whether all is as it should be."""
+    set_up = SET_UPS[name]
+    checkpoint = set_up.checkpoint.replace(":gpt-oss", ":MXFP4").replace(":", ", ")
+    if set_up.quant != "none":
+        checkpoint += f", `--quant {set_up.quant}`"
+    if set_up.layers:
+        checkpoint += ", `--layers`"
+    if "drift" not in found:
+        reason = found["error"].strip().splitlines()[-1][:200]
+        return "not on PATH" in reason, f"| {set_up.program} | {checkpoint} | not run: {reason} | | | |"
+    ran, healthy = found["healthy"]["target"]["ran"], found["healthy"]
+    figures = healthy["checks"][0].get("metrics") or {}
+    state = f"WRONG: {healthy['verdict']}"
+    if healthy["verdict"] == "pass":
+        state = f"pass; worst row {figures['worst_error']:.1%}"
+    if found["drift"]["after"] > 4 * found["drift"]["before"]:
+        state += "; WRONG: it answers otherwise afterwards"
+    cells = [
+        named(found[kind], lambda f: f.get("experts") == [EXPERT]) if kind in found else ""
+        for kind in ("dead", "scaled")
+    ]
+    if "twice" in found:
+        cells[1] += "; " + named(found["twice"], lambda finding: "applied twice" in finding["message"])
+    if set_up.is_timed:
+        state += f"; {statistics.median(found['seconds'][1:]) / figures.get('layers', 1):.2f} s a layer"
+    kernels = ", ".join(dict.fromkeys(kernel["name"] for kernel in ran["kernels"]))
+    line = f"| {ran['engine']} {ran['engine_version']} | {checkpoint} | {kernels} | {state} | {' | '.join(cells)} |"
+    return "WRONG" not in line, line
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(SET_UPS), help=f"of {', '.join(SET_UPS)}; default: all")
+    parser.add_argument("--granite", default=DEFAULT_MODEL, help="its first four layers are enough")
+    parser.add_argument("--tokenizer", help="for the random models; default: Granite's")
+    parser.add_argument("--jobs", type=int, default=9, help="servers at a time, of about 5 GB each")
+    parser.add_argument("--models", type=Path, help="keeps the checkpoints here")
+    parser.add_argument("--out", type=Path, help="keeps each verdict and server's log here")
+    args = parser.parse_args()
+    installed = [name for name in args.names if shutil.which(SET_UPS[name].program)]
+    results = {name: {"error": f"{SET_UPS[name].program} is not on PATH"} for name in args.names}
+
+    def in_processes(work, items: list[str], *arguments) -> list:
+        context = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(args.jobs, context, max_tasks_per_child=1) as pool:
+            return [future.result() for future in [pool.submit(work, item, *arguments) for item in items]]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        parent, out = args.models or Path(scratch), args.out or Path(scratch)
+        for folder in (parent, out):
+            folder.mkdir(exist_ok=True)
+        checkpoints = {SET_UPS[name].checkpoint for name in installed}
+        for stage in ({name.partition(":")[0] for name in checkpoints}, {name for name in checkpoints if ":" in name}):
+            in_processes(write_checkpoint, sorted(stage), args.granite, args.tokenizer or args.granite, parent)
+        for is_timed in (False, True):
+            names = [name for name in installed if SET_UPS[name].is_timed == is_timed]
+            results |= zip(names, in_processes(try_out, names, parent, out), strict=True)
+    rows = sorted((row(name, found) for name, found in results.items()), key=lambda each: each[1].split("|")[1])
+    print("| engine | checkpoint | kernel | healthy | one expert zeroed | one expert scaled; routed scale twice |")
+    print("|---|---|---|---|---|---|", *(line for _, line in rows), sep="\n")
+    sys.exit(not all(is_right for is_right, _ in rows))
+
+
+if __name__ == "__main__":
+    main()

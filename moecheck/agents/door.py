@@ -1,0 +1,223 @@
+"""The agent's side of the protocol, for any engine: a thread that answers on a socket, between the engine's steps.
+
+The socket lies in the folder that this package was copied to, which only its owner may enter.
+"""
+
+import functools
+import math
+import os
+import socket
+import threading
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .model import Layer, Model, Unsupported
+from .wire import PROTOCOL, Channel, Tensors, dtype_name
+
+FOLDER = Path(__file__).parents[1]
+STATUS_FILE = "status"  # empty once the agent has loaded, or else why it has not
+SECONDS_TO_PAUSE = 1.0
+MAX_ROWS_RECORDED = 2048  # in each layer
+
+Reply = tuple[dict[str, Any], Tensors]
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """An agent that cannot load says why, and leaves the server as it is."""
+    try:
+        yield
+    except Exception as error:
+        (FOLDER / STATUS_FILE).write_text(_describe(error), encoding="utf-8")
+
+
+def guard_steps(owner: type, step: str, find_model: Callable[[Any], Model | None]) -> None:
+    """Wraps the method that runs one step of the model. `find_model` gives None for a drafter."""
+    status = FOLDER.stat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise PermissionError("its folder is not private to the server's user")
+    door, run_step = Door(find_model), getattr(owner, step)
+
+    @functools.wraps(run_step)
+    def guarded(worker: Any, *arguments: Any, **named: Any) -> Any:
+        with door.turn:
+            door.note_step(worker)
+            return run_step(worker, *arguments, **named)
+
+    setattr(owner, step, guarded)
+    (FOLDER / STATUS_FILE).write_bytes(b"")
+
+
+class Door:
+    """Opens at the first step, when the model is loaded. It serves one run at a time."""
+
+    def __init__(self, find_model: Callable[[Any], Model | None]) -> None:
+        self.turn, self.steps = threading.RLock(), 0
+        self._find_model = find_model
+        self._workers: list[Any] = []
+
+    def note_step(self, worker: Any) -> None:
+        self.steps += 1
+        if worker not in self._workers:
+            self._workers.append(worker)
+        if self.steps == 1:
+            with loading():
+                path, listener = FOLDER / f"{os.getpid()}.sock", socket.socket(socket.AF_UNIX)
+                path.unlink(missing_ok=True)
+                listener.bind(str(path))
+                listener.listen()
+                threading.Thread(target=self._serve, args=(listener,), daemon=True).start()
+
+    def model(self) -> Model:
+        return next(filter(None, map(self._find_model, self._workers)))
+
+    def _serve(self, listener: socket.socket) -> None:
+        while True:
+            channel, visit = Channel(listener.accept()[0]), Visit(self)
+            with suppress(Exception):  # whatever ends a visit, the server goes on as it was
+                while True:
+                    channel.send(*visit.answer(*channel.receive(visit.device)))
+            with suppress(Exception):
+                visit.end()
+            channel.close()
+
+
+class Visit:
+    """One connection. Each public method but `answer` and `end` is an operation of the protocol."""
+
+    OPERATIONS = ("describe", "pause", "resume", "record", "recorded", "experts", "router", "block", "scale", "restore")
+
+    def __init__(self, door: Door) -> None:
+        self._door, self.device = door, torch.device("cpu")
+        self._pause, self._recording, self._scaling = ExitStack(), ExitStack(), ExitStack()
+        self._recorded: dict[int, list[Tensors]] = defaultdict(list)
+
+    def answer(self, fields: dict[str, Any], tensors: Tensors) -> Reply:
+        try:
+            operation = fields.pop("operation")
+            if operation not in self.OPERATIONS:
+                raise ValueError(f"no operation '{operation}'")
+            reply = getattr(self, operation)(**fields, **tensors)
+            self._synchronize()
+            return reply or ({}, {})
+        except Exception as error:
+            return {"error": _describe(error), "kind": self._kind_of(error)}, {}
+
+    def end(self) -> None:
+        with self._pause, self._door.turn, self._recording, self._scaling:
+            self._recorded.clear()
+
+    def describe(self) -> Reply:
+        self._model = model = self._door.model()
+        self._layers, self.device = {layer.facts.number: layer for layer in model.layers}, model.device
+        gpu = None
+        if model.device.type == "cuda":
+            torch.cuda.set_device(model.device)
+            uuid = str(torch.cuda.get_device_properties(model.device).uuid)
+            gpu = {"uuid": uuid, "free_bytes": torch.cuda.mem_get_info()[0]}
+        facts = {name: getattr(model, name) for name in ("ranks", "max_tokens", "has_graphs")}
+        layers = [asdict(layer.facts) for layer in model.layers]
+        return {"protocol": PROTOCOL, "dtype": dtype_name(model.dtype), "gpu": gpu, "layers": layers, **facts}, {}
+
+    def pause(self) -> Reply:
+        if not self._door.turn.acquire(timeout=SECONDS_TO_PAUSE):
+            return {"steps": None}, {}
+        self._pause.callback(self._door.turn.release)
+        return {"steps": self._door.steps}, {}
+
+    def resume(self) -> None:
+        self._pause.close()
+
+    def record(self, layers: list[int]) -> None:
+        """In the place of the layers that were recorded until now."""
+        self._recording.close()
+        for number in layers:
+            self._recorded[number] = []
+            keep = functools.partial(_keep, self._recorded[number])
+            self._recording.enter_context(self._layers[number].intercepted(keep))
+
+    def recorded(self, layer: int) -> Reply:
+        calls = self._recorded.pop(layer, [])
+        return {}, {f"{index}.{name}": tensor for index, call in enumerate(calls) for name, tensor in call.items()}
+
+    def experts(self, layer: int, **call: Tensor) -> Reply:
+        with self._calling(layer, call["hidden_states"]) as live:
+            return {}, {"output": live.run_experts(call)}
+
+    def router(self, layer: int, hidden_states: Tensor) -> Reply:
+        """The block runs to its end, since it may hold state, but with no kernel."""
+        routing: Tensors = {}
+
+        def skip_kernel(call: Tensors, _: Callable[[], Tensor]) -> Tensor:
+            routing.update({name: tensor.clone() for name, tensor in call.items() if name != "hidden_states"})
+            return torch.zeros_like(call["hidden_states"])
+
+        with self._calling(layer, hidden_states) as live, live.intercepted(skip_kernel):
+            live.run_block(hidden_states)
+        return {}, routing
+
+    def block(self, layer: int, hidden_states: Tensor) -> Reply:
+        with self._calling(layer, hidden_states) as live:
+            return {}, {"output": live.run_block(hidden_states)}
+
+    @torch.inference_mode()
+    def scale(self, layer: int, experts: list[int], factor: float) -> None:
+        """In place, so that captured graphs meet it too."""
+        for tensor in (tensor for expert in experts for tensor in self._layers[layer].output_factors(expert)):
+            self._scaling.callback(torch.inference_mode()(tensor.copy_), tensor.to("cpu", copy=True))
+            if tensor.is_floating_point():
+                tensor.copy_(tensor.float() * factor)
+            else:  # the MX formats store a scale's exponent
+                tensor.copy_((tensor + round(math.log2(factor))) if factor > 0 else torch.zeros_like(tensor))
+
+    def restore(self) -> None:
+        self._scaling.close()
+
+    @contextmanager
+    def _calling(self, layer: int, hidden_states: Tensor) -> Iterator[Layer]:
+        self._synchronize()  # the engine may choose another stream than the one that brought the tensors
+        with self._model.calling(len(hidden_states)):
+            yield self._layers[layer]
+        self._synchronize()
+
+    def _synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def _kind_of(self, error: Exception) -> str:
+        if isinstance(error, Unsupported):
+            return "unsupported"
+        try:
+            self._synchronize()
+        except RuntimeError:
+            return "device crashed"
+        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            return "out of memory"
+        is_own = Path(traceback.extract_tb(error.__traceback__)[-1].filename).parent == Path(__file__).parent
+        return "agent" if is_own else "engine"
+
+
+def _keep(calls: list[Tensors], call: Tensors, run: Callable[[], Tensor]) -> Tensor:
+    if sum(len(kept["output"]) for kept in calls) + len(call["hidden_states"]) > MAX_ROWS_RECORDED:
+        return run()
+    kept = {name: tensor.to("cpu", copy=True) for name, tensor in call.items()}
+    output = run()
+    if isinstance(output, Tensor):
+        calls.append({**kept, "output": output.to("cpu", copy=True)})
+    return output
+
+
+def _describe(error: Exception) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    message = str(error).strip().partition("\n")[0]
+    if isinstance(error, Unsupported):
+        return message
+    return f"{type(error).__name__}: {message} ({Path(place.filename).name}:{place.lineno})"

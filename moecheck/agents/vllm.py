@@ -1,0 +1,126 @@
+"""The agent for vLLM, loaded as a general plugin."""
+
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
+from itertools import groupby
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import door
+from .model import Interceptor, LayerFacts, Model, Unsupported, patched
+from .wire import Tensors, dtype_name
+
+ROUTING: tuple[str, ...] = ("topk_ids", "topk_weights", "router_logits")
+SIZES_ASKED = (*range(1, 1025), *(2**power for power in range(11, 18)))
+
+
+def load() -> None:
+    with door.loading():
+        from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+        door.guard_steps(WorkerWrapperBase, "execute_model", find_model)
+
+
+def find_model(worker: Any) -> Model:
+    config, model = worker.vllm_config, worker.get_model()
+    parallel, max_tokens = config.parallel_config, config.scheduler_config.max_num_batched_tokens
+    if parallel.data_parallel_size > 1 or parallel.use_sequence_parallel_moe or parallel.enable_eplb:
+        raise Unsupported("has data or sequence parallelism, or balances its experts' load")
+    layers = [
+        VllmLayer(name, runner, model.get_submodule(name.rpartition(".")[0]), max_tokens)
+        for name, runner in model.named_modules()
+        if hasattr(runner, "routed_experts") and hasattr(runner, "router") and hasattr(runner, "moe_config")
+    ]
+    device, graphs = next(model.parameters()).device, config.compilation_config.cudagraph_mode
+    has_graphs = device.type == "cuda" and graphs.name != "NONE"
+    dtype = config.model_config.dtype
+    return Model(layers, device, dtype, parallel.world_size, max_tokens, has_graphs, partial(_calling, config))
+
+
+@contextmanager
+def _calling(config: Any, tokens: int) -> Iterator[None]:
+    from vllm.forward_context import get_forward_context, set_forward_context
+
+    with torch.inference_mode(), set_forward_context(None, config, num_tokens=tokens):
+        get_forward_context().all_moe_layers = None  # or each call would be taken for the model's first layer
+        yield
+
+
+class VllmLayer:
+    def __init__(self, name: str, runner: Any, block: Any, max_tokens: int) -> None:
+        self._name, self._runner, self._block, self._max_tokens = name, runner, block, max_tokens
+        self._experts, self._method = runner.routed_experts, runner.routed_experts.quant_method
+
+    @cached_property
+    def facts(self) -> LayerFacts:
+        config, formats = self._runner.moe_config, self._method.moe_quant_config
+        kernel = getattr(self._method.moe_kernel, "fused_experts", self._method)
+        weights = getattr(formats, "weight_quant_dtype", None)
+        # Marlin quantizes its own inputs, if at all.
+        activations = getattr(formats, "quant_dtype", None) or getattr(kernel, "input_dtype", None)
+        return LayerFacts(
+            number=int(re.findall(r"\.(\d+)\.", self._name)[0]),
+            kernels=self._kernels(kernel),
+            weights=weights and dtype_name(weights),
+            activations=activations and dtype_name(activations),
+            takes_logits=self._method.is_monolithic,
+            shards=config.tp_size,
+            experts_are_reduced=self._runner._fused_output_is_reduced,
+            block_is_reduced=not config.skip_final_all_reduce,
+        )
+
+    def run_experts(self, call: Tensors) -> Tensor:
+        hidden_states = call["hidden_states"]
+        padding = self._runner.moe_config.hidden_dim - hidden_states.shape[1]
+        if padding and not self._method.skip_forward_padding:
+            hidden_states = F.pad(hidden_states, (0, padding))
+        if self.facts.takes_logits:
+            output = self._experts.forward_monolithic(hidden_states, call["router_logits"])
+        else:
+            output = self._experts.forward_modular(hidden_states, call["topk_weights"], call["topk_ids"])
+        if not isinstance(output, Tensor):
+            raise Unsupported("leaves the sum over a token's experts to a later kernel")
+        return output
+
+    def run_block(self, hidden_states: Tensor) -> Tensor:
+        output = self._block(hidden_states)
+        # Against overflow in fp16, DeepSeek's whole residual stream is divided by the routed scale.
+        is_deepseek = type(self._block).__name__ == "DeepseekV2MoE" and self._runner.shared_experts is not None
+        return output * self._runner.routed_scaling_factor if is_deepseek and output.dtype == torch.float16 else output
+
+    def intercepted(self, interceptor: Interceptor) -> AbstractContextManager[None]:
+        entry = "forward_monolithic" if self.facts.takes_logits else "forward_modular"
+        run = getattr(self._experts, entry)
+
+        def replacement(x: Tensor, **others: Any) -> Tensor:
+            routing = {name: others[name] for name in ROUTING if name in others}
+            return interceptor({"hidden_states": x, **routing}, partial(run, x=x, **others))
+
+        return patched(self._experts, entry, replacement)
+
+    def output_factors(self, expert: int) -> list[Tensor]:
+        if (local := self._experts._map_global_expert_id_to_local_expert_id(expert)) < 0:
+            return []
+        down = self._method.moe_quant_config._w2
+        scale = down.scale
+        if hasattr(scale, "weight_scale"):  # of the triton_kernels library
+            scale = scale.weight_scale.storage.data
+        factor = next(part for part in (down.alpha_or_gscale, scale, self._experts.w2_weight) if part is not None)
+        return [part[local] for part in (factor, down.bias) if part is not None]
+
+    def _kernels(self, kernel: Any) -> list[tuple[int, str]]:
+        if not hasattr(kernel, "_select_experts_impl"):
+            return [(1, type(kernel).__name__)]
+        first, second = self._experts.w13_weight, self._experts.w2_weight
+        rows = first.new_empty(self._max_tokens, self._runner.moe_config.hidden_dim)
+
+        def chosen(tokens: int) -> str:
+            return type(kernel._select_experts_impl(rows[:tokens], first, second)).__name__
+
+        sizes = [tokens for tokens in SIZES_ASKED if tokens <= self._max_tokens]
+        return [(next(tokens), name) for name, tokens in groupby(sizes, chosen)]

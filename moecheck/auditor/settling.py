@@ -1,0 +1,122 @@
+"""Choices that a checkpoint leaves to its engine: how the weights are converted, and where the routed scale goes.
+
+Each is found by a small call, among ways that are all correct. A layer that fits none is given the usual way, and
+then fails its audit.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from moecheck.auditor.block import is_misrouted
+from moecheck.auditor.calls import OFF_LOGIT, as_routed
+from moecheck.auditor.model import Expert, StoredLayer
+from moecheck.auditor.oracle import Oracle
+from moecheck.auditor.protocol import Call, DeviceCrashed, EngineLayer
+from moecheck.auditor.rounding import Random
+from moecheck.auditor.routers import Router
+from moecheck.auditor.tolerance import Metric
+from moecheck.errors import KernelError
+
+ROWS, EXPERTS = 40, 5  # so that a faulty expert or two do not decide
+ROUTER_ROWS = 64
+CLEARLY_NEARER = 0.97
+
+
+@dataclass(frozen=True)
+class Settled:
+    stored: StoredLayer
+    conversion: str
+    kernel_scale: float = 1.0  # the routed scale, if the kernel applies it. The audit takes it as the block's
+
+
+def settle(
+    layer: EngineLayer,
+    stored: StoredLayer,
+    readers: Mapping[str, Callable[[int], Expert]],
+    stated_scale: float,
+    may_round_logits: bool,
+) -> Settled:
+    """`readers` are the conversions, by their words. `stated_scale` is the config's routed scale."""
+    spec, random = layer.spec, Random(0, layer.spec.device)
+    real = [real.call.hidden_states for real in layer.real_calls()]
+    rows = torch.cat([*real, random.normal(ROUTER_ROWS, spec.hidden_size).to(spec.dtype)])
+    rows = rows[rows.isfinite().all(dim=1) & rows.any(dim=1)][: min(ROUTER_ROWS, spec.max_tokens or ROUTER_ROWS)]
+    router = stored.router and replace(stored.router, scale=1.0)
+    conversion, gain = next(iter(readers)), 1.0
+    if len(readers) > 1 or stated_scale != 1:
+        conversion, gain = _nearest(layer, replace(stored, router=router), readers, rows[:ROWS])
+    is_in_kernel = _is_nearer(gain, stated_scale)
+    is_in_router = is_in_kernel and spec.takes_logits
+    if router and (routing := layer.run_router(rows)):
+        routed = Call(rows, *routing)
+        is_in_router = _is_nearer(_router_gain(router, routed), stated_scale)
+        if may_round_logits:
+            router = _with_logits_as_run(replace(router, scale=stated_scale if is_in_router else 1.0), routed)
+    elif router and may_round_logits:
+        router = replace(router, coarser_logits=spec.dtype)
+    stored = replace(
+        stored,
+        read_expert=readers[conversion],
+        router=router and replace(router, scale=stated_scale if is_in_router else 1.0),
+        block=stored.block and replace(stored.block, routed_scale=1.0 if is_in_router else stated_scale),
+    )
+    return Settled(stored, conversion, stated_scale if is_in_kernel and not is_in_router else 1.0)
+
+
+def lone_experts(layer: EngineLayer, hidden_states: Tensor, experts: Tensor) -> Call:
+    """Each row weights one of these experts alone. If the kernel takes logits, `as_routed` must follow."""
+    spec = layer.spec
+    leads = experts[torch.arange(len(hidden_states)) % len(experts)]
+    topk_ids = (leads[:, None] + torch.arange(spec.top_k, device=spec.device)) % spec.expert_count
+    topk_weights = torch.zeros_like(topk_ids, dtype=torch.float32)
+    topk_weights[:, 0] = 1
+    if not spec.takes_logits:
+        return Call(hidden_states, topk_ids, topk_weights)
+    logits = topk_weights.new_full((len(leads), spec.expert_count), 2 * OFF_LOGIT)
+    return Call(hidden_states, topk_ids, topk_weights, logits.scatter(1, topk_ids, OFF_LOGIT * (1 - topk_weights)))
+
+
+def _nearest(
+    layer: EngineLayer, stored: StoredLayer, readers: Mapping[str, Callable[[int], Expert]], rows: Tensor
+) -> tuple[str, float]:
+    """The conversion that fits the kernel's output best, and the factor between the two."""
+    spec, nearest = layer.spec, (next(iter(readers)), 1.0)
+    experts = torch.linspace(0, spec.expert_count - 1, EXPERTS, device=spec.device).long()
+    call, least = as_routed(lone_experts(layer, rows, experts), stored)[0], math.inf
+    try:
+        output = layer.run_experts(call).float()
+    except DeviceCrashed:
+        raise
+    except KernelError:  # the audit will meet it too
+        return nearest
+    for words, read_expert in readers.items():
+        expected, squares = Oracle.of(replace(stored, read_expert=read_expert), spec.expert_count)(call)
+        metric = Metric(squares)
+        gain = metric.gains(output, expected).nanmedian()
+        left = float(metric.errors(output / gain - expected, metric.norm(expected)).median())
+        if left < CLEARLY_NEARER * least:
+            nearest, least = (words, float(gain)), left
+    return nearest
+
+
+def _router_gain(router: Router, routed: Call) -> float:
+    topk_ids = routed.topk_ids.long().clamp(0, len(router.weight) - 1)
+    expected = router.weights(router.logits(routed.hidden_states), topk_ids)
+    return float((routed.topk_weights.float().sum(dim=1) / expected.sum(dim=1)).nanmedian())
+
+
+def _with_logits_as_run(router: Router, routed: Call) -> Router:
+    is_exact = not is_misrouted(router, routed).any()
+    return router if is_exact else replace(router, coarser_logits=routed.hidden_states.dtype)
+
+
+def _is_nearer(gain: float, scale: float) -> bool:
+    """To the routed scale than to 1."""
+    with suppress(ValueError):  # a gain of zero or less
+        return abs(math.log(gain / scale)) < abs(math.log(gain))
+    return False

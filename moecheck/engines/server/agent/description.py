@@ -1,0 +1,37 @@
+"""What an agent says of its rank. `moecheck/agents/model.py` explains the fields. This needs no torch."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field, PositiveInt, field_validator
+
+from moecheck.formats.names import format_name
+
+
+class LayerFacts(BaseModel):
+    number: int
+    kernels: list[tuple[PositiveInt, str]] = Field(min_length=1)
+    weights: str | None
+    activations: str | None
+    takes_logits: bool
+    shards: PositiveInt
+    experts_are_reduced: bool
+    block_is_reduced: bool
+
+    @field_validator("weights", "activations")
+    @classmethod
+    def _by_usual_name(cls, spelling: str | None) -> str | None:
+        return format_name(spelling)
+
+
+class Gpu(BaseModel):
+    uuid: str
+    free_bytes: int
+
+
+class Description(BaseModel):
+    dtype: Literal["float32", "bfloat16", "float16"]
+    gpu: Gpu | None
+    ranks: PositiveInt
+    max_tokens: PositiveInt
+    has_graphs: bool
+    layers: list[LayerFacts]

@@ -1,0 +1,161 @@
+"""A server with an agent in its workers: it can be audited, and it says which kernels it has."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from moecheck.config.target import Target
+from moecheck.engines.auditing import AuditRequest
+from moecheck.engines.model_files import ModelFiles, local_folder
+from moecheck.engines.protocol import GenerateRequest, ScoreRequest
+from moecheck.engines.server.agent.description import LayerFacts
+from moecheck.engines.server.agent.folder import AgentFolder, lasting_folder
+from moecheck.engines.server.connection import is_on_this_machine
+from moecheck.engines.server.dialect import Dialect
+from moecheck.engines.server.engine import ServerEngine
+from moecheck.errors import AgentError, NonFiniteReply, NoVerdict, Unsupported, UsageError
+
+if TYPE_CHECKING:  # these import torch, which a server without an agent does not need
+    from moecheck.auditor.protocol import EngineLayer
+    from moecheck.engines.server.agent.model import LiveModel
+    from moecheck.engines.server.agent.ranks import Ranks
+
+# A server replays a captured graph for a smaller prefill, and then no one sees its rows.
+REAL_TOKENS = 1031
+
+
+class AuditableServer(ServerEngine):
+    def __init__(self, target: Target, kind: type[Dialect]) -> None:
+        super().__init__(target, kind)
+        self._lifetime = ExitStack()
+        self._numbers: Sequence[int] = ()  # of --layers
+        self._is_cut = False
+
+    def keep_only(self, layers: Sequence[int]) -> None:
+        """Before the server starts."""
+        self._numbers = sorted(layers)
+        if not self._target.url:
+            from moecheck.formats.cutting import write_layers
+
+            files = ModelFiles(self._target.model, self._target.revision)
+            folder = Path(self._lifetime.enter_context(TemporaryDirectory(prefix="moecheck-layers-")))
+            write_layers(*files.checkpoint(), self._numbers, files.path, folder)
+            self._connection.start_on(folder)
+            self._is_cut = True
+
+    def prepare_audit(self) -> None:
+        self._model  # noqa: B018
+
+    @contextmanager
+    def audited_layers(self, request: AuditRequest) -> Iterator[Sequence["EngineLayer"]]:
+        if request.expert_tp > 1:
+            raise UsageError("--expert-tp is for the transformers engine. A server has real shards: use --tp.")
+        tokens = [token for batch in request.batches for probe in batch for token in probe.tokens]
+        forward = partial(self._run_text, tokens[: min(REAL_TOKENS, self.context_length)]) if tokens else None
+        with self._naming_version(), self._model.audited(request.layers, forward) as layers:
+            yield layers
+
+    def close(self) -> None:
+        with self._lifetime:
+            super().close()
+
+    def _kernels(self) -> dict[int, LayerFacts]:
+        """By the checkpoint's numbers."""
+        if isinstance(ranks := self._ranks, Exception):
+            return {}
+        found = {layer.number: layer for rank in ranks.all for layer in rank.description.layers}
+        if self._is_cut:
+            return {number: found[place] for place, number in enumerate(self._numbers) if place in found}
+        return dict(sorted(found.items()))
+
+    @cached_property
+    def _model(self) -> "LiveModel":
+        if isinstance(ranks := self._ranks, Exception):
+            raise ranks
+        from moecheck.engines.server.agent.model import LiveModel
+
+        files = self._dialect.files
+        folder = files and local_folder(files.name, files.revision)
+        if not (files and folder and any(folder.glob("*.safetensors"))):
+            raise Unsupported("the checkpoint's safetensors files are not on this machine")
+        with self._naming_version():
+            model = LiveModel(ranks, self._kernels(), files, self._numbers)
+            model.try_out()
+        return model
+
+    @cached_property
+    def _ranks(self) -> "Ranks | Unsupported | AgentError":
+        """Or why they cannot be reached, which is no reason to stop any other check."""
+        self._dialect  # noqa: B018
+        try:
+            with self._naming_version():
+                return self._attached_ranks() if self._target.url else self._started_ranks()
+        except (Unsupported, AgentError) as error:
+            return error
+
+    def _started_ranks(self) -> "Ranks":
+        if (folder := self._connection.agent_folder) is None:
+            raise Unsupported("the recipe has target.server.agent: false")
+        if ranks := self._connect(folder):
+            return ranks
+        raise AgentError("the server did not load it. Its command must keep PYTHONPATH, and run on this machine")
+
+    def _attached_ranks(self) -> "Ranks":
+        url, plugin = str(self._target.url), self._kind.plugin
+        if not self._target.server.agent:
+            raise Unsupported("the recipe has target.server.agent: false")
+        if not is_on_this_machine(url):
+            raise Unsupported("the agent answers only on the server's machine. Run moecheck there, with a loopback URL")
+        assert plugin
+        path, shown = lasting_folder(url)
+        folder = AgentFolder(path, plugin)
+        folder.install()
+        if ranks := self._connect(folder):
+            with ranks.paused() as before:
+                pass
+            self._knock()
+            with ranks.paused() as after:
+                if after > before:  # or it is the agent of some other server
+                    return ranks
+            ranks.close()
+        raise Unsupported(f"this server has no agent. To add it, start the server with PYTHONPATH={shown}")
+
+    def _connect(self, folder: AgentFolder) -> "Ranks | None":
+        if folder.status() is None:
+            return None
+        self._knock()
+        if problem := folder.status():
+            raise AgentError(problem)
+        from moecheck.engines.server.agent.ranks import Ranks
+
+        ranks = Ranks(folder.sockets(), self._target.server.request_timeout)
+        self._lifetime.callback(ranks.close)
+        return ranks if ranks.all else None
+
+    def _knock(self) -> None:
+        """An agent opens its socket at the engine's first step."""
+        dialect = self._dialect
+        with self._connection.explaining():
+            dialect.client.run(dialect.complete, [GenerateRequest([self.tokenizer.start_token], 1)])
+
+    def _run_text(self, tokens: list[int]) -> None:
+        try:
+            self.score([ScoreRequest(tokens)], top_k=1)
+        except NonFiniteReply:  # the audit will say where it begins
+            return
+
+    @contextmanager
+    def _naming_version(self) -> Iterator[None]:
+        try:
+            yield
+        except AgentError as error:
+            engine = f"{self._target.engine} {self._dialect.facts.version}"
+            portable = self._connection.redactor.portable(str(error))
+            if getattr(error, "kind", None) == "unsupported":
+                raise Unsupported(f"this {engine} {portable}, which the agent does not follow") from error
+            raise AgentError(f"The agent does not work in {engine}: {portable}.") from error
+        except NoVerdict as error:
+            raise type(error)(self._connection.redactor.portable(str(error))) from error

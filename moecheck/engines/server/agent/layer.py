@@ -1,0 +1,259 @@
+"""One live layer of a server, behind the auditor's protocol."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save
+from torch import Tensor
+
+from moecheck.agents.wire import Tensors
+from moecheck.auditor.conversions import conversions
+from moecheck.auditor.model import Expert, StoredLayer
+from moecheck.auditor.protocol import Call, DeviceCrashed, FailingCall, LayerSpec, OutOfMemory, RealCall
+from moecheck.auditor.rounding import dtype_name
+from moecheck.auditor.settling import settle
+from moecheck.auditor.stored import CheckpointLayer
+from moecheck.engines.server.agent.description import LayerFacts
+from moecheck.engines.server.agent.ranks import Lost, Ranks, Refusal
+from moecheck.errors import AgentError, KernelError, Unsupported
+from moecheck.formats.activations import ACTIVATION_FORMATS
+from moecheck.formats.weights import WEIGHT_FORMATS
+
+SAME_ROUNDING = {"mxfp8": "fp8"}
+
+
+class ServedLayer:
+    def __init__(self, ranks: Ranks, facts: LayerFacts, source: CheckpointLayer, bytes_held: int) -> None:
+        """`facts` has the server's number for the layer, and `source` the checkpoint's: they differ under --layers."""
+        self._all, self._ranks, self._facts, self._source = ranks, ranks.of_layer(facts.number), facts, source
+        self._bytes_held = bytes_held
+        self._routing: Tensors = {}  # one row as the block hands it to the kernel, for its dtypes and widths
+        self._block_problem: str | None = None
+        self._kernel_scale = 1.0
+        self._real: list[RealCall] = []
+
+    @cached_property
+    def spec(self) -> LayerSpec:
+        facts, source = self._facts, self._source
+        activations = SAME_ROUNDING.get(facts.activations or "", facts.activations)
+        if activations and activations not in ACTIVATION_FORMATS:
+            raise Unsupported(f"the kernel quantizes activations to {activations}, which the oracle cannot follow")
+        return LayerSpec(
+            number=source.experts.number,
+            expert_count=source.experts.count,
+            top_k=source.top_k,
+            hidden_size=source.example.columns,
+            dtype=source.dtype,
+            device=source.device,
+            activations=ACTIVATION_FORMATS.get(activations or ""),
+            packed=bool(facts.weights),
+            shards=facts.shards,
+            takes_logits=facts.takes_logits,
+            inplace=True,
+            distinct_ids=True,
+            max_tokens=self._ranks[0].description.max_tokens,
+            handovers=tuple(tokens for tokens, _ in facts.kernels[1:]),
+        )
+
+    @contextmanager
+    def opened(self) -> Iterator[StoredLayer]:
+        with self._all.paused():
+            try:
+                yield self._settled()
+            finally:
+                self._real = []
+
+    def try_out(self) -> None:
+        """Refuses a layer that the oracle cannot follow, or that the agent cannot call."""
+        self._described()
+        with self._all.paused():
+            self._try_block()
+            ids = torch.arange(self.spec.top_k)[None]
+            logits = torch.zeros(1, self.spec.expert_count).scatter(1, ids, 1.0) if self.spec.takes_logits else None
+            try:
+                self.run_experts(Call(self._one_row(), ids, torch.ones_like(ids) / self.spec.top_k, logits))
+            except DeviceCrashed as error:
+                raise AgentError(f"the first call {error}") from error
+            except KernelError as error:  # the engine itself has just made such a call
+                raise AgentError(f"its call of the experts {error}") from error
+
+    def run_experts(self, call: Call) -> Tensor:
+        outputs = [reply["output"] for reply in self._call("experts", self._as_given(call))]
+        return self._whole(outputs, self._facts.experts_are_reduced, len(call)) / self._kernel_scale
+
+    def run_router(self, hidden_states: Tensor) -> tuple[Tensor, Tensor] | None:
+        if "topk_ids" not in self._routing:
+            return None
+        return self._own_slots(self._call("router", {"hidden_states": hidden_states})[0])
+
+    def run_block(self, hidden_states: Tensor) -> Tensor:
+        outputs = [reply["output"] for reply in self._call("block", {"hidden_states": hidden_states})]
+        return self._whole(outputs, self._facts.block_is_reduced, len(hidden_states))
+
+    def real_calls(self) -> Sequence[RealCall]:
+        return self._real
+
+    def loaded_experts(self) -> None:
+        """Servers repack them."""
+
+    def kernels(self) -> Sequence[str]:
+        return [name for _, name in self._facts.kernels]
+
+    def reproduction(self, failing: FailingCall) -> dict[str, bytes]:
+        tensors = self._as_given(failing.call) | {name: part for name, part in vars(failing).items() if name != "call"}
+        stored = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+        return {"failing_call.safetensors": save(stored, {"layer": str(self.spec.number)})}
+
+    def forget_real_calls(self) -> None:
+        vars(self).pop("_recorded", None)
+
+    def scale(self, experts: Sequence[int], factor: float) -> None:
+        """The live weights, until the agents restore them. The ranks must be paused."""
+        self._all.ask(self._ranks, "scale", layer=self._facts.number, experts=list(experts), factor=factor)
+
+    def _described(self) -> tuple[StoredLayer, dict[str, Callable[[int], Expert]]]:
+        facts, source = self._facts, self._source
+        ways = conversions(source.example, facts.weights, facts.activations, facts.shards)
+        at_load = None if source.example.scheme else SAME_ROUNDING.get(facts.weights or "", facts.weights)
+        stored = source.described(self.spec.activations or ACTIVATION_FORMATS.get(at_load or ""))
+        if facts.takes_logits and stored.router is None:
+            raise Unsupported("the kernel routes by itself, and the oracle does not know this model's router")
+        stored = replace(
+            stored, bytes_held=self._bytes_held, weight_format=stored.weight_format or WEIGHT_FORMATS.get(at_load or "")
+        )
+        return stored, {way.words: source.reader(way) for way in ways}
+
+    def _settled(self) -> StoredLayer:
+        (stored, readers), config = self._described(), self._source.config
+        self._try_block()
+        self._kernel_scale, self._real = 1.0, self._real_calls()
+        scale = stored.router.scale if stored.router else config.get("routed_scaling_factor") or 1.0
+        logits = self._routing.get("router_logits")
+        # vLLM has DeepSeek-V3's logits in bf16, where the model's own code has them in fp32.
+        may_round_logits = (
+            stored.router is not None
+            and stored.router.dtype != self.spec.dtype
+            and config.get("moe_router_dtype") != "float32"
+            and (logits is None or logits.dtype != torch.float32)
+        )
+        settled = settle(self, stored, readers, scale, may_round_logits)
+        self._kernel_scale, stored = settled.kernel_scale, settled.stored
+        self._real = self._real_calls()
+        if self._block_problem:
+            stored = replace(stored, block=None)
+        return replace(stored, notes=tuple(self._notes(stored, settled.conversion)))
+
+    def _notes(self, stored: StoredLayer, conversion: str) -> Iterator[str]:
+        if conversion:
+            yield f"The engine's weights fit the checkpoint's with this: {conversion}."
+        if self._block_problem:
+            yield f"The agent cannot call this block ({self._block_problem}), so only its experts are checked."
+        if stored.router and (dtype := stored.router.coarser_logits):
+            yield f"The engine has the router's logits in {dtype_name(dtype)}, where the model's own code has fp32."
+        if self._kernel_scale != 1 and stored.block is None:
+            yield f"The kernel applies the routed scale, x{self._kernel_scale:g}. The block may do so again, unseen."
+        if self._ranks[0].description.has_graphs:
+            yield "The replay of captured graphs is not covered: the audit calls each kernel directly."
+        if not self._real:
+            yield "The engine gave no real rows, so the audit seeded its own."
+
+    def _try_block(self) -> None:
+        """Some blocks need more than rows, such as the state of a batch."""
+        try:
+            self._routing = self._call("router", {"hidden_states": self._one_row()})[0]
+        except DeviceCrashed:
+            raise
+        except (KernelError, Refusal) as error:
+            self._block_problem = str(error)
+
+    def _one_row(self) -> Tensor:
+        return torch.ones(1, self.spec.hidden_size, dtype=self.spec.dtype)
+
+    @cached_property
+    def _recorded(self) -> list[list[Tensors]]:
+        """For each call of a forward pass, each rank's tensors."""
+        calls: dict[str, list[Tensors]] = defaultdict(lambda: [{} for _ in self._ranks])
+        for rank, (_, tensors) in enumerate(self._all.ask(self._ranks, "recorded", layer=self._facts.number)):
+            for key, tensor in tensors.items():
+                index, _, name = key.partition(".")
+                calls[index][rank][name] = tensor
+        return [by_rank for by_rank in calls.values() if all(by_rank)]
+
+    def _real_calls(self) -> list[RealCall]:
+        calls = []
+        for by_rank in self._recorded:
+            tensors = {name: tensor.to(self.spec.device) for name, tensor in by_rank[0].items()}
+            hidden_states = tensors["hidden_states"][:, : self.spec.hidden_size]
+            outputs = [of_rank["output"].to(self.spec.device) for of_rank in by_rank]
+            output = self._whole(outputs, self._facts.experts_are_reduced, len(hidden_states)) / self._kernel_scale
+            if self.spec.takes_logits:
+                logits = tensors["router_logits"]
+                call = Call(hidden_states, logits.topk(self.spec.top_k).indices, logits[:, : self.spec.top_k], logits)
+            else:
+                call = Call(hidden_states, *self._own_slots(tensors))
+            is_token = (call.topk_ids >= 0).all(dim=1)  # and not padding
+            if is_token.any():
+                call = call[is_token]
+                calls.append(RealCall(call, self.run_experts(call) if self._shared_slots else output[is_token]))
+        return calls
+
+    @property
+    def _shared_slots(self) -> int:
+        """SGLang can run shared experts as further routed ones, in slots of their own."""
+        ids = self._routing.get("topk_ids")
+        return 0 if ids is None else int((ids[0, self.spec.top_k :].long() >= self.spec.expert_count).sum())
+
+    def _own_slots(self, routing: Tensors) -> tuple[Tensor, Tensor]:
+        width = routing["topk_ids"].shape[1] - self._shared_slots
+        return routing["topk_ids"][:, :width].long(), routing["topk_weights"][:, :width]
+
+    def _as_given(self, call: Call) -> Tensors:
+        """In the dtypes that the block's own router gives."""
+        tensors = {"hidden_states": call.hidden_states.to(self.spec.dtype)}
+        if call.router_logits is not None:
+            like = self._routing.get("router_logits", tensors["hidden_states"])
+            return tensors | {"router_logits": call.router_logits.to(like.dtype)}
+        ids, weights = call.topk_ids, call.topk_weights
+        if slots := self._shared_slots:
+            shared = self._routing["topk_ids"][:, -slots:].to(ids).expand(len(call), -1)
+            ids, weights = torch.cat([ids, shared], dim=1), F.pad(weights, (0, slots))
+        dtypes = {"topk_ids": torch.int32, "topk_weights": torch.float32}
+        dtypes |= {name: tensor.dtype for name, tensor in self._routing.items()}
+        return tensors | {"topk_ids": ids.to(dtypes["topk_ids"]), "topk_weights": weights.to(dtypes["topk_weights"])}
+
+    def _whole(self, outputs: list[Tensor], is_reduced: bool, tokens: int) -> Tensor:
+        """In fp32, and without the columns that a kernel pads its rows with."""
+        width = self.spec.hidden_size
+        if wrong := [
+            list(part.shape) for part in outputs if part.ndim != 2 or len(part) != tokens or part.shape[1] < width
+        ]:
+            raise KernelError(f"returned the shape {wrong[0]}, and not {[tokens, width]}", self.spec.number, tokens)
+        if len(outputs) == 1:
+            return outputs[0][:, :width].float()
+        by_rank = torch.stack([part[:, :width].float() for part in outputs])
+        if not is_reduced:
+            return by_rank.sum(dim=0)
+        # Every rank goes on with its own copy, so they take turns at being judged.
+        rows = torch.arange(tokens, device=by_rank.device)
+        return by_rank[rows % len(outputs), rows]
+
+    def _call(self, operation: str, tensors: Tensors) -> list[Tensors]:
+        number, tokens = self.spec.number, len(tensors["hidden_states"])
+        try:
+            replies = self._all.ask(self._ranks, operation, tensors, self.spec.device, layer=self._facts.number)
+        except Lost as error:
+            raise DeviceCrashed("killed its worker", number, tokens) from error
+        except Refusal as refusal:
+            if refusal.kind == "engine":
+                raise KernelError(f"raised {refusal}", number, tokens) from refusal
+            if refusal.kind == "device crashed":
+                raise DeviceCrashed(f"crashed the device ({refusal})", number, tokens) from refusal
+            if refusal.kind == "out of memory":
+                raise OutOfMemory(f"The server ran out of memory in layer {number}, on {tokens} tokens.") from refusal
+            raise
+        return [tensors for _, tensors in replies]
