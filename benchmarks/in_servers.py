@@ -120,6 +120,7 @@ def try_out(name: str, parent: Path, out: Path) -> dict:
             started = time.perf_counter()
             verdict = judge(None, runner.measure(recipe, engine, plans, None))
             found["seconds"].append(time.perf_counter() - started)
+            print(f"{name}: {verdict.outcome} in {found['seconds'][-1]:.1f} s", file=sys.stderr)
             return verdict.as_json()
 
         def answers() -> np.ndarray:
@@ -138,7 +139,7 @@ def try_out(name: str, parent: Path, out: Path) -> dict:
             found["error"] = traceback.format_exc()
     (out / f"{name}.log").write_bytes(engine.logs().get("server.log", b""))
     (out / f"{name}.json").write_text(json.dumps(found, indent=1))
-    print(f"{name}: {row(name, found)[1]}, in {[round(each, 1) for each in found['seconds']]} s", file=sys.stderr)
+    print(f"{name}: {row(name, found)[1]}", file=sys.stderr)
     return found
 
 

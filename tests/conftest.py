@@ -29,6 +29,12 @@ settings.load_profile("seeded")
 KERNELS = Path(__file__).with_name("user_kernels.py")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """A run with --url writes an agent's folder there."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @dataclass
 class Result:
     code: int

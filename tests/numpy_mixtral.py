@@ -10,7 +10,9 @@ from safetensors.numpy import load_file
 class Mixtral:
     def __init__(self, folder):
         self.config = json.loads(Path(folder, "config.json").read_text())
-        self.weights = load_file(Path(folder, "model.safetensors"))
+        self.weights = {
+            name: tensor for path in Path(folder).glob("*.safetensors") for name, tensor in load_file(path).items()
+        }
 
     def logprobs(self, tokens, cache, routed_scale=1.0):
         """[T, V] for these tokens, which follow those in `cache`, a dict that starts empty."""
@@ -18,7 +20,7 @@ class Mixtral:
         for number in range(self.config["num_hidden_layers"]):
             layer = f"model.layers.{number}"
             x = x + self._attention(self._norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn", cache)
-            x = x + routed_scale * self._moe(self._norm(x, f"{layer}.post_attention_layernorm"), layer)
+            x = x + routed_scale * self.moe(self._norm(x, f"{layer}.post_attention_layernorm"), layer)
         logits = self._linear(self._norm(x, "model.norm"), "lm_head")
         logits -= logits.max(axis=1, keepdims=True)
         return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
@@ -49,7 +51,7 @@ class Mixtral:
         cos, sin, first, second = np.cos(angles), np.sin(angles), x[..., :half], x[..., half:]
         return np.dstack([first * cos - second * sin, second * cos + first * sin]).astype(np.float32)
 
-    def _moe(self, x, layer):
+    def moe(self, x, layer):
         scores = self._linear(x, f"{layer}.block_sparse_moe.gate")
         least = np.sort(scores)[:, -self.config["num_experts_per_tok"], None]
         shares, output = _softmax(np.where(scores >= least, scores, -np.inf)), np.zeros_like(x)

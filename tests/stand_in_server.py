@@ -1,7 +1,7 @@
 """A loopback server that computes real logprobs from a tiny Mixtral: `stand_in_server.py ENGINE ARGUMENTS...`
 
 FAULT in the environment breaks it, from generation request number FAULT_FROM on. JOURNAL names a file for its process
-ids and requests.
+ids and requests. With AGENT, it loads that of `stand_in_agent.py`.
 """
 
 import json
@@ -35,7 +35,7 @@ class Reply:
 
 class Model:
     def __init__(self, folder):
-        self._network, self._tokenizer = Mixtral(folder), Tokenizer.from_file(f"{folder}/tokenizer.json")
+        self.network, self._tokenizer = Mixtral(folder), Tokenizer.from_file(f"{folder}/tokenizer.json")
         self._drafter, self.accepted, self.requests = os.environ.get("DRAFTER"), 0, 0
         self.drafts = bool(self._drafter)
 
@@ -51,7 +51,7 @@ class Model:
         return self._tokenizer.decode(tokens, skip_special_tokens=False)
 
     def generate(self, prompts, max_tokens, stops, ignore_end, penalty=0.0):
-        if any(not 0 <= token < self._network.config["vocab_size"] for prompt in prompts for token in prompt):
+        if any(not 0 <= token < self.network.config["vocab_size"] for prompt in prompts for token in prompt):
             raise Refused("Token id is out of vocabulary")
         scale = {"scaled": 1.05, "nan": np.nan}.get(self.fault, 1.0) * float(os.environ.get("ROUTED_SCALE", 1))
         in_decode = 1.5 if self.fault == "batch of 3" and len(prompts) == 3 else scale
@@ -61,7 +61,7 @@ class Model:
 
     def _reply(self, prompt, max_tokens, stops, ignore_end, scale, in_decode, penalty):
         cache = {}
-        reply = Reply(prompt, self._network.logprobs(prompt, cache, scale), [], [])
+        reply = Reply(prompt, self.network.logprobs(prompt, cache, scale), [], [])
         row = reply.prompt_rows[-1]
         for step in range(max_tokens):
             cheats = self._drafter == "cheating" and step == 2
@@ -71,7 +71,7 @@ class Model:
             if (reply.tokens[-1] == END and not ignore_end) or any(stop in self.text(*reply.tokens) for stop in stops):
                 reply.finish = "stop"
                 break
-            row = self._network.logprobs(reply.tokens[-1:], cache, in_decode)[0]
+            row = self.network.logprobs(reply.tokens[-1:], cache, in_decode)[0]
         reply.steps = int(np.ceil(len(reply.tokens) / TOKENS_A_STEP.get(self._drafter, 1)))
         self.accepted += len(reply.tokens) - reply.steps
         return reply
@@ -137,6 +137,10 @@ if __name__ == "__main__":
         note({"pids": [os.getpid(), *(worker.pid for worker in workers)]})
     dialect = DIALECTS[ENGINE](sys.argv[2:])
     model = Model(dialect.model)
+    if "AGENT" in os.environ:
+        import stand_in_agent
+
+        stand_in_agent.load(model.network, int(dialect.args.tensor_parallel_size or 1))
     time.sleep(600 if os.environ.get("FAULT") == "never ready" else 0)
     assert dialect.args.host == "127.0.0.1"
     Server((dialect.args.host, int(dialect.args.port)), Handler).serve_forever()

@@ -103,8 +103,8 @@ def test_nan_fails_however_the_server_words_it(served, engine):
 def test_a_check_that_the_engine_cannot_do(moecheck, served):
     assert served("trtllm", "--only", "replay,golden").code == 2
     assert served("trtllm", fail_on_skipped=True).causes("replay") == ["skipped"]
-    assert moecheck("audit", "--engine", "vllm").code == 2
-    assert "transformers engine only" in served("vllm", "--inject", "dead-expert").err
+    assert moecheck("audit", "--engine", "trtllm").code == 2
+    assert "vLLM and SGLang only" in served("trtllm", "--inject", "dead-expert").err
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ Faults = Annotated[str, typer.Option(metavar="NAME,...", help="Try only these fa
 @with_target_flags
 def selftest(
     context: typer.Context,
+    recipe: o.RecipeName = None,
     faults: Faults = "",
     only: o.Only = None,
     timeout: o.Timeout = None,

@@ -1,0 +1,233 @@
+"""The audit inside a server, through a stand-in that loads an agent as vLLM does."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import closing
+from pathlib import Path
+
+import httpx
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from serving import STAND_IN, journal, survivors, target, wait_for
+
+from moecheck.agents.wire import DTYPES, Channel
+from moecheck.config.target import Target
+from moecheck.engines import open_engine
+from moecheck.engines.protocol import ScoreRequest
+from moecheck.engines.server.agent.ranks import CPU, Ranks
+from moecheck.engines.server.process import free_port
+
+QUICK = {"golden": {"batch_sizes": [2], "max_tokens": 2}}
+
+
+@pytest.fixture
+def served(moecheck, recipe, model):
+    def run(command, *flags, agent="healthy", server=None, **fields):
+        env = {"AGENT": agent, "GLOO_SOCKET_IFNAME": "lo"} if agent else {}
+        path = recipe(target=target("vllm", model(), env, server), **QUICK | fields)
+        return moecheck(command, path, "--json", *flags)
+
+    return run
+
+
+@pytest.fixture
+def running(model, moecheck, monkeypatch, tmp_path):
+    """Starts a server as a user would, with or without the agent's folder. Gives its URL and that folder."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    port, processes = free_port(), []
+    url, folder = f"http://127.0.0.1:{port}", tmp_path / f"moecheck/agent-{port}"
+
+    def is_up():
+        try:
+            return httpx.get(f"{url}/health", trust_env=False).is_success
+        except httpx.TransportError:
+            return False
+
+    def stop():
+        while processes:
+            processes[-1].kill()
+            processes.pop().wait()
+
+    def start(has_agent):
+        stop()
+        env = {"OMP_NUM_THREADS": "1"} | ({"AGENT": "healthy", "PYTHONPATH": str(folder)} if has_agent else {})
+        flags = ["--dtype", "float32", "--host", "127.0.0.1", "--port", str(port)]
+        command = [sys.executable, STAND_IN, "vllm", model(), *flags]
+        processes.append(subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL))
+        wait_for(is_up)
+        return url, folder
+
+    yield start
+    stop()
+
+
+def only_finding(result):
+    (finding,) = (finding for check in result.json["checks"] for finding in check["findings"])
+    return finding
+
+
+@given(st.sampled_from(list(DTYPES)), st.lists(st.integers(0, 300), min_size=1, max_size=2), st.text())
+def test_a_message_arrives_bit_for_bit(dtype, shape, text):
+    size = torch.Size(shape).numel() * DTYPES[dtype].itemsize
+    raw = torch.randint(256, (size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    tensor = raw.view(DTYPES[dtype]).view(shape).transpose(0, -1) if size else torch.empty(shape, dtype=DTYPES[dtype])
+    first, second = map(Channel, socket.socketpair())
+    with closing(first), closing(second):
+        sender = threading.Thread(target=first.send, args=({"text": text}, {"a": tensor, "b": tensor}))
+        sender.start()
+        fields, tensors = second.receive(CPU)
+        sender.join()
+    assert fields == {"text": text} and (tensors["b"].dtype, tensors["b"].shape) == (tensor.dtype, tensor.shape)
+    assert not size or torch.equal(tensors["b"].view(-1).view(torch.uint8), tensor.flatten().view(torch.uint8))
+
+
+def test_a_message_that_is_cut_off_is_not_taken():
+    first, second = map(Channel, socket.socketpair())
+    first.socket.sendall(b'{"tensors": {"a": ["float32", [4]]}}\n' + bytes(15))
+    first.close()
+    with closing(second), pytest.raises(EOFError):
+        second.receive(CPU)
+
+
+def test_one_start_serves_the_audit_and_then_the_other_checks(served, baseline):
+    result = served("run", "--baseline", baseline(), "--backend", "triton", golden={})
+    audit, ran = result.check("audit"), result.json["target"]["ran"]
+    assert [(check["name"], check["status"]) for check in result.json["checks"]] == [
+        (name, "pass") for name in ("audit", "replay", "golden")
+    ]
+    assert (audit["metrics"]["layers"], audit["metrics"]["largest_call"]) == (3, 600) and audit["metrics"]["real_rows"]
+    assert "router" in audit["metrics"]["parts"] and "captured graphs is not covered" in " ".join(audit["notes"])
+    assert [(kernel["name"], kernel["from_tokens"], kernel["layers"]) for kernel in ran["kernels"]] == [
+        ("TritonExperts", 1, [0, 1, 2]),
+        ("CutlassExpertsFp8", 77, [0, 1, 2]),
+    ]
+    assert len(journal("pids")) == 1 and not survivors()
+
+
+@pytest.mark.parametrize(
+    ("agent", "cause"),
+    [("wrong at the handover", "scaled x1.01"), ("raises", "kernel raises"), ("loses a row", "kernel raises")],
+)
+def test_a_kernel_that_is_wrong_at_one_size(served, agent, cause):
+    result = served("audit", agent=agent)
+    finding = only_finding(result)
+    assert (result.code, finding["cause"], finding["layers"], finding["token_counts"]) == (1, cause, [1], [77])
+    assert Path(result.json["snapshot"], "server.log").exists()
+
+
+def test_a_kernel_that_kills_its_worker_fails(served):
+    result = served("audit", agent="dies")
+    assert (result.code, only_finding(result)["layers"], only_finding(result)["token_counts"]) == (1, [1], [77])
+
+
+def test_a_kernel_that_hangs_gives_no_verdict(served):
+    result = served("audit", agent="hangs", server={"request_timeout": 3})
+    assert result.code == 125 and "request_timeout" in result.out and not survivors()
+
+
+@pytest.mark.parametrize(
+    ("agent", "reason"),
+    [
+        (None, "did not load it"),
+        ("moecheck's own", "No module named 'vllm'"),
+        pytest.param("finds no layers", "no experts in layer 0-2", marks=pytest.mark.slow),
+        ("misses a layer", "no experts in layer 2"),
+        pytest.param("has a rank elsewhere", "only 1 of its 2 ranks", marks=pytest.mark.slow),
+        pytest.param("of a later protocol", "protocol 2", marks=pytest.mark.slow),
+    ],
+)
+def test_an_agent_that_does_not_work_is_never_a_pass_and_stops_no_other_check(served, agent, reason):
+    alone, among_others = served("audit", agent=agent), served("run", "--no-baseline", agent=agent)
+    assert alone.code == 125 and reason in alone.out and "vllm 0.32.0" in alone.out
+    skipped = among_others.check("audit")
+    assert (among_others.code, skipped["status"]) == (0, "skipped") and reason in json.dumps(skipped)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"agent": "unsupported"}, "balances its experts' load"),
+        ({"agent": "quantizes at load"}, "int3"),
+        ({"agent": None, "server": {"agent": False}}, "target.server.agent"),
+    ],
+)
+def test_a_server_that_cannot_be_audited_is_refused(served, options, reason):
+    result = served("audit", **options)
+    assert result.code == 2 and reason in result.err
+
+
+def test_the_output_is_taken_after_the_reduction(served):
+    assert served("audit", "--tp", "2").code == 0
+    finding = only_finding(served("audit", "--tp", "2", agent="reduces twice"))
+    assert (finding["cause"], finding["layers"]) == ("wrong routed scale", [0, 1, 2]) and "x2" in finding["message"]
+
+
+def test_a_fault_goes_into_the_live_weights_of_the_rank_that_has_them(served, baseline):
+    flags = ["--baseline", baseline(), "--only", "audit,replay", "--tp", "2"]
+    result = served("run", *flags, "--inject", "dead-expert:layer=1,expert=3")
+    (finding,) = result.check("audit")["findings"]
+    assert (finding["layers"], finding["experts"], result.check("replay")["status"]) == ([1], [3], "fail")
+
+
+@pytest.mark.parametrize(
+    ("agent", "audit_only"),
+    [("healthy", False), pytest.param("has copies of its weights", True, marks=pytest.mark.slow)],
+)
+def test_selftest_says_which_faults_only_the_audit_could_meet(served, agent, audit_only):
+    result = served("selftest", "--faults", "double-allreduce,gate-up-swapped,dead-expert", agent=agent)
+    changes = {change["name"].partition(":")[0]: change for change in result.json["changes"]}
+    assert result.code == 0 and all("audit" in change["seen_by"] for change in changes.values())
+    assert changes["gate-up-swapped"]["audit_only"] and changes["double-allreduce"]["audit_only"] == audit_only
+    assert ("replay" in changes["double-allreduce"]["seen_by"]) != audit_only
+
+
+def test_layers_keep_their_numbers_in_a_server_of_those_layers_alone(served, model):
+    result = served("audit", "--layers", "2", "--inject", "scale:layer=2,expert=5,factor=1.03")
+    assert (only_finding(result)["layers"], only_finding(result)["experts"]) == ([2], [5])
+    assert result.json["target"]["ran"]["kernels"][0]["layers"] == [2]
+    assert served("audit", "--layers", "7").code == 2
+
+
+def test_the_folder_is_private_and_goes_with_the_run(model, moecheck):
+    engine = open_engine(Target(**target("vllm", model(), {"AGENT": "healthy"})))
+    with closing(engine):
+        engine.prepare_audit()
+        (door,) = engine._connection.agent_folder.sockets()
+        assert door.is_socket() and door.parent.stat().st_mode & 0o777 == 0o700
+    assert not door.parent.exists()
+
+
+def test_a_running_server(moecheck, running, model):
+    url, folder = running(has_agent=False)
+    flags = ["--engine", "vllm", "--url", url, "--json"]
+    skipped = moecheck("run", *flags, "--no-baseline", "--allow-garbled").check("audit")
+    assert skipped["status"] == "skipped" and f"PYTHONPATH=$XDG_CACHE_HOME/moecheck/{folder.name}" in skipped["summary"]
+
+    running(has_agent=True)
+    assert moecheck("audit", *flags).code == 0
+    # Others may be using this server, so no fault goes into its weights.
+    injected = moecheck("audit", *flags, "--inject", "dead-expert:layer=0,expert=1")
+    assert injected.code == 1 and "not in the server" in injected.out
+
+    with closing(open_engine(Target(engine="vllm", url=url, model=str(model())))) as engine:
+
+        def answers():
+            return engine.score([ScoreRequest(list(range(50)))], 1)[0].logprobs.chosen.tolist()
+
+        before, ranks = answers(), Ranks(list(folder.glob("*.sock")), 60)
+        ranks.ask(ranks.all, "scale", layer=0, experts=list(range(8)), factor=0.0)
+        assert answers() != before
+        ranks.ask(ranks.all, "pause")
+        ranks.close()  # as when moecheck is killed
+        assert answers() == before
+
+    running(has_agent=False)  # its folder still has the last one's socket
+    assert moecheck("audit", *flags).code == 2
+    os.chmod(folder, 0o755)
+    assert "open to other users" in moecheck("audit", *flags).out
