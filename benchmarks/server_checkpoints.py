@@ -1,6 +1,7 @@
 """Checkpoints with random weights for `in_servers.py`, quantized by compressed-tensors and transformers."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,8 +25,8 @@ SHAPES = {
     "qwen3": ("qwen3_moe", EXPERTS | {"num_experts": 128}),
     "qwen3-30b": ("qwen3_moe", EXPERTS | {"num_experts": 128, "hidden_size": 2048, "num_hidden_layers": 4}),
     "glm": ("glm4_moe", EXPERTS | SHARED | {"first_k_dense_replace": 0, "intermediate_size": 1024}),
-    # As the real one's, these widths are no multiple of the kernels' tiles.
-    "gpt-oss": ("gpt_oss", {"hidden_size": 1440, "intermediate_size": 1440, "num_local_experts": 32, "head_dim": 64}),
+    # The real one's widths on two ranks, which are no multiple of the kernels' tiles.
+    "gpt-oss": ("gpt_oss", {"hidden_size": 2880, "intermediate_size": 1440, "num_local_experts": 32, "head_dim": 64}),
 }
 OUTLIERS_IN, OUTLIERS_OUT = [5, 6, 500], [3, 20, 410]
 GPT_OSS_IGNORED = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
@@ -84,10 +85,16 @@ def _compressed_tensors(preset: str, tensors: dict) -> dict:
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
-        "format": infer_module_format(torch.nn.Linear, scheme).value,
+        "format": _format_of(scheme),
         "config_groups": {"group_0": scheme.model_dump(mode="json")},
         "ignore": ["lm_head", r"re:.*\.gate$", r"re:.*self_attn.*"],
     }
+
+
+def _format_of(scheme) -> str:
+    """vLLM loads int4 only when it is packed."""
+    is_int4 = (scheme.weights.type, scheme.weights.num_bits) == ("int", 4)
+    return "pack-quantized" if is_int4 else infer_module_format(torch.nn.Linear, scheme).value
 
 
 def _compress(weight: torch.Tensor, scheme, sharing_global_scale: torch.Tensor) -> dict:
@@ -96,7 +103,7 @@ def _compress(weight: torch.Tensor, scheme, sharing_global_scale: torch.Tensor) 
         state["weight_global_scale"] = generate_gparam(*sharing_global_scale.float().aminmax())
     extremes = weight.unflatten(1, (-1, arguments.group_size or weight.shape[1])).aminmax(dim=2)
     scale, zero = calculate_qparams(*extremes, arguments, state.get("weight_global_scale"))
-    compressor = BaseCompressor.get_value_from_registry(infer_module_format(torch.nn.Linear, scheme).value)
+    compressor = BaseCompressor.get_value_from_registry(_format_of(scheme))
     return compressor.compress(state | {"weight_scale": scale, "weight_zero_point": zero}, scheme)
 
 
@@ -104,7 +111,7 @@ def _block_fp8(tensors: dict) -> dict:
     quantizer = SimpleNamespace(quantization_config=transformers.FineGrainedFP8Config())
     for key in _matrices(tensors):
         tensors |= Fp8Quantize(quantizer).convert({key: tensors[key]})
-    ignored = [key.removesuffix(".weight") for key in tensors if key.endswith("_proj.weight") and "self_attn" in key]
+    ignored = [key.removesuffix(".weight") for key in tensors if re.search(r"(self_attn\..*_proj|gate)\.weight$", key)]
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     return settings | {"modules_to_not_convert": ["lm_head", *ignored]}
 

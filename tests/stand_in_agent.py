@@ -6,7 +6,6 @@ AGENT in the environment says how it behaves. With several ranks, each is a proc
 import multiprocessing
 import os
 import sys
-import tempfile
 import time
 from contextlib import nullcontext
 from importlib.metadata import entry_points
@@ -114,11 +113,12 @@ def load(network, ranks):
     """Takes the place of the network's MoE blocks."""
     (plugin,) = entry_points(group="vllm.general_plugins")
     if AGENT == "moecheck's own":
-        return plugin.load()()
+        plugin.load()()
+        return
     from moecheck_agent import door
 
     door.PROTOCOL += AGENT == "of a later protocol"
-    meeting_place = os.path.join(tempfile.mkdtemp(dir=door.FOLDER), "ranks")
+    meeting_place = door.FOLDER / "ranks"
 
     def start(rank):
         with door.loading():

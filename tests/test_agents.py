@@ -1,7 +1,6 @@
 """The audit inside a server, through a stand-in that loads an agent as vLLM does."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -229,5 +228,5 @@ def test_a_running_server(moecheck, running, model):
 
     running(has_agent=False)  # its folder still has the last one's socket
     assert moecheck("audit", *flags).code == 2
-    os.chmod(folder, 0o755)
+    folder.chmod(0o755)
     assert "open to other users" in moecheck("audit", *flags).out

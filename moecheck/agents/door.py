@@ -39,7 +39,7 @@ def loading() -> Iterator[None]:
         (FOLDER / STATUS_FILE).write_text(_describe(error), encoding="utf-8")
 
 
-def guard_steps(owner: type, step: str, find_model: Callable[[Any], Model | None]) -> None:
+def guard_steps(owner: type, step: str, find_model: Callable[[Any], Model | None]) -> "Door":
     """Wraps the method that runs one step of the model. `find_model` gives None for a drafter."""
     status = FOLDER.stat()
     if status.st_uid != os.getuid() or status.st_mode & 0o077:
@@ -54,6 +54,7 @@ def guard_steps(owner: type, step: str, find_model: Callable[[Any], Model | None
 
     setattr(owner, step, guarded)
     (FOLDER / STATUS_FILE).write_bytes(b"")
+    return door
 
 
 class Door:
@@ -75,6 +76,18 @@ class Door:
                 listener.bind(str(path))
                 listener.listen()
                 threading.Thread(target=self._serve, args=(listener,), daemon=True).start()
+
+    def guard_polling(self, owner: type, poll: str) -> None:
+        """Stops an idle engine's busy loop during a pause, or each of the agent's steps would wait for the GIL."""
+        run_poll = getattr(owner, poll)
+
+        @functools.wraps(run_poll)
+        def guarded(*arguments: Any, **named: Any) -> Any:
+            with self.turn:
+                pass
+            return run_poll(*arguments, **named)
+
+        setattr(owner, poll, guarded)
 
     def model(self) -> Model:
         return next(filter(None, map(self._find_model, self._workers)))

@@ -30,9 +30,10 @@ OUTPUT_FACTORS = ("g2_alphas", "w2_weight_scale_2", "w2_weight_scale_inv", "w2_w
 
 def load() -> None:
     with door.loading():
+        from sglang.srt.managers.scheduler import Scheduler
         from sglang.srt.model_executor.model_runner import ModelRunner
 
-        door.guard_steps(ModelRunner, "forward", find_model)
+        door.guard_steps(ModelRunner, "forward", find_model).guard_polling(Scheduler, "process_input_requests")
 
 
 def find_model(runner: Any) -> Model | None:

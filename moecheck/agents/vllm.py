@@ -110,7 +110,8 @@ class VllmLayer:
         scale = down.scale
         if hasattr(scale, "weight_scale"):  # of the triton_kernels library
             scale = scale.weight_scale.storage.data
-        factor = next(part for part in (down.alpha_or_gscale, scale, self._experts.w2_weight) if part is not None)
+        factors = (down.alpha_or_gscale, scale, getattr(self._experts, "w2_weight", None))
+        factor = next(part for part in factors if part is not None)
         return [part[local] for part in (factor, down.bias) if part is not None]
 
     def _kernels(self, kernel: Any) -> list[tuple[int, str]]:

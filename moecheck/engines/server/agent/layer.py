@@ -150,13 +150,15 @@ class ServedLayer:
 
     def _notes(self, stored: StoredLayer, conversion: str) -> Iterator[str]:
         if conversion:
-            yield f"The engine's weights fit the checkpoint's with this: {conversion}."
+            yield f"Of the known conversions at load, this is the nearest to the engine's: {conversion}."
         if self._block_problem:
             yield f"The agent cannot call this block ({self._block_problem}), so only its experts are checked."
         if stored.router and (dtype := stored.router.coarser_logits):
             yield f"The engine has the router's logits in {dtype_name(dtype)}, where the model's own code has fp32."
         if self._kernel_scale != 1 and stored.block is None:
             yield f"The kernel applies the routed scale, x{self._kernel_scale:g}. The block may do so again, unseen."
+        if len(self._ranks) > 1 and (self._block_problem or not stored.block or not self._facts.block_is_reduced):
+            yield "The reduction over the ranks is out of the audit's sight: it is not checked."
         if self._ranks[0].description.has_graphs:
             yield "The replay of captured graphs is not covered: the audit calls each kernel directly."
         if not self._real:
