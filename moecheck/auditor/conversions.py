@@ -9,27 +9,61 @@ from torch import Tensor
 
 from moecheck.auditor.rounding import REQUANTIZED, fp8_with_power_of_two_scales
 from moecheck.errors import Unsupported
-from moecheck.formats.activations import ACTIVATION_FORMATS, FP8_MAX, MIN_SCALE, Scaling, nearest_fp8
+from moecheck.formats.activations import ACTIVATION_FORMATS, FP8_MAX, MIN_SCALE, ActivationFormat, Scaling, nearest_fp8
 from moecheck.formats.matrix import Scheme, StoredMatrix
 from moecheck.formats.weights import WEIGHT_FORMATS
 
 FP8, INT8 = ACTIVATION_FORMATS["fp8"], ACTIVATION_FORMATS["int8"]
 INT4_MAGNITUDE = 8
+# Of the scale and of its product with a stored value. vLLM and SGLang dequantize in fp16.
+DEQUANTIZING_DTYPES = ((torch.float16, torch.float16), (torch.float32, torch.float16), (torch.float32, torch.float32))
 
 Matrices = Sequence[StoredMatrix]  # gate and up, or one alone
+Weights = Callable[[Matrices, bool], Tensor]  # told whether it is the down matrix; gives one matrix, in fp32
 
 
 @dataclass(frozen=True)
 class Conversion:
     words: str
-    weights: Callable[[Matrices, bool], Tensor]  # told whether it is the down matrix; gives one matrix, in fp32
+    variants: Sequence[Weights]  # that differ only in how they break ties
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How a quantizer divides.
+
+    Weights of 16 bits often lie midway between two steps, where the quotient's last bit decides. In Granite, that moves
+    a whole expert's output by 6%.
+    """
+
+    inverts_largest: bool = False  # it multiplies by the reciprocal, as torch does on a GPU
+    inverts_scale: bool = False
+    dtype: torch.dtype = torch.float32
+
+    def round_trip(self, weight: Tensor, peak: Tensor, quant_format: ActivationFormat = FP8) -> Tensor:
+        """`peak` becomes the format's largest value."""
+        largest = torch.full_like(peak, quant_format.largest)
+        scale = peak * largest.reciprocal() if self.inverts_largest else peak / largest
+        return self.with_scale(weight, scale.to(self.dtype).float(), quant_format)
+
+    def with_scale(self, weight: Tensor, scale: Tensor, quant_format: ActivationFormat = FP8) -> Tensor:
+        scale, largest = scale.clamp(min=MIN_SCALE), quant_format.largest
+        quotient = weight * scale.reciprocal() if self.inverts_scale else weight / scale
+        return quant_format.nearest(quotient.to(self.dtype).float().clamp(-largest, largest)) * scale
+
+
+ARITHMETICS = (
+    *(Arithmetic(largest, scale) for largest in (False, True) for scale in (False, True)),
+    Arithmetic(dtype=torch.bfloat16),
+)
+Quantizer = Callable[[Arithmetic, Tensor], Tensor]
 
 
 def _as_stored(matrices: Matrices, is_down: bool) -> Tensor:
     return torch.cat([matrix.decoded() for matrix in matrices])
 
 
-AS_STORED = Conversion("", _as_stored)
+AS_STORED = Conversion("", [_as_stored])
 
 
 def conversions(stored: StoredMatrix, weights: str | None, activations: str | None, shards: int) -> list[Conversion]:
@@ -38,11 +72,12 @@ def conversions(stored: StoredMatrix, weights: str | None, activations: str | No
     if scheme is None:
         return _at_load(weights, shards) if weights else [AS_STORED]
     if scheme.name == "fp8-block":
-        return [AS_STORED, Conversion(REQUANTIZED.words, _of_scheme(scheme, _power_of_two_blocks))]
+        return [AS_STORED, Conversion(REQUANTIZED.words, [_of_scheme(scheme, _power_of_two_blocks)])]
     if scheme.name == "fp8" and stored.scale.numel() == 1:
-        return [AS_STORED, Conversion("gate and up quantized again to one scale", _of_scheme(scheme, _one_scale))]
+        variants = [_of_scheme(scheme, partial(_one_scale, *dtypes)) for dtypes in DEQUANTIZING_DTYPES]
+        return [AS_STORED, Conversion("gate and up quantized again to one scale", variants)]
     if scheme.name == "int4" and activations == "fp8":
-        return [AS_STORED, Conversion("group scales and scaled weights in fp8", _of_scheme(scheme, _int4_in_fp8))]
+        return [AS_STORED, Conversion("group scales and scaled weights in fp8", [_of_scheme(scheme, _int4_in_fp8)])]
     return [AS_STORED]
 
 
@@ -53,7 +88,10 @@ def _at_load(weights: str, shards: int) -> list[Conversion]:
         )
     lead = f"weights quantized at load to {weights}, with"
     return [
-        Conversion(f"{lead} {words}{' in each shard' if pieces > 1 else ''}", partial(_by_shard, quantize, pieces))
+        Conversion(
+            f"{lead} {words}{' in each shard' if pieces > 1 else ''}",
+            [partial(_by_shard, partial(quantize, arithmetic), pieces) for arithmetic in ARITHMETICS],
+        )
         for pieces in sorted({1, shards})
         for words, quantize in AT_LOAD[weights].items()
     ]
@@ -69,7 +107,7 @@ def _by_shard(quantize: Callable[[Tensor], Tensor], shards: int, matrices: Matri
     return torch.cat([piece for pieces in zip(*rounded, strict=True) for piece in pieces])
 
 
-def _of_scheme(scheme: Scheme, convert: Callable[[Matrices], Tensor]) -> Callable[[Matrices, bool], Tensor]:
+def _of_scheme(scheme: Scheme, convert: Callable[[Matrices], Tensor]) -> Weights:
     """A checkpoint may mix schemes within one expert."""
 
     def weights(matrices: Matrices, is_down: bool) -> Tensor:
@@ -83,9 +121,12 @@ def _power_of_two_blocks(matrices: Matrices) -> Tensor:
     return torch.cat([fp8_with_power_of_two_scales(matrix.decoded()) for matrix in matrices])
 
 
-def _one_scale(matrices: Matrices) -> Tensor:
-    scale = torch.stack([matrix.scale.max() for matrix in matrices]).max()
-    return _in_fp8(torch.cat([matrix.decoded() for matrix in matrices]), scale)
+def _one_scale(scale_dtype: torch.dtype, product_dtype: torch.dtype, matrices: Matrices) -> Tensor:
+    if len(matrices) == 1:
+        return matrices[0].decoded()
+    scales = [matrix.scale.max().float() for matrix in matrices]
+    parts = [matrix.unscaled() * scale.to(scale_dtype) for matrix, scale in zip(matrices, scales, strict=True)]
+    return Arithmetic(inverts_scale=True).with_scale(torch.cat(parts).to(product_dtype).float(), max(scales, key=float))
 
 
 def _int4_in_fp8(matrices: Matrices) -> Tensor:
@@ -100,26 +141,25 @@ def _int4_in_fp8(matrices: Matrices) -> Tensor:
     return torch.cat(parts)
 
 
-def _in_fp8(weight: Tensor, scale: Tensor) -> Tensor:
-    scale = scale.clamp(min=MIN_SCALE)
-    return nearest_fp8((weight / scale).clamp(-FP8_MAX, FP8_MAX)) * scale
-
-
-def _fp8_blocks(weight: Tensor) -> Tensor:
+def _in_blocks(arithmetic: Arithmetic, weight: Tensor) -> Tensor:
     blocks = WEIGHT_FORMATS["fp8-block"]
-    return _in_fp8(weight, blocks.spread(blocks.block_peaks(weight) / FP8_MAX, weight.shape))
+    return arithmetic.round_trip(weight, blocks.spread(blocks.block_peaks(weight), weight.shape))
 
 
-AT_LOAD: dict[str, dict[str, Callable[[Tensor], Tensor]]] = {
+def _in_rows(quant_format: ActivationFormat, arithmetic: Arithmetic, weight: Tensor) -> Tensor:
+    return arithmetic.round_trip(weight, weight.abs().amax(dim=1, keepdim=True), quant_format)
+
+
+AT_LOAD: dict[str, dict[str, Quantizer]] = {
     "fp8": {
-        "a scale for each tensor": lambda weight: _in_fp8(weight, weight.abs().max() / FP8_MAX),
-        "a scale for each row": FP8.round_trip,
-        "a scale for each block": _fp8_blocks,
-        "power-of-two scales": fp8_with_power_of_two_scales,
-        "a scale for each block, and then again with powers of two": lambda weight: fp8_with_power_of_two_scales(
-            _fp8_blocks(weight)
+        "a scale for each tensor": lambda arithmetic, weight: arithmetic.round_trip(weight, weight.abs().max()),
+        "a scale for each row": partial(_in_rows, FP8),
+        "a scale for each block": _in_blocks,
+        "power-of-two scales": lambda _, weight: fp8_with_power_of_two_scales(weight),
+        "a scale for each block, and then again with powers of two": lambda arithmetic, weight: (
+            fp8_with_power_of_two_scales(_in_blocks(arithmetic, weight))
         ),
     },
-    "mxfp8": {"power-of-two scales": partial(FP8.round_trip, scaling=Scaling(group=32, stored="ceil"))},
-    "int8": {"a scale for each row": INT8.round_trip},
+    "mxfp8": {"power-of-two scales": lambda _, weight: FP8.round_trip(weight, Scaling(group=32, stored="ceil"))},
+    "int8": {"a scale for each row": partial(_in_rows, INT8)},
 }

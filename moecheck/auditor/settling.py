@@ -5,7 +5,7 @@ then fails its audit.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -25,6 +25,10 @@ from moecheck.errors import KernelError
 ROWS, EXPERTS = 40, 5  # so that a faulty expert or two do not decide
 ROUTER_ROWS = 64
 CLEARLY_NEARER = 0.97
+ROWS_FOR_TIES, MAX_CALL = 16, 1024  # the first, of each expert
+
+Reader = Callable[[int], Expert]
+Readers = Mapping[str, Sequence[Reader]]  # each conversion's variants, by its words
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,11 @@ class Settled:
 def settle(
     layer: EngineLayer,
     stored: StoredLayer,
-    readers: Mapping[str, Callable[[int], Expert]],
+    readers: Readers,
     stated_scale: float,
     may_round_logits: bool,
 ) -> Settled:
-    """`readers` are the conversions, by their words. `stated_scale` is the config's routed scale."""
+    """`stated_scale` is the config's routed scale."""
     spec, random = layer.spec, Random(0, layer.spec.device)
     real = [real.call.hidden_states for real in layer.real_calls()]
     rows = torch.cat([*real, random.normal(ROUTER_ROWS, spec.hidden_size).to(spec.dtype)])
@@ -50,6 +54,7 @@ def settle(
     conversion, gain = next(iter(readers)), 1.0
     if len(readers) > 1 or stated_scale != 1:
         conversion, gain = _nearest(layer, replace(stored, router=router), readers, rows[:ROWS])
+    read_expert = _breaking_ties_alike(layer, replace(stored, router=router), readers[conversion], rows, gain)
     is_in_kernel = _is_nearer(gain, stated_scale)
     is_in_router = is_in_kernel and spec.takes_logits
     if router and (routing := layer.run_router(rows)):
@@ -61,7 +66,7 @@ def settle(
         router = replace(router, coarser_logits=spec.dtype)
     stored = replace(
         stored,
-        read_expert=readers[conversion],
+        read_expert=read_expert,
         router=router and replace(router, scale=stated_scale if is_in_router else 1.0),
         block=stored.block and replace(stored.block, routed_scale=1.0 if is_in_router else stated_scale),
     )
@@ -81,20 +86,14 @@ def lone_experts(layer: EngineLayer, hidden_states: Tensor, experts: Tensor) -> 
     return Call(hidden_states, topk_ids, topk_weights, logits.scatter(1, topk_ids, OFF_LOGIT * (1 - topk_weights)))
 
 
-def _nearest(
-    layer: EngineLayer, stored: StoredLayer, readers: Mapping[str, Callable[[int], Expert]], rows: Tensor
-) -> tuple[str, float]:
+def _nearest(layer: EngineLayer, stored: StoredLayer, readers: Readers, rows: Tensor) -> tuple[str, float]:
     """The conversion that fits the kernel's output best, and the factor between the two."""
     spec, nearest = layer.spec, (next(iter(readers)), 1.0)
     experts = torch.linspace(0, spec.expert_count - 1, EXPERTS, device=spec.device).long()
     call, least = as_routed(lone_experts(layer, rows, experts), stored)[0], math.inf
-    try:
-        output = layer.run_experts(call).float()
-    except DeviceCrashed:
-        raise
-    except KernelError:  # the audit will meet it too
+    if (output := _output(layer, call)) is None:
         return nearest
-    for words, read_expert in readers.items():
+    for words, (read_expert, *_) in readers.items():
         expected, squares = Oracle.of(replace(stored, read_expert=read_expert), spec.expert_count)(call)
         metric = Metric(squares)
         gain = metric.gains(output, expected).nanmedian()
@@ -102,6 +101,39 @@ def _nearest(
         if left < CLEARLY_NEARER * least:
             nearest, least = (words, float(gain)), left
     return nearest
+
+
+def _breaking_ties_alike(
+    layer: EngineLayer, stored: StoredLayer, variants: Sequence[Reader], rows: Tensor, gain: float
+) -> Reader:
+    """The variant that fits best. Every expert is asked, since only a few may have ties."""
+    if len(variants) == 1:
+        return variants[0]
+    count, device = layer.spec.expert_count, layer.spec.device
+    rows = rows[torch.arange(ROWS_FOR_TIES, device=device) % len(rows)].repeat_interleave(count, dim=0)
+    call = as_routed(lone_experts(layer, rows, torch.arange(count, device=device)), stored)[0]
+    if (output := _output(layer, call)) is None:
+        return variants[0]
+
+    def misfit(read_expert: Reader) -> float:
+        expected, squares = Oracle.of(replace(stored, read_expert=read_expert), count)(call)
+        metric = Metric(squares)
+        errors = metric.errors(output / gain - expected, metric.norm(expected)).view(-1, count)
+        # In logarithms, so that a faulty expert's large errors do not decide.
+        return float(errors.square().mean(dim=0).log().nan_to_num(0, 0, 0).sum())
+
+    return min(variants, key=misfit)
+
+
+def _output(layer: EngineLayer, call: Call) -> Tensor | None:
+    """None: the kernel raises, which the audit will meet too."""
+    size = min(MAX_CALL, layer.spec.max_tokens or MAX_CALL)
+    try:
+        return torch.cat([layer.run_experts(call[at : at + size]).float() for at in range(0, len(call), size)])
+    except DeviceCrashed:
+        raise
+    except KernelError:
+        return None
 
 
 def _router_gain(router: Router, routed: Call) -> float:

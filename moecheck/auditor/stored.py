@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moecheck.auditor import architectures
-from moecheck.auditor.conversions import AS_STORED, Conversion
+from moecheck.auditor.conversions import AS_STORED, Conversion, Weights
 from moecheck.auditor.model import Activation, Block, Expert, Matrix, StoredLayer
 from moecheck.auditor.routers import Router
 from moecheck.errors import Unsupported
@@ -62,7 +62,7 @@ class CheckpointLayer:
         router, block = self._router_and_block(around, activations)
         is_static = bool(scheme and scheme.inputs and scheme.inputs.is_static)
         return StoredLayer(
-            read_expert=self.reader(AS_STORED),
+            read_expert=self.readers(AS_STORED)[0],
             activation=self.activation,
             gated=self.activation.gated,
             router=router,
@@ -72,19 +72,20 @@ class CheckpointLayer:
             input_peaks=self._input_peaks() if is_static else None,
         )
 
-    def reader(self, conversion: Conversion) -> Callable[[int], Expert]:
-        return partial(self._expert, conversion)
+    def readers(self, conversion: Conversion) -> list[Callable[[int], Expert]]:
+        """One for each of its variants."""
+        return [partial(self._expert, weights) for weights in conversion.variants]
 
-    def _expert(self, conversion: Conversion, expert: int) -> Expert:
+    def _expert(self, weights: Weights, expert: int) -> Expert:
         *first, down = self.experts.projections
-        return self._matrix(conversion, expert, first), self._matrix(conversion, expert, [down])
+        return self._matrix(weights, expert, first), self._matrix(weights, expert, [down])
 
-    def _matrix(self, conversion: Conversion, expert: int, projections: list[str]) -> Matrix:
+    def _matrix(self, weights: Weights, expert: int, projections: list[str]) -> Matrix:
         parts = [self._in_dtype(self.experts.read(expert, name, self.device)) for name in projections]
         biases = [bias for name in projections if (bias := self.experts.bias(expert, name)) is not None]
         scales = [part.global_scale.expand(len(part.rows)) for part in parts if part.global_scale is not None]
         return Matrix(
-            conversion.weights(parts, projections == ["down"]),
+            weights(parts, projections == ["down"]),
             torch.cat(biases).to(self.device, self.dtype) if biases else None,
             torch.cat(scales) if len(scales) == len(parts) else None,
         )

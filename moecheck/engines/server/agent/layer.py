@@ -1,7 +1,7 @@
 """One live layer of a server, behind the auditor's protocol."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -13,10 +13,10 @@ from torch import Tensor
 
 from moecheck.agents.wire import Tensors
 from moecheck.auditor.conversions import conversions
-from moecheck.auditor.model import Expert, StoredLayer
+from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.protocol import Call, DeviceCrashed, FailingCall, LayerSpec, OutOfMemory, RealCall
 from moecheck.auditor.rounding import dtype_name
-from moecheck.auditor.settling import settle
+from moecheck.auditor.settling import Readers, settle
 from moecheck.auditor.stored import CheckpointLayer
 from moecheck.engines.server.agent.description import LayerFacts
 from moecheck.engines.server.agent.ranks import Lost, Ranks, Refusal
@@ -116,7 +116,7 @@ class ServedLayer:
         """The live weights, until the agents restore them. The ranks must be paused."""
         self._all.ask(self._ranks, "scale", layer=self._facts.number, experts=list(experts), factor=factor)
 
-    def _described(self) -> tuple[StoredLayer, dict[str, Callable[[int], Expert]]]:
+    def _described(self) -> tuple[StoredLayer, Readers]:
         facts, source = self._facts, self._source
         ways = conversions(source.example, facts.weights, facts.activations, facts.shards)
         at_load = None if source.example.scheme else SAME_ROUNDING.get(facts.weights or "", facts.weights)
@@ -126,7 +126,7 @@ class ServedLayer:
         stored = replace(
             stored, bytes_held=self._bytes_held, weight_format=stored.weight_format or WEIGHT_FORMATS.get(at_load or "")
         )
-        return stored, {way.words: source.reader(way) for way in ways}
+        return stored, {way.words: source.readers(way) for way in ways}
 
     def _settled(self) -> StoredLayer:
         (stored, readers), config = self._described(), self._source.config
