@@ -60,6 +60,7 @@ SET_UPS = {
     "bf16": SetUp("vllm26", "qwen3", "triton"),
     "fp8-triton": SetUp("vllm26", "qwen3:FP8_DYNAMIC", "triton"),
     "fp8-cutlass": SetUp("vllm26", "qwen3:FP8_DYNAMIC", "cutlass"),
+    "fp8-static": SetUp("vllm26", "qwen3:FP8", "triton"),
     "int4": SetUp("vllm26", "qwen3:W4A16", "marlin"),
     "nvfp4": SetUp("vllm26", "qwen3:NVFP4", "marlin"),
     "w4a8": SetUp("vllm26", "qwen3:W4AFP8"),

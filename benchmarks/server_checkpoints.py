@@ -81,6 +81,8 @@ def _compressed_tensors(preset: str, tensors: dict) -> dict:
         parts = _compress(weight, scheme, pair)
         if preset == "NVFP4":
             parts["input_global_scale"] = torch.tensor([4.0])
+        if preset == "FP8":
+            parts["input_scale"] = torch.tensor([1.0])
         tensors |= {key.removesuffix("weight") + name: part for name, part in parts.items()}
     return {
         "quant_method": "compressed-tensors",
@@ -102,6 +104,8 @@ def _compress(weight: torch.Tensor, scheme, sharing_global_scale: torch.Tensor) 
     if arguments.strategy == "tensor_group":
         state["weight_global_scale"] = generate_gparam(*sharing_global_scale.float().aminmax())
     extremes = weight.unflatten(1, (-1, arguments.group_size or weight.shape[1])).aminmax(dim=2)
+    if arguments.strategy == "tensor":
+        extremes = weight.aminmax()
     scale, zero = calculate_qparams(*extremes, arguments, state.get("weight_global_scale"))
     compressor = BaseCompressor.get_value_from_registry(_format_of(scheme))
     return compressor.compress(state | {"weight_scale": scale, "weight_zero_point": zero}, scheme)

@@ -164,7 +164,8 @@ def test_a_server_that_cannot_be_audited_is_refused(served, options, reason):
 def test_the_output_is_taken_after_the_reduction(served):
     assert served("audit", "--tp", "2").code == 0
     finding = only_finding(served("audit", "--tp", "2", agent="reduces twice"))
-    assert (finding["cause"], finding["layers"]) == ("wrong routed scale", [0, 1, 2]) and "x2" in finding["message"]
+    assert (finding["cause"], finding["layers"]) == ("wrong routed scale", [0, 1, 2])
+    assert "one all-reduce too many over 2 ranks" in finding["message"]
 
 
 def test_a_fault_goes_into_the_live_weights_of_the_rank_that_has_them(served, baseline):

@@ -182,6 +182,13 @@ def test_mistrals_own_names_and_params(moecheck, model, tmp_path):
     result = moecheck("run", "--model", native, "--original", original, *flags)
     assert result.code == 0, result.out + result.err
 
+    # These models' heads are not tied unless params.json says so.
+    save_file(
+        {key: part for key, part in tensors.items() if key != "output.weight"}, native / "consolidated.safetensors"
+    )
+    checkpoints.edit_config(shutil.copytree(original, tmp_path / "tied"), tie_word_embeddings=True)
+    assert moecheck("scan", native, "--original", tmp_path / "tied", "--json").causes("scan") == ["tensor missing"]
+
 
 @pytest.mark.parametrize("flags", [["--layers", "1"], [], ["--backend", "reference"]])
 def test_stacked_parts_that_no_loader_knows_are_called_that(moecheck, model, tmp_path, flags):

@@ -26,6 +26,7 @@ from moecheck.formats.cutting import write_layers
 
 CPU = torch.device("cpu")
 SAMPLE = ("deepseek_v3", "gpt_oss")
+LEFT_OUT = {"qwen3_vl_moe_text", "aria_text"}  # no model by itself; only transformers' loader knows its names
 
 
 class FromFiles:
@@ -73,7 +74,7 @@ def cut(source, numbers, folder):
     "kind",
     [
         kind if kind in SAMPLE else pytest.param(kind, marks=pytest.mark.slow)
-        for kind in sorted({*ROUTERS, *PLAIN_EXPERTS} - {"qwen3_vl_moe_text"})  # which is no model by itself
+        for kind in sorted({*ROUTERS, *PLAIN_EXPERTS} - LEFT_OUT)
     ],
 )
 def test_the_files_alone_say_what_an_architecture_computes(kind, tmp_path):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moecheck.auditor.calls import CallMaker
-from moecheck.auditor.mistakes import misapplied_routed_scale, mistaken_routers
+from moecheck.auditor.mistakes import misapplied_routed_scale, mistaken_routers, repeated_reduction
 from moecheck.auditor.model import Block, StoredLayer
 from moecheck.auditor.oracle import shared_output
 from moecheck.auditor.protocol import Call, EngineLayer
@@ -171,8 +171,8 @@ def _explain_block(stored: StoredLayer, terms: Tensor, difference: Tensor, offse
     if contributions[1] > 3 * contributions[0]:
         return Cause.SHARED_EXPERT, f"it counts x{round(shared_factor, 3) + 0:g}"
     detail = f"the routed experts count x{routed_factor:.3g}"
+    mistake = misapplied_routed_scale(stored, routed_factor) or repeated_reduction(routed_factor)
     if contributions[0] < 3 * contributions[1]:
         detail += f", and the shared expert x{shared_factor:.3g}"
-    elif mistake := misapplied_routed_scale(stored, routed_factor):
-        detail += f", {mistake}"
-    return Cause.ROUTED_SCALE, detail
+        mistake = repeated_reduction(routed_factor) if abs(shared_factor - routed_factor) < 0.1 else None
+    return Cause.ROUTED_SCALE, f"{detail}, {mistake}" if mistake else detail

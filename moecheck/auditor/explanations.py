@@ -13,6 +13,7 @@ from moecheck.auditor.mistakes import (
     mistaken_formulas,
     mistaken_routers,
     mistaken_scales,
+    repeated_reduction,
     weight_on_input,
 )
 from moecheck.auditor.model import StoredLayer
@@ -121,11 +122,8 @@ class WrongRows:
 
     def _scaled(self) -> Explanation:
         factor, detail = float(self._gains[self._all].nanmedian()), self._in_rows().strip()
-        for ranks in (2, 4, 8, 16):
-            if abs(factor / ranks - 1) < 0.01:
-                detail = f"as after one all-reduce too many over {ranks} ranks"
-        if not self._by_expert and (mistake := misapplied_routed_scale(self._stored, factor)):
-            detail = mistake
+        if not self._by_expert:
+            detail = misapplied_routed_scale(self._stored, factor) or repeated_reduction(factor) or detail
         return Explanation(Cause.SCALED, detail, self._case.expected * factor, factor)
 
     def _expert_factors(self) -> Tensor:

@@ -159,3 +159,9 @@ def misapplied_routed_scale(stored: StoredLayer, factor: float) -> str | None:
         if scale != 1 and abs(factor / expected - 1) < 0.02:
             return f"as when the routed scale of {scale:g} is {how}"
     return None
+
+
+def repeated_reduction(factor: float) -> str | None:
+    """In words, if that explains a factor on a whole output."""
+    ranks = next((count for count in (2, 4, 8, 16) if abs(factor / count - 1) < 0.01), None)
+    return f"as after one all-reduce too many over {ranks} ranks" if ranks else None

@@ -21,6 +21,8 @@ from moecheck.formats.weights import WEIGHT_FORMATS
 
 TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 SAME_AS = {"kimi_k2": "deepseek_v3"}
+OTHER_SPELLINGS = {"norm_topk_prob": "moe_renormalize", "n_group": "num_expert_group"}
+WITH_NORM_AFTER = ("axk1",)  # stored outside the block, and run in it by some engines
 
 
 @dataclass
@@ -34,7 +36,8 @@ class CheckpointLayer:
         """The text model's."""
         stated = self.experts.config
         model_type = (stated.get("text_config") or {}).get("model_type") or stated.get("model_type")
-        return {**stated, "model_type": SAME_AS.get(str(model_type), model_type)}
+        respelled = {key: stated[other] for key, other in OTHER_SPELLINGS.items() if other in stated}
+        return {**respelled, **stated, "model_type": SAME_AS.get(str(model_type), model_type)}
 
     @cached_property
     def example(self) -> StoredMatrix:
@@ -130,10 +133,11 @@ class CheckpointLayer:
         if self.config.get("scoring_func", router.scoring) != router.scoring:
             return None, None
         shared = None
-        if (name := architectures.shared_expert_name(unused)) and self.activation.limit is None:
+        may_clamp = self.activation.limit is not None or any(self.config.get("share_expert_swiglu_limit_list") or ())
+        if (name := architectures.shared_expert_name(unused)) and not may_clamp:
             shared = architectures.take_shared_expert(name, unused, self.activation.function)
             shared = replace(shared, quantized_to=self._inputs_format(f"{name}.up_proj.weight") or activations)
-        return router, None if unused else Block(shared=shared)
+        return router, None if unused or config.model_type in WITH_NORM_AFTER else Block(shared=shared)
 
     def _inputs_format(self, name: str) -> ActivationFormat | None:
         """Of a dense matrix in the block, whose kernel may quantize them where the experts' kernel does not."""
