@@ -9,7 +9,9 @@ from moecheck.cli.streams import libraries_to_stderr
 from moecheck.cli.target_flags import with_target_flags
 from moecheck.errors import UsageError
 
-Layers = Annotated[str | None, Option(metavar="N,...", help="Load only these layers. A server is started on them alone.")]
+Layers = Annotated[
+    str | None, Option(metavar="N,...", help="Load only these layers. A server is started on them alone.")
+]
 Tokens = Annotated[str | None, Option(metavar="N,...", help="Also try calls of these sizes, in every layer.")]
 Tolerance = Annotated[float | None, Option(metavar="X", help="The relative error of a row that never fails.")]
 ExpertTp = Annotated[int | None, Option(metavar="N", help="Cut each expert's width into N shards, as servers do.")]
