@@ -1,8 +1,9 @@
 """The commands as functions, for a kernel's own test suite. docs/python.md describes them."""
 
 import os
-import sys
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ from moecheck.compare.verdict import EXIT_CODES, Verdict
 from moecheck.config.loading import with_audit
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import Target
+from moecheck.engines import given_kernels
 from moecheck.errors import UsageError, unknown_name
 from moecheck.pipeline import diffing, gate, scanning
 from moecheck.pipeline.planning import recipe_from
+from moecheck.pipeline.seeding import Shape, with_random_weights
 from moecheck.reports.terminal import verdict_text
 
 Place = str | os.PathLike[str]
@@ -77,15 +80,18 @@ def run(
         "allow_garbled": allow_garbled,
         "confirm_run_unsafe_code": confirm_run_unsafe_code,
     }
-    verdict = gate.run(
-        _recipe(recipe, target, flags),
-        baseline=_path(baseline),
-        reference=_path(reference),
-        out=_path(out),
-        no_baseline=no_baseline,
-        keep_going=keep_going,
-        by_name=only is not None,
-    )
+    if isinstance(target.get("model"), Shape):
+        raise UsageError("A Shape is one layer with random weights, which only the audit can run. Call audit.")
+    with _recipe(recipe, target, flags) as settings:
+        verdict = gate.run(
+            settings,
+            baseline=_path(baseline),
+            reference=_path(reference),
+            out=_path(out),
+            no_baseline=no_baseline,
+            keep_going=keep_going,
+            by_name=only is not None,
+        )
     return _result(verdict)
 
 
@@ -101,34 +107,54 @@ def audit(
     tolerance: float | None = None,
     expert_tp: int | None = None,
     seed: int | None = None,
+    random_weights: bool = False,
     original: Place | None = None,
     out: Place | None = None,
     **target: Any,
 ) -> Result:
     gate.remove_reports(_path(out))
     flags = {"seed": seed, "tolerance": tolerance, "tokens": tokens and list(tokens), "expert_tp": expert_tp}
-    settings = with_audit(_recipe(recipe, target, {"original": _name(original)}), flags)
-    return _result(gate.audit(settings, layers, _path(out)))
+    with _recipe(recipe, target, {"original": _name(original)}) as settings, _temporary_runs() as runs:
+        if random_weights or isinstance(target.get("model"), Shape):
+            settings = with_random_weights(settings)
+        return _result(gate.audit(with_audit(settings, flags), layers, _path(out), runs=runs))
 
 
 def scan(checkpoint: Place, *, original: Place | None = None, revision: str | None = None) -> Result:
     return _result(scanning.scan(os.fspath(checkpoint), _name(original), revision))
 
 
-def _recipe(source: Place | Mapping[str, Any] | None, target: dict[str, Any], flags: dict[str, Any]) -> Recipe:
+@contextmanager
+def _recipe(
+    source: Place | Mapping[str, Any] | None, target: dict[str, Any], flags: dict[str, Any]
+) -> Iterator[Recipe]:
+    """With a name in the place of each object."""
     if unknown := sorted(target.keys() - Target.model_fields.keys()):
         raise unknown_name("argument", unknown[0], Target.model_fields)
-    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in target.items()}
-    if callable(given.get("backend")):
-        given["backend"] = _name_of(given["backend"])
-    return recipe_from(os.fspath(source) if isinstance(source, os.PathLike) else source, given | flags)
+    with ExitStack() as lifetime:
+
+        def plain(name: str, value: Any) -> Any:
+            if isinstance(value, Shape):
+                value = lifetime.enter_context(value.as_folder())
+            if name == "backend" and callable(value):
+                return lifetime.enter_context(given_kernels.named(value))
+            if name in ("dtype", "device") and value is not None:
+                return str(value).removeprefix("torch.")
+            return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+        given = {name: plain(name, value) for name, value in target.items()}
+        yield recipe_from(os.fspath(source) if isinstance(source, os.PathLike) else source, given | flags)
 
 
-def _name_of(kernel: Any) -> str:
-    module, name = getattr(kernel, "__module__", ""), getattr(kernel, "__name__", "")
-    if getattr(sys.modules.get(module), name, None) is not kernel:
-        raise UsageError("A backend must be a function at the top of a module, so that a report can name it.")
-    return f"{module}:{name}"
+@contextmanager
+def _temporary_runs() -> Iterator[Path]:
+    """It stays only if a failure was stored in it."""
+    folder = Path(tempfile.mkdtemp(prefix="moecheck-runs-"))
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def _name(model: Place | None) -> str | None:

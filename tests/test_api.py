@@ -1,11 +1,17 @@
 """The Python API, as a kernel's own test suite would use it."""
 
+from functools import partial
+from pathlib import Path
+
 import pytest
+import serving_kernels
+import torch
 from transformers.integrations.moe import grouped_mm_experts_forward
 
 import moecheck as api
 
 SEEN = []
+SHAPE = api.Shape(num_experts=16, top_k=2, hidden_size=64, intermediate_size=32)
 
 
 def counted(experts, hidden_states, top_k_index, top_k_weights):
@@ -49,8 +55,54 @@ def test_run_and_diff_agree(model, baseline):
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [({"bakend": "eager"}, "Did you mean 'backend'"), ({"backend": lambda: 0}, "top of a module")],
+    [({"bakend": "eager"}, "Did you mean 'backend'"), ({"dtype": torch.int8}, "dtype 'int8'")],
 )
 def test_a_wrong_call_raises(arguments, words):
     with pytest.raises(api.UsageError, match=words):
         api.audit(**arguments)
+
+
+def times(factor, experts, hidden_states, top_k_index, top_k_weights):
+    inner = experts._apply_gate(hidden_states @ experts.gate_up_proj.mT)
+    outputs = (inner @ experts.down_proj.mT)[top_k_index, torch.arange(len(hidden_states))[:, None]]
+    return factor * (outputs * top_k_weights[:, :, None]).sum(dim=1)
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda factor: lambda *arguments: times(factor, *arguments), "<python>:<lambda>"),
+        (lambda factor: partial(times, factor), "<python>:partial(times)"),
+        pytest.param(
+            lambda factor: torch.compile(partial(times, factor), backend="eager"), "<python>:", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_any_callable_at_any_shape_with_nothing_in_the_working_folder(tmp_path, make, name):
+    passed = api.audit(model=SHAPE, backend=make(1), dtype=torch.float32, device=torch.device("cpu"))
+    assert passed and passed.json["target"]["ran"]["backend"].startswith(name) and "weights are random" in str(passed)
+    failed = api.audit(model=SHAPE, backend=make(1.03))
+    assert failed.findings[0]["cause"] == "scaled x1.03" and Path(failed.json["snapshot"], "reproduce.py").exists()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_partial_has_what_its_function_declares():
+    assert api.audit(model=SHAPE, backend=partial(serving_kernels.repacked))
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [lambda hidden_states, w1, w2, topk_weights, topk_ids: 0, lambda x, weights, ids, experts: x.new_zeros(x.shape)],
+)
+def test_a_wrong_signature_is_told_the_right_one(kernel):
+    (finding,) = api.audit(model=SHAPE, backend=kernel).findings
+    assert "forward(experts, hidden_states, top_k_index, top_k_weights)" in finding["message"]
+
+
+def test_what_cannot_be_done_with_objects_is_refused(model):
+    with pytest.raises(api.UsageError, match="top of a module"):
+        api.audit(model=model(), backend=partial(times, 1), tp=2)
+    with pytest.raises(api.UsageError, match="only the audit"):
+        api.run(model=SHAPE)
+    with pytest.raises(api.UsageError, match="9 of 8 experts"):
+        api.Shape(8, 9, 64, 32)

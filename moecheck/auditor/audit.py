@@ -25,13 +25,15 @@ ROWS_FOR_THE_LIMIT = 7
 
 
 @torch.no_grad()
-def audit(layers: Sequence[EngineLayer], options: AuditOptions, advance: Callable[[int], None]) -> AuditReport:
-    """`advance` is told of each layer that is done."""
+def audit(
+    layers: Sequence[EngineLayer], options: AuditOptions, after_layer: Callable[[list[Deviation]], None]
+) -> AuditReport:
+    """`after_layer` is given each layer's deviations as soon as it is done."""
     auditor = Auditor(layers, options)
     for position, layer in enumerate(layers):
         with layer.opened() as stored:
-            auditor.audit_layer(position, stored)
-        advance(1)
+            deviations = auditor.audit_layer(position, stored)
+        after_layer(deviations)
     auditor.revisit()
     return auditor.finished_report()
 
@@ -50,7 +52,7 @@ class Auditor:
         self._passed: dict[int, list[Test]] = {}  # by position, for the layers whose experts have not failed
         self._poisoned: list[Deviation] = []
 
-    def audit_layer(self, position: int, stored: StoredLayer) -> None:
+    def audit_layer(self, position: int, stored: StoredLayer) -> list[Deviation]:
         layer, report = self._layers[position], self._report
         add_once(report.notes, *stored.notes)
         weights, stored = self._audit_weights(layer, stored)
@@ -62,11 +64,13 @@ class Auditor:
         # A kernel that follows unusable input scales is right to be wrong.
         if layer.spec.activations and any(found.cause == Cause.BAD_INPUT_SCALE for found in weights):
             kernel = []
-        report.deviations += weights + kernel + self._audit_block(position, experts, bool(weights or kernel))
+        deviations = weights + kernel + self._audit_block(position, experts, bool(weights or kernel))
+        report.deviations += deviations
         self._note_coverage(layer, experts)
         if not self._poisoned and not all(real.call.hidden_states.isfinite().all() for real in layer.real_calls()):
             detail = "its inputs hold NaN or infinity already, so the fault lies before the experts"
             self._poisoned = [Deviation(layer.spec.number, "inputs", Cause.NON_FINITE, detail)]
+        return deviations
 
     def revisit(self) -> None:
         """Gives the earlier layers those calls that failed in a later one."""

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
-from moecheck.auditor.report import AuditOptions, AuditReport
+from moecheck.auditor.report import AuditOptions, AuditReport, Deviation
 from moecheck.checks.deviations import DeviationRecord, findings_of
 from moecheck.checks.probes import TOP_K, probe_batches, requests
 from moecheck.checks.protocol import JudgeContext
@@ -13,7 +14,7 @@ from moecheck.config.recipe import Recipe
 from moecheck.engines.auditing import Auditable, AuditRequest, HasAgent
 from moecheck.engines.protocol import Engine
 from moecheck.errors import Unsupported
-from moecheck.progress import progress
+from moecheck.progress import Advance, progress, say
 from moecheck.store.snapshot import CheckHeader, Measurement
 from moecheck.store.validation import Stored
 
@@ -51,7 +52,7 @@ class AuditPlan:
         from moecheck.auditor.audit import audit  # it imports torch, which judging does not need
 
         with self._engine.audited_layers(self._request) as layers, progress("audit", len(layers)) as advance:
-            _store(audit(layers, self._options, advance), into)
+            _store(audit(layers, self._options, partial(_after_layer, advance, set())), into)
         into.header.complete = True
         yield
 
@@ -84,6 +85,15 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
         )
     notes = [*([] if findings else _claims(coverage)), *measured.header.about["notes"]]
     return CheckResult(name, summary, dict(coverage), findings, notes)
+
+
+def _after_layer(advance: Advance, told: set[str], deviations: list[Deviation]) -> None:
+    """Tells of each cause at once, since an author need not wait for the other layers."""
+    for finding in findings_of(asdict(deviation) for deviation in deviations if deviation.cause not in told):
+        experts = f", {named('expert', finding.experts)}" if finding.experts else ""
+        say(f"audit: {finding.cause} in {named('layer', finding.layers or [])}{experts}")
+    told.update(deviation.cause for deviation in deviations)
+    advance(1)
 
 
 def _store(report: AuditReport, into: Measurement) -> None:

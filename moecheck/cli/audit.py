@@ -15,6 +15,7 @@ Layers = Annotated[
 Tokens = Annotated[str | None, Option(metavar="N,...", help="Also try calls of these sizes, in every layer.")]
 Tolerance = Annotated[float | None, Option(metavar="X", help="The relative error of a row that never fails.")]
 ExpertTp = Annotated[int | None, Option(metavar="N", help="Cut each expert's width into N shards, as servers do.")]
+RandomWeights = Annotated[bool, Option("--random-weights", help="Seed a layer from the config.json alone.")]
 Seed = Annotated[int | None, Option(min=0, help="Seeds the forced routing and the choice of rows. Default: 0.")]
 
 
@@ -27,6 +28,7 @@ def audit(
     tolerance: Tolerance = None,
     expert_tp: ExpertTp = None,
     seed: Seed = None,
+    random_weights: RandomWeights = False,
     original: o.Original = None,
     out: o.Out = None,
     timeout: o.Timeout = None,
@@ -35,10 +37,13 @@ def audit(
     """Compare every MoE block with an fp32 oracle, with no baseline."""
     from moecheck.config.loading import with_audit
     from moecheck.pipeline import gate
+    from moecheck.pipeline.seeding import with_random_weights
 
     gate.remove_reports(out)
     flags = {"seed": seed, "tolerance": tolerance, "tokens": _numbers("--tokens", tokens), "expert_tp": expert_tp}
     settings, numbers = with_audit(o.recipe_of(context), flags), _numbers("--layers", layers)
+    if random_weights:
+        settings = with_random_weights(settings)
     with libraries_to_stderr():
         verdict = gate.audit(settings, numbers, out, o.supervisor_of(context))
     return conclude(verdict, as_json)

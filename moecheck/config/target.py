@@ -79,5 +79,11 @@ class Target(Settings):
         return fields | {"url": self.url and without_credentials(self.url)}
 
 
+class SeededTarget(Target):
+    """Only its configuration is read. This is for the audit alone, so no recipe can name it."""
+
+    random_weights: bool
+
+
 def without_credentials(url: str) -> str:
     return re.sub(r"(?<=://).*@|[?#].*", "", url)

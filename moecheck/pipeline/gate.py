@@ -8,9 +8,11 @@ from pathlib import Path
 
 from moecheck.checks.audit import AuditPlan
 from moecheck.checks.judging import judge
+from moecheck.checks.protocol import Plan
 from moecheck.checks.registry import NEED_NO_BASELINE, kind_of, read_snapshot
 from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
+from moecheck.config.target import SeededTarget
 from moecheck.engines import open_engine
 from moecheck.engines.auditing import Auditable, Injectable
 from moecheck.engines.protocol import Engine, Served
@@ -90,14 +92,18 @@ def run(
 
 
 def audit(
-    recipe: Recipe, layers: Sequence[int] | None, out: Path | None, supervisor: Supervisor = IN_PROCESS
+    recipe: Recipe,
+    layers: Sequence[int] | None,
+    out: Path | None,
+    supervisor: Supervisor = IN_PROCESS,
+    runs: Path = places.RUNS,
 ) -> Verdict:
-    """It is stored only if that was asked for, or if there is a failing call or a server's log to keep."""
+    """It is stored in `out`, or else under `runs` if there is a failing call or a server's log to keep."""
     recipe = recipe.model_copy(update={"checks": ["audit"]})
-    destination = out or places.new_run_folder()
+    destination = out or places.new_run_folder(runs)
     remove_reports(destination)
     _check_out(destination)
-    snapshot, verdict = supervised(partial(_audit, recipe, layers), Trail(recipe), supervisor)
+    snapshot, verdict = supervised(partial(_audit, recipe, layers, destination), Trail(recipe), supervisor)
     has_failing_call = any(measurement.attachments for measurement in snapshot.measurements.values())
     if out or has_failing_call or (snapshot.attachments and verdict.outcome != "pass"):
         store(snapshot, verdict, None, destination)
@@ -209,12 +215,15 @@ def _run(job: _Run, send: Send) -> Judged:
     return snapshot, verdict
 
 
-def _audit(recipe: Recipe, layers: Sequence[int] | None, send: Send) -> Judged:
-    with opened(recipe) as engine:
+def _audit(recipe: Recipe, layers: Sequence[int] | None, out: Path, send: Send) -> Judged:
+    with opened(recipe, out) as engine:
         if not isinstance(engine, Auditable):
             raise UsageError(f"The audit cannot reach inside {recipe.target.engine}. Use transformers, vllm or sglang.")
         try:
-            plans = {"audit": AuditPlan(recipe, engine, layers), **unasked_scan(recipe, engine, layers)}
+            if isinstance(recipe.target, SeededTarget):
+                plans: dict[str, Plan] = {"audit": AuditPlan(recipe, engine, layers or engine.ran().moe_layers[:1])}
+            else:
+                plans = {"audit": AuditPlan(recipe, engine, layers), **unasked_scan(recipe, engine, layers)}
         except Unsupported as error:
             if not isinstance(engine, Served):
                 raise

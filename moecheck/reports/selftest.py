@@ -14,7 +14,7 @@ def as_table(outcomes: Sequence[Outcome]) -> Table:
     rows = []
     for outcome in outcomes:
         seen = _seen_by(outcome)
-        marks = [_mark(check, seen, outcome.change.audit_only) for check in COLUMNS]
+        marks = [_mark(check, seen, outcome.change.audit_only and bool(outcome.verdict)) for check in COLUMNS]
         rows.append(
             [outcome.change.name, outcome.result, *marks, outcome.change.unsupported_reason or _diagnosis(outcome)]
         )

@@ -49,8 +49,8 @@ def look_for_baseline(recipe: str, ran: Ran) -> Path | None:
     return next(filter(is_snapshot, (for_backend(local, ran), local, SHIPPED / local)), None)
 
 
-def new_run_folder() -> Path:
-    return RUNS / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+def new_run_folder(runs: Path = RUNS) -> Path:
+    return runs / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
 
 
 def shown(folder: Path) -> str:

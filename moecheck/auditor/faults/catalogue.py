@@ -68,7 +68,7 @@ class Fault:
     selftest: str = ""
 
     def unsupported_reason(self, subject: Subject) -> str | None:
-        needs = [*self.needs, Need(lambda _: self.site in subject.sites, f"this engine's {self.site} is out of reach")]
+        needs = [*self.needs, Need(lambda _: self.site in subject.sites, f"cannot reach this engine's {self.site}")]
         if self.site == "weights":
             needs += [DENSE, AS_LOADED]
         return next((need.otherwise for need in needs if not need.is_met(subject)), None)

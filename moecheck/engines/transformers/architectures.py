@@ -66,6 +66,13 @@ def activation_of(layer: MoeLayer) -> Activation | None:
     return guess if torch.allclose(guess(sample), borrowed_activation(layer)(sample), rtol=1e-4, atol=1e-4) else None
 
 
+def is_plain_swiglu(layer: MoeLayer) -> bool:
+    experts = layer.experts
+    has_usual_gate = experts.has_gate and experts._apply_gate.__name__ == "_default_apply_gate"
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    return has_usual_gate and _function_of(experts) is ACTIVATIONS["SiLU"] and not has_norm
+
+
 def borrowed_activation(layer: MoeLayer) -> Activation:
     experts = layer.experts
     if not experts.has_gate:

@@ -1,9 +1,11 @@
 """From a backend's name to its kernel."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +29,10 @@ LOW_PRECISION: dict[str, Kernel] = {"int8_mm": int8_mm, "fp8_grouped_mm": fp8_gr
 ON_THIS_RANK = "moecheck"
 PREPARED = "_moecheck_prepared"
 MAX_COMPILATIONS = 100_000
+PARAMETERS = {
+    None: "experts, hidden_states, top_k_index, top_k_weights",
+    "logits": "experts, hidden_states, router_logits",
+}
 
 
 @dataclass(frozen=True)
@@ -47,9 +53,13 @@ class Backend:
             self.prepare(experts)
         # The block may need its input again, for a shared expert or a residual.
         hidden_states = call.hidden_states.clone() if self.inplace else call.hidden_states
-        if self.takes_logits:
-            return self.kernel(experts, hidden_states, call.router_logits)
-        return self.kernel(experts, hidden_states, call.topk_ids, call.topk_weights)
+        routing = [call.router_logits] if self.takes_logits else [call.topk_ids, call.topk_weights]
+        try:
+            return self.kernel(experts, hidden_states, *routing)
+        except (AttributeError, TypeError) as error:
+            if hint := _signature_hint(self.kernel, self.takes_logits):
+                raise TypeError(f"{error}. {hint}").with_traceback(error.__traceback__) from error
+            raise
 
     @property
     def is_transformers(self) -> bool:
@@ -65,13 +75,13 @@ def find_backend(name: str) -> Backend:
     if ":" not in name and name not in builtin_kernels():
         raise UsageError(f"{unknown_name('backend', name, builtin_kernels())} Or give file.py:function.")
     kernel = import_kernel(name) if ":" in name else builtin_kernels()[name]
-    quant, activations = getattr(kernel, "quant", None) or (), getattr(kernel, "activations", None)
+    quant, activations = _declared(kernel, "quant") or (), _declared(kernel, "activations")
     formats = tuple(map(str, quant if isinstance(quant, list | tuple | set) else [quant]))
     if unknown := sorted(set(formats) - set(QUANTIZERS)):
         raise unknown_name(f"`quant` of {name}:", unknown[0], QUANTIZERS)
     if activations is not None and str(activations) not in ACTIVATION_FORMATS:
         raise unknown_name(f"`activations` of {name}:", str(activations), ACTIVATION_FORMATS)
-    takes, prepare = getattr(kernel, "takes", None), getattr(kernel, "prepare", None)
+    takes, prepare = _declared(kernel, "takes"), _declared(kernel, "prepare")
     if takes not in (None, "logits"):
         raise UsageError(f"`takes` of {name} is {takes!r}. Set it to 'logits', or remove it for ids and weights.")
     if not (prepare is None or callable(prepare)):
@@ -83,9 +93,29 @@ def find_backend(name: str) -> Backend:
         activations=ACTIVATION_FORMATS.get(str(activations)),
         takes_logits=takes == "logits",
         prepare=prepare,
-        inplace=bool(getattr(kernel, "inplace", False)),
-        padding=bool(getattr(kernel, "padding", False)),
+        inplace=bool(_declared(kernel, "inplace")),
+        padding=bool(_declared(kernel, "padding")),
     )
+
+
+def _declared(kernel: Callable[..., Tensor], name: str) -> Any:
+    """A partial has what its function declares."""
+    if isinstance(kernel, partial) and not hasattr(kernel, name):
+        return _declared(kernel.func, name)
+    return getattr(kernel, name, None)
+
+
+def _signature_hint(kernel: Callable[..., Tensor], takes_logits: bool) -> str | None:
+    """For a kernel that has raised, if its parameters are not those that it was called with."""
+    wanted = PARAMETERS["logits" if takes_logits else None]
+    hint = f"A kernel is called as forward({wanted}); docs/kernels.md shows how to wrap another signature"
+    try:
+        given = inspect.signature(kernel).bind(*wanted.split(", ")).arguments
+    except TypeError:
+        return hint
+    except ValueError:  # it is compiled, and states none
+        return None
+    return hint if next(iter(given)) in ("hidden_states", "x") else None
 
 
 def staying_compiled() -> AbstractContextManager[None]:

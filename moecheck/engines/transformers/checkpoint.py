@@ -40,7 +40,7 @@ class Checkpoint:
             if name not in self._state and key in self._state:
                 name, pattern = key, None
             self._parts_of[name].append((key, pattern))
-        found = find_experts(self.stored, source.files.config) if source.is_quantized else []
+        found = find_experts(self.stored, source.files.config) if source.is_quantized or source.is_seeded else []
         self._experts = {experts.number: experts for experts in found}
 
     def read(self, layer: MoeLayer) -> dict[str, Tensor]:

@@ -11,7 +11,9 @@ from moecheck.store.ran import Mismatch, Ran
 
 
 def describe(deployment: Deployment) -> Ran:
-    target = deployment.target.portable()
+    target, notes = deployment.target.portable(), _caveats(deployment) if deployment.source.is_quantized else []
+    if deployment.source.is_seeded:
+        notes.append("The weights are random: the kernel is checked at this model's shape, and its checkpoint is not.")
     return Ran(
         engine=target["engine"],
         model=target["model"],
@@ -22,7 +24,7 @@ def describe(deployment: Deployment) -> Ran:
         ep=1,
         speculative=target["speculative"],
         mismatches=_unread_packed_weights(deployment) + _misloaded(deployment),
-        notes=_caveats(deployment) if deployment.source.is_quantized else [],
+        notes=notes,
     )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moecheck.auditor.protocol import FailingCall
 from moecheck.engines.transformers import low_precision
+from moecheck.engines.transformers.architectures import is_plain_swiglu
 from moecheck.engines.transformers.backends import LOW_PRECISION
 from moecheck.engines.transformers.deployment import Deployment
 from moecheck.engines.transformers.layers import MoeLayer
@@ -45,7 +46,11 @@ def files(deployment: Deployment, empty: MoeLayer, failing: FailingCall) -> dict
         "config": config.to_json_string(),
         "router": json.dumps(router),
         "layer": str(layer.number),
+        "experts": str(layer.expert_count),
     }
+    if is_plain_swiglu(layer):
+        fields = vars(empty.experts).items()
+        metadata["attributes"] = json.dumps({key: value for key, value in fields if isinstance(value, int | float)})
     stored = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     return {
         "failing_call.safetensors": save(stored, metadata),

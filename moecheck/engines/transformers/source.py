@@ -11,15 +11,17 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
-from moecheck.config.target import Target
+from moecheck.config.target import SeededTarget, Target
 from moecheck.engines.model_files import ModelFiles
 from moecheck.engines.transformers.devices import choose_devices, place_weights
+from moecheck.engines.transformers.layers import find_moe_layers
 from moecheck.engines.transformers.mistral import config_from_params
 from moecheck.engines.transformers.tokenizer import LocalTokenizer
 from moecheck.errors import NoVerdict, UsageError, describe
 from moecheck.formats.checkpoint import StoredCheckpoint
 from moecheck.formats.compressed import CompressedTensors
 from moecheck.formats.families import family_of
+from moecheck.formats.seeded import SeededCheckpoint
 from moecheck.progress import progress
 
 
@@ -28,6 +30,7 @@ class ModelSource:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.name, self._trusted = target.model, target.trust_remote_code
+        self.is_seeded = isinstance(target, SeededTarget)
         self.devices = choose_devices(target.device)
         self.device = self.devices[0]
         self.files = ModelFiles(self.name, target.revision)
@@ -47,7 +50,7 @@ class ModelSource:
 
     @cached_property
     def stored(self) -> StoredCheckpoint:
-        return StoredCheckpoint(self.name, self.file, self.family)
+        return self._seeded() if self.is_seeded else StoredCheckpoint(self.name, self.file, self.family)
 
     @property
     def has_transformers_loader(self) -> bool:
@@ -114,6 +117,18 @@ class ModelSource:
             origin["config"] = config = copy.deepcopy(self.skeleton.config)
             config.quantization_config = {**(self.files.quantization or {}), "run_compressed": False}
         return origin
+
+    def _seeded(self) -> SeededCheckpoint:
+        """Of the MoE blocks alone, with one matrix for each expert and projection."""
+        matrices: dict[str, tuple[int, ...]] = {}
+        others: dict[str, tuple[int, ...]] = {}
+        for layer in find_moe_layers(self.skeleton):
+            for name, stack in layer.projections().items():
+                matrices |= {f"{layer.path}.{n}.{name}_proj.weight": stack.shape[1:] for n in range(len(stack))}
+            stacks = [f"{layer.path}.{name}" for name in layer.matrix_names]
+            block = layer.block.state_dict(prefix=f"{layer.path.rpartition('.')[0]}.")
+            others |= {key: tensor.shape for key, tensor in block.items() if key not in stacks}
+        return SeededCheckpoint(self.name, self.family, matrices | others, matrices.keys(), self.dtype, self.device)
 
     def _read_config(self) -> Any:
         """Without its quantization, so that the skeleton is the dense model that the checkpoint decompresses to."""

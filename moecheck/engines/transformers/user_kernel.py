@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from moecheck.engines.given_kernels import PLACE, given_kernel
 from moecheck.engines.transformers.layers import Kernel
 from moecheck.errors import NoVerdict, UsageError, describe, unknown_name
 from moecheck.supervision.calls import kernel_call
@@ -27,6 +28,13 @@ def not_installed(name: str, error: BaseException) -> NoVerdict:
 
 def import_kernel(name: str) -> Kernel:
     place, _, function = name.rpartition(":")
+    if place == PLACE:
+        if (given := given_kernel()) is None:
+            raise UsageError(
+                f"The kernel {function} exists only in the process that passed it, and ranks are other processes. "
+                "Give a function at the top of a module."
+            )
+        return given
     try:
         with kernel_call():
             module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)

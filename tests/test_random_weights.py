@@ -1,0 +1,104 @@
+"""The audit from a config.json alone."""
+
+import json
+import shutil
+
+import checkpoints
+import pytest
+import torch
+from compressed_tensors.quantization import preset_name_to_scheme
+from test_architectures import DOCUMENTED
+
+from moecheck.formats.families import family_of
+from moecheck.formats.seeded import SeededCheckpoint
+
+KEY = "model.layers.0.mlp.experts.0.down_proj.weight"
+BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+
+
+def compressed(preset, **weights):
+    scheme = preset_name_to_scheme(preset, ["Linear"]).model_dump(mode="json")
+    scheme["weights"] |= weights
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": scheme}, "ignore": checkpoints.IGNORED}
+
+
+@pytest.fixture
+def audit(moecheck, model, tmp_path):
+    def run(*flags, on="qwen3_moe", **settings):
+        (tmp_path / "bare").mkdir(exist_ok=True)
+        shutil.copy(model(on) / "config.json", tmp_path / "bare")
+        checkpoints.edit_config(tmp_path / "bare", **settings)
+        return moecheck("audit", "--model", "bare/config.json", "--random-weights", "--json", *flags)
+
+    return run
+
+
+def places(result):
+    return [(found["layers"], found["experts"], found["cause"]) for found in result.check("audit")["findings"]]
+
+
+@pytest.mark.parametrize(
+    "kind", [k if k in ("deepseek_v3", "gpt_oss") else pytest.param(k, marks=pytest.mark.slow) for k in DOCUMENTED]
+)
+def test_one_layer_of_an_architecture_passes_and_shows_a_fault(audit, kind):
+    healthy = audit(on=kind)
+    assert healthy.code == 0, healthy.out
+    layer = healthy.json["target"]["ran"]["moe_layers"][0]
+    assert places(audit("--inject", "scale:expert=3", on=kind)) == [([layer], [3], "scaled x1.03")]
+
+
+@pytest.mark.parametrize(
+    ("stated", "quant", "activations"),
+    [
+        (BLOCK_FP8, "fp8-block", "fp8"),
+        (compressed("W4A16_ASYM", group_size=32), "int4", None),
+        pytest.param(compressed("FP8"), "fp8", "fp8", marks=pytest.mark.slow),
+        pytest.param(compressed("NVFP4"), "nvfp4", "nvfp4", marks=pytest.mark.slow),
+        pytest.param({"quant_method": "mxfp4"}, "mxfp4", None, marks=pytest.mark.slow),
+    ],
+)
+def test_the_weights_are_in_the_configs_format(audit, stated, quant, activations):
+    healthy = audit(quantization_config=stated)
+    ran = healthy.json["target"]["ran"]
+    assert (healthy.code, ran["quant"], ran["activations"]) == (0, quant, activations), healthy.out
+    faulty = audit("--layers", "2", "--inject", "dead-expert:expert=5", quantization_config=stated)
+    assert places(faulty) == [([2], [5], "expert dead")]
+
+
+@pytest.mark.parametrize("flags", [["--quant", "int8"], []])
+def test_a_kernel_gets_them_packed(audit, flags):
+    stated = {} if flags else {"quantization_config": compressed("W8A8")}
+    result = audit("--backend", "int8_mm", *flags, **stated)
+    assert (result.code, result.json["target"]["ran"]["quantization"]) == (0, "real"), result.out
+
+
+@pytest.mark.parametrize(
+    ("stated", "most_lost"),
+    [
+        (BLOCK_FP8, 0.04),
+        (compressed("W8A16"), 0.01),
+        (compressed("W4A16_ASYM", group_size=32), 0.2),
+        (compressed("NVFP4"), 0.12),
+        ({"quant_method": "mxfp4"}, 0.15),
+    ],
+)
+def test_a_matrix_is_its_unquantized_twin_rounded_and_has_outliers(stated, most_lost):
+    def read(family):
+        return SeededCheckpoint("m", family, {KEY: (96, 128)}, [KEY], torch.bfloat16, torch.device("cpu")).tensor(KEY)
+
+    dense, rounded = read(None).float(), read(family_of("m", json.loads(json.dumps(stated))))
+    assert most_lost / 4 < (rounded - dense).norm() / dense.norm() < most_lost
+    assert (dense.norm(dim=1) > 50 * dense.norm(dim=1).median()).sum() == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--engine", "vllm"], "needs a checkpoint"),
+        (["--tp", "2"], "--expert-tp"),
+        (["--original", "x"], "no original"),
+    ],
+)
+def test_what_needs_a_checkpoint_is_refused(audit, flags, words):
+    result = audit(*flags)
+    assert result.code == 2 and words in result.err
