@@ -210,7 +210,9 @@ def test_a_running_server(moecheck, running, model):
     assert skipped["status"] == "skipped" and f"PYTHONPATH=$XDG_CACHE_HOME/moecheck/{folder.name}" in skipped["summary"]
 
     running(has_agent=True)
-    assert moecheck("audit", *flags).code == 0
+    passed = moecheck("audit", *flags)
+    ran = passed.json["target"]["ran"]
+    assert (passed.code, ran["dtype"]) == (0, "float32") and "dtype" not in ran["unverified"]
     # Others may be using this server, so no fault goes into its weights.
     injected = moecheck("audit", *flags, "--inject", "dead-expert:layer=0,expert=1")
     assert injected.code == 1 and "not in the server" in injected.out

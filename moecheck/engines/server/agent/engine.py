@@ -89,12 +89,14 @@ class AuditableServer(ServerEngine):
     @cached_property
     def _ranks(self) -> "Ranks | Unsupported | AgentError":
         """Or why they cannot be reached, which is no reason to stop any other check."""
-        self._dialect  # noqa: B018
+        facts = self._dialect.facts
         try:
             with self._naming_version():
-                return self._attached_ranks() if self._target.url else self._started_ranks()
+                ranks = self._attached_ranks() if self._target.url else self._started_ranks()
         except (Unsupported, AgentError) as error:
             return error
+        facts.dtype = ranks.all[0].description.dtype
+        return ranks
 
     def _started_ranks(self) -> "Ranks":
         if (folder := self._connection.agent_folder) is None:
