@@ -10,6 +10,7 @@ import pkgutil
 import runpy
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -119,6 +120,8 @@ def main(backend: str | None = None, device: str = "cuda" if torch.cuda.is_avail
         about, names = file.metadata(), file.keys()
         saved = {name: file.get_tensor(name) for name in names}
     kernel, result = find_kernel(backend or about["backend"], about), None
+    if isinstance(kernel, partial):  # it has what its function declares
+        vars(kernel).update(getattr(kernel.func, "__dict__", {}) | vars(kernel))
     if "attributes" in about and "transformers" not in sys.modules:
         with suppress(AttributeError, NotImplementedError):  # it needs more than the stand-in has
             result = run(kernel, filled(SwigluExperts(about, saved), about, saved), saved)
