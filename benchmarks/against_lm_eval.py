@@ -1,93 +1,84 @@
-"""moecheck and lm-eval side by side on Granite in fp32: whole processes, one at a time, from start to exit."""
+"""moecheck and lm-eval side by side on Granite in fp32, one process at a time.
+
+moecheck is timed from start to exit. lm-eval's time for an item does not fall with more items, and all of them would
+take it hours, so it gets the first few, and only its generation is timed.
+"""
 
 import argparse
 import json
-import subprocess
+import multiprocessing
+import os
 import sys
 import tempfile
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+from concurrent.futures import ProcessPoolExecutor
+from os.path import commonprefix
 from pathlib import Path
 
-import psutil
+from processes import MOECHECK, cost_of
 
 from moecheck.config.files import read_records
+from moecheck.config.loading import parse_recipe
 from moecheck.config.target import DEFAULT_MODEL
 
-GB = 1e9
-MOECHECK = [sys.executable, "-m", "moecheck"]
+PASS_PROMPTS, PASS_TOKENS = 16, 64
 
 
-@dataclass
-class Cost:
-    seconds: float
-    resident: float  # at its peak, with the pages of the mapped checkpoint
-    private: float  # without them
-    code: int
-
-    def __str__(self) -> str:
-        return f"{self.seconds:.1f} s, peak {self.resident / GB:.2f} GB ({self.private / GB:.2f} GB private)"
-
-
-def cost_of(command: list) -> Cost:
-    started, resident, private = time.perf_counter(), 0, 0
-    process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    while process.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            tree = [each.memory_info() for each in (process, *process.children(recursive=True))]
-            resident = max(resident, sum(memory.rss for memory in tree))
-            private = max(private, sum(memory.rss - memory.shared for memory in tree))
-        time.sleep(0.05)
-    if process.returncode not in (0, 1):
-        sys.exit(f"Exit {process.returncode} from: {' '.join(map(str, command))}")
-    return Cost(time.perf_counter() - started, resident, private, process.returncode)
-
-
-def compare(task: str, shots: str, data: Path, limit: int, batch_sizes: list[int], scratch: Path) -> float:
-    """Returns lm-eval's best seconds an item."""
+def compare(task: str, shots: str, data: Path, items: int, sample: int, batch_sizes: list[int], scratch: Path) -> None:
     settings = {"shots": 5, "fixed_shots": shots == "fixed"} if task == "gsm8k" else {}
-    recipe = scratch / "recipe.yaml"
-    recipe.write_text(json.dumps({"checks": [task], "tasks": {task: settings}}))
-    flags = ["--data", f"{task}={data}", "--limit", limit, "--device", "cpu", "--out", scratch / "run"]
-    candidate = cost_of([*MOECHECK, "run", recipe, "--no-baseline", *flags])
-    records = read_records(scratch / f"run/{task}.jsonl")
-    title = f"{task}, {shots} shots" if settings else task
-    print(f"{title}, {limit} items, {sum(record['tokens'] for record in records)} tokens written")
-    print(f"  moecheck: {candidate}")
-    times = []
+    settings |= {"data": str(data.resolve()), "limit": items}
+    recipe = {"target": {"device": "cpu"}, "checks": [task], "tasks": {task: settings}}
+    (scratch / "recipe.yaml").write_text(json.dumps(recipe))
+    cost = cost_of([*MOECHECK, "run", scratch / "recipe.yaml", "--no-baseline", "--out", scratch / "run"])
+    records, each = read_records(scratch / f"run/{task}.jsonl"), cost.seconds / items
+    written = sum(record["tokens"] for record in records)
+    print(f"{task}{f', {shots} shots' if task == 'gsm8k' else ''}: {items} items, {written} tokens written")
+    print(f"  moecheck: {cost}; {each:.2f} s an item")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # which gives its memory back
+        read, rate = pool.submit(prompt_tokens_and_rate, recipe, task).result()
+    print(f"  floor: {read} tokens read, at {rate:.0f} a second; {(read + written) / rate / items:.2f} s an item")
     for size in batch_sizes:
-        flags = ["--task", task, "--shots", shots, "--data", data, "--limit", limit, "--batch-size", size]
+        flags = ["--task", task, "--shots", shots, "--data", data, "--limit", sample, "--batch-size", size]
         arm = [sys.executable, Path(__file__).with_name("lm_eval_arm.py"), "--model", DEFAULT_MODEL]
-        baseline = cost_of([*arm, *flags, "--out", scratch / "replies.json"])
-        replies = json.loads((scratch / "replies.json").read_text())
-        same = sum(record["reply"] == replies[record["id"]] for record in records)
-        ratio = baseline.seconds / candidate.seconds
-        print(f"  lm-eval, batch {size}: {baseline}; {ratio:.1f} times as long; {same} same replies")
-        times.append(baseline.seconds)
-    return min(times) / limit
+        cost = cost_of([*arm, *flags, "--out", scratch / "arm.json"])
+        result = json.loads((scratch / "arm.json").read_text())
+        same = sum(record["reply"] == result["replies"][record["id"]] for record in records[:sample])
+        baseline = result["generation_seconds"] / sample
+        print(f"  lm-eval, batch {size}, {sample} items: {cost}; {baseline:.1f} s an item")
+        print(f"    {baseline / each:.1f} times as long; {same} of {sample} replies are the same")
 
 
-def time_verdicts(question: float, scratch: Path) -> None:
-    for flags in ([], ["--inject", "double-allreduce"]):
-        command = ["run", "--only", "audit,replay,golden", *flags]
-        cost = cost_of([*MOECHECK, *command, "--device", "cpu", "--out", scratch / "run"])
-        print(f"{' '.join(command)}: exit {cost.code}, {cost}; {cost.seconds / question:.1f} of lm-eval's questions")
+def prompt_tokens_and_rate(recipe: dict, task: str) -> tuple[int, float]:
+    """With a shared prefix counted once. The rate is the model's best: full passes over short prompts."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command line does
+    from moecheck.checks.tasks.measuring import TaskPlan
+    from moecheck.engines import open_engine
+    from moecheck.engines.protocol import GenerateRequest
+
+    settings = parse_recipe(recipe)
+    engine = open_engine(settings.target)
+    prompts = [request.prompt for request in TaskPlan(task, settings, engine).requests]
+    one_pass = [GenerateRequest(prompt[-PASS_TOKENS:], 1) for prompt in prompts[:PASS_PROMPTS]]
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        list(engine.generate(one_pass))
+        times.append(time.perf_counter() - started)
+    read = sum(map(len, prompts)) - (len(prompts) - 1) * len(commonprefix(prompts))
+    return read, sum(len(request.prompt) for request in one_pass) / min(times)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="with gsm8k/ and scitldr/test.jsonl")
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16, 32])
-    parser.add_argument("--other-items", type=int, default=16, help="for sampled shots and ROUGE")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8], help="lm-eval's; 8 is its best on a CPU")
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as folder:
-        scratch, gsm8k = Path(folder), args.data / "gsm8k"
-        time_verdicts(compare("gsm8k", "fixed", gsm8k, 32, args.batch_sizes, scratch), scratch)
-        sizes = [size for size in args.batch_sizes if size <= args.other_items]
-        compare("gsm8k", "sampled", gsm8k, args.other_items, sizes, scratch)
-        compare("rouge", "fixed", args.data / "scitldr/test.jsonl", args.other_items, sizes, scratch)
+        scratch, gsm8k, sizes = Path(folder), args.data / "gsm8k", args.batch_sizes
+        compare("gsm8k", "fixed", gsm8k, 256, max(16, *sizes), sizes, scratch)
+        compare("gsm8k", "sampled", gsm8k, 64, max(sizes), sizes, scratch)
+        compare("rouge", "fixed", args.data / "scitldr/test.jsonl", 64, max(sizes), sizes, scratch)
 
 
 if __name__ == "__main__":

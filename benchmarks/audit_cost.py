@@ -6,7 +6,7 @@ import threading
 import time
 
 import psutil
-from against_lm_eval import GB, MOECHECK, cost_of
+from processes import GB, MOECHECK, cost_of
 
 from moecheck.checks.judging import judge
 from moecheck.config.recipe import Recipe

@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-from against_lm_eval import MOECHECK, cost_of
+from processes import MOECHECK, cost_of
 
 from moecheck.checks.judging import judge
 from moecheck.checks.registry import read_snapshot

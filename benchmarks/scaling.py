@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from against_lm_eval import MOECHECK, Cost, cost_of
+from processes import MOECHECK, Cost, cost_of
 
 from moecheck.checks.garble import detect
 from moecheck.checks.registry import read_snapshot

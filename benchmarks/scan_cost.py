@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import torch
-from against_lm_eval import GB, MOECHECK, cost_of
+from processes import GB, MOECHECK, cost_of
 from safetensors.torch import save_file
 
 HIDDEN, WIDTH, BLOCK, EXPERTS = 7168, 2048, 128, 16

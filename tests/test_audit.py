@@ -133,7 +133,9 @@ def test_the_saved_call_fails_with_the_broken_kernel_and_passes_with_a_sound_one
 
 def test_a_cause_is_told_once_and_before_the_verdict(audit):
     result = audit("--inject", "dead-expert:layer=1-2,expert=3")
-    assert [line for line in result.err.splitlines() if "dead" in line] == ["audit: expert dead in layer 1, expert 3"]
+    assert [line for line in result.err.splitlines() if "dead" in line] == [
+        "audit: FAIL, expert dead in layer 1, expert 3"
+    ]
 
 
 def test_nan_from_outside_the_experts_is_no_pass(moecheck, model, tmp_path):

@@ -91,7 +91,7 @@ def _after_layer(advance: Advance, told: set[str], deviations: list[Deviation]) 
     """Tells of each cause at once, since an author need not wait for the other layers."""
     for finding in findings_of(asdict(deviation) for deviation in deviations if deviation.cause not in told):
         experts = f", {named('expert', finding.experts)}" if finding.experts else ""
-        say(f"audit: {finding.cause} in {named('layer', finding.layers or [])}{experts}")
+        say(f"audit: FAIL, {finding.cause} in {named('layer', finding.layers or [])}{experts}")
     told.update(deviation.cause for deviation in deviations)
     advance(1)
 

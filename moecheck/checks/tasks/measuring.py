@@ -66,6 +66,10 @@ class TaskPlan:
         protocol = CheckProtocol(settings=self._protocol_settings(recipe, tasks[0]), items=fingerprints)
         self.header = CheckHeader(kind="task", protocol=protocol, gate=gate, about=about)
 
+    @property
+    def requests(self) -> list[GenerateRequest]:
+        return [request for item in self._items for request in item.requests]
+
     def measure(self, into: Measurement) -> Iterator[None]:
         """Items that `into` has already, from a run that broke off, are not run again."""
         finished = {record["id"]: record for record in into.records}

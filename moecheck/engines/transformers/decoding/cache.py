@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Pair = tuple[Tensor, Tensor]
@@ -99,15 +100,23 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, *
     values[step.row, :, step.place] = value[0].transpose(0, 1)
     prefix = step.cache.prefix.layers[module.layer_idx] if step.cache.prefix else None
 
+    window, sinks = options.get("sliding_window"), options.get("s_aux")
+    if len(keys) == 1 and step.width > 1 and sinks is None and query.is_cpu:
+        # One long prompt shares the prefix with no other row, and torch's fused kernel never stores its scores.
+        seen = [part[:, :, : step.span] for part in (keys, values)]
+        seen = [torch.cat(pair, dim=2) for pair in zip(prefix, seen, strict=True)] if prefix else seen
+        mask = ~step.hidden_keys(window)[:, 0]
+        output = F.scaled_dot_product_attention(query, *seen, mask, scale=options["scaling"], enable_gqa=True)
+        return output.transpose(1, 2), None
+
     heads, offset = key.shape[1], step.cache.offset
     grouped = (query[0] * options["scaling"]).unflatten(0, (heads, -1)).transpose(1, 2).contiguous()  # [H, T, G, D]
     scores = step.times_own(grouped, keys[:, :, : step.span].mT)
     if prefix:
         scores = torch.cat([_times_shared(grouped, prefix[0][0].mT), scores], dim=-1)
-    window = options.get("sliding_window")
     maskable = slice(0 if window else offset, None)  # without a window, every token sees the whole prefix
     scores[..., maskable].masked_fill_(step.hidden_keys(window)[..., maskable], -torch.inf)
-    weights = _softmax(scores, options.get("s_aux"))
+    weights = _softmax(scores, sinks)
     output = step.times_own(weights[..., offset:], values[:, :, : step.span])
     if prefix:
         output = output + _times_shared(weights[..., :offset], prefix[1][0])

@@ -23,7 +23,7 @@ from moecheck.progress import Advance
 PACKABLE = ("deepseek_v3", "glm4_moe", "gpt_oss", "granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
 
 # By device type. Past these sizes a step gains little speed and its memory keeps growing.
-MAX_SLOTS = {"cpu": 64, "cuda": 512}
+MAX_SLOTS = {"cpu": 256, "cuda": 512}
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
 # A GPU's matrix kernels are several times slower on lengths that are no multiple of this.
 ALIGNMENT = {"cpu": 1, "cuda": 8}
