@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from moecheck.compare.precision import Gap
 from moecheck.compare.verdict import CheckResult
@@ -35,6 +35,14 @@ class Plan(Protocol):
 
     def measure_noise(self, measured: Measurement) -> None:
         """Repeat under harmless variation, and store the spread in the header."""
+
+
+@runtime_checkable
+class HasPrompts(Protocol):
+    """A plan that can be made before the engine knows its context length."""
+
+    def require_fit(self) -> None:
+        """Raises UsageError for a prompt that is too long."""
 
 
 class Check(Protocol):

@@ -27,7 +27,7 @@ class ServerSettings(Settings):
     log_has: list[str] = []
     log_lacks: list[str] = []
     api_key_env: str | None = None
-    concurrency: int = Field(64, ge=1, le=4096)
+    concurrency: int = Field(2048, ge=1, le=4096)
     request_timeout: PositiveFloat = 600
     start_timeout: PositiveFloat = 1800
 

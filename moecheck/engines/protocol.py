@@ -125,6 +125,9 @@ class Engine(Protocol):
 class Served(Protocol):
     """An engine that is a server."""
 
+    def start(self) -> None:
+        """Without waiting until it is ready."""
+
     def scoring_unsupported_reason(self) -> str | None:
         """Why it cannot give the logprobs of a text that it did not write."""
 

@@ -194,13 +194,13 @@ def dry_run(recipe: Recipe, supervisor: Supervisor = IN_PROCESS) -> str:
 def _run(job: _Run, send: Send) -> Judged:
     recipe, baseline, loaded = job.recipe, job.baseline, LoadedCode()
     with opened(recipe, None if job.earlier else job.out) as engine:
+        plans = plan_checks(recipe, engine, job.by_name)
         if job.looks_for_baseline:
             found = find_baseline(recipe.name, engine.ran())
             baseline = Baseline(found, read_snapshot(found))
         if baseline:
             send(baseline)
         stored = baseline.snapshot if baseline else None
-        plans = plan_checks(recipe, engine, job.by_name)
         snapshot = runner.start_snapshot(recipe, engine, plans)
         if job.is_resumable:
             snapshot.manifest.environment[FINGERPRINT] = resuming.conditions(recipe.target, snapshot.manifest.ran)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from moecheck.checks import scan
-from moecheck.checks.protocol import Plan
+from moecheck.checks.protocol import HasPrompts, Plan
 from moecheck.checks.registry import find_check, in_running_order, kind_of
 from moecheck.checks.replay import AFTER_LOAD, ReplayPlan
 from moecheck.config import loading
@@ -53,11 +53,18 @@ def plan_checks(recipe: Recipe, engine: Engine, by_name: bool = False) -> dict[s
     `by_name`: these checks and no others were asked for, so one that the engine cannot do is an error.
     """
     checks = list(recipe.checks)
+    if isinstance(engine, Served):
+        engine.start()
+    # First, since they take seconds and need no running server.
+    tasks = {check: _plan(check, recipe, engine, by_name) for check in checks if kind_of(check) == "task"}
+    for plan in tasks.values():
+        if isinstance(plan, HasPrompts):
+            plan.require_fit()
     if not by_name and isinstance(engine, Speculating) and engine.speculates:
         checks.append("speculation")
     # With the recipe's other tasks, so that --only does not change a name.
     names = check_names([*checks, *recipe.tasks])
-    plans = {names[check]: _plan(check, recipe, engine, by_name) for check in in_running_order(checks)}
+    plans = {names[check]: tasks.get(check) or _plan(check, recipe, engine, by_name) for check in in_running_order(checks)}
     if "scan" not in plans and (not by_name or "audit" in plans or recipe.scan.original):
         plans |= unasked_scan(recipe, engine)
         plans = {name: plans[name] for name in in_running_order(list(plans))}

@@ -44,9 +44,10 @@ def record(
 def _record(recipe: Recipe, baseline: Path | None, force: bool, by_name: bool, send: Send) -> gate.Judged:
     """A passing verdict says under `snapshot` where the baseline belongs."""
     with gate.opened(recipe) as engine:
+        plans = plan_checks(recipe, engine, by_name)
         baseline = baseline or places.baseline_folder(recipe.name, engine.ran())
         folder.check_destination(baseline, replace_baseline=force)
-        snapshot, verdict = runner.record(recipe, engine, plan_checks(recipe, engine, by_name), send)
+        snapshot, verdict = runner.record(recipe, engine, plans, send)
         gate.require_triggered(recipe, engine, verdict)
     if verdict.outcome == "pass":
         verdict.snapshot = str(baseline)

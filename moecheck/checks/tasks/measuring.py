@@ -70,6 +70,11 @@ class TaskPlan:
     def requests(self) -> list[GenerateRequest]:
         return [request for item in self._items for request in item.requests]
 
+    def require_fit(self) -> None:
+        for item in self._items:
+            for request in item.requests[:1]:
+                self._model.require_fit(len(request.prompt) + request.max_tokens, item.instances[0])
+
     def measure(self, into: Measurement) -> Iterator[None]:
         """Items that `into` has already, from a run that broke off, are not run again."""
         finished = {record["id"]: record for record in into.records}

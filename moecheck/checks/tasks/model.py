@@ -85,7 +85,6 @@ class EngineLM(LM):
         sampling = _seeded(self._settings.sampling, context) if self._settings.sampling else None
         prompt = self._encode(context) or [self._engine.tokenizer.start_token]
         max_tokens = self._settings.max_tokens or stated
-        self._require_fit(len(prompt) + max_tokens, instance)
         return GenerateRequest(prompt, max_tokens, stop, self._recipe.reasoning_end, sampling)
 
     def score_request(self, instance: Any) -> ScoreRequest:
@@ -96,7 +95,7 @@ class EngineLM(LM):
         if not head:
             start = self._engine.tokenizer.start_token
             head, tail = [start], tail[1:] if tail[:1] == [start] else tail
-        self._require_fit(len(head) + len(tail), instance)
+        self.require_fit(len(head) + len(tail), instance)
         return ScoreRequest(head + tail, len(head))
 
     def _score(self, requests: Sequence[ScoreRequest]) -> list[tuple[float, bool]]:
@@ -110,7 +109,7 @@ class EngineLM(LM):
     def _encode(self, text: str) -> Tokens:
         return self._engine.tokenizer.encode(text, add_special_tokens=not self._settings.chat)
 
-    def _require_fit(self, length: int, instance: Any) -> None:
+    def require_fit(self, length: int, instance: Any) -> None:
         if length > self._engine.context_length:
             raise UsageError(
                 f"Item {instance.doc_id} of {instance.task_name} needs {length} tokens, and the model's context is "

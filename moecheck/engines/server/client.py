@@ -1,9 +1,9 @@
 """HTTP to one server: time-outs, bounded retries, and requests that can be abandoned."""
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import anyio
@@ -26,6 +26,10 @@ class Busy(Exception):
     pass
 
 
+class Overloaded(NoVerdict):
+    """The server was too slow or too busy, and might answer fewer requests at a time."""
+
+
 class Client:
     """Requests run in a thread's event loop, where one that is no longer wanted can be cancelled."""
 
@@ -34,6 +38,7 @@ class Client:
             raise UsageError("The API key holds a line break or a character outside ASCII. Set it again.")
         self.url, self._timeout = without_credentials(url), timeout
         self._lifetime = ExitStack()
+        self._waiting: set[anyio.CancelScope] = set()
         self._portal = self._lifetime.enter_context(start_blocking_portal())
         self._lifetime.callback(self._portal.call, self._portal.stop, True)  # or it would wait for its requests
         http = httpx.AsyncClient(
@@ -74,13 +79,26 @@ class Client:
     async def fetch(self, path: str, body: dict[str, Any] | None = None) -> bytes:
         """A GET, or a POST of `body`. The time-out covers every attempt together."""
         try:
-            with anyio.fail_after(self._timeout):
+            with self._timed():
                 return await self._attempt(path, body)
         except TimeoutError as error:
             way_out = "If it is only slow, raise target.server.request_timeout."
-            raise NoVerdict(f"The server did not answer {path} within {self._timeout:g} s. {way_out}") from error
+            raise Overloaded(f"The server did not answer {path} within {self._timeout:g} s. {way_out}") from error
         except (httpx.HTTPError, Busy) as error:
-            raise NoVerdict(f"The server at {self.url} failed on {path} ({describe(error)}).") from error
+            kind = Overloaded if isinstance(error, Busy) else NoVerdict
+            raise kind(f"The server at {self.url} failed on {path} ({describe(error)}).") from error
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        """Each reply restarts the others' time-outs, since they may have been queued behind it."""
+        with anyio.fail_after(self._timeout) as scope:
+            self._waiting.add(scope)
+            try:
+                yield
+            finally:
+                self._waiting.remove(scope)
+        for other in self._waiting:
+            other.deadline = anyio.current_time() + self._timeout
 
     @retry(
         retry=retry_if_exception_type((httpx.TransportError, Busy)),

@@ -13,7 +13,7 @@ from moecheck.config.target import Target
 from moecheck.engines.server import failures
 from moecheck.engines.server.agent.folder import AgentFolder
 from moecheck.engines.server.client import Client
-from moecheck.engines.server.dialect import Dialect
+from moecheck.engines.server.dialect import Dialect, ServedModel
 from moecheck.engines.server.launch import plan_launch
 from moecheck.engines.server.log import ServerLog, Start
 from moecheck.engines.server.process import LOOPBACK, ServerProcess
@@ -40,18 +40,31 @@ class Connection:
         self._process: ServerProcess | None = None
         self.agent_folder: AgentFolder | None = None  # of a server that moecheck has started
 
-    def start_on(self, model: Path) -> None:
+    def start_on(self, model: Path, with_its_tokenizer: bool = False) -> None:
         """In the place of the target's model, of which it is a part."""
+        if with_its_tokenizer:
+            server = self._target.server.model_copy(update={"tokenizer": str(model)})
+            self._target = self._target.model_copy(update={"server": server})
         self.launch = plan_launch(self._target.model_copy(update={"model": str(model), "revision": None}), self._kind)
 
     @cached_property
+    def named_model(self) -> ServedModel | None:
+        return self._kind.load_model(self._target)
+
+    def start(self) -> None:
+        """Does not wait for it. A wrong log or model is refused first."""
+        self.last_start()
+        self.named_model  # noqa: B018
+        if self.launch and not self._process:
+            self._spawn()
+
+    @cached_property
     def dialect(self) -> Dialect:
-        self.last_start()  # a wrong path is refused at once
-        model = self._kind.load_model(self._target)
-        client = self._start() if self.launch else self._client(str(self._target.url))
+        self.start()
+        client = self._when_ready() if self.launch else self._client(str(self._target.url))
         self._ready_at = self._log.size() if self._log else 0
         with self.explaining():
-            return self._kind(self._target, client, model)
+            return self._kind(self._target, client, self.named_model)
 
     def last_start(self) -> Start | None:
         if self._final_log:
@@ -86,7 +99,7 @@ class Connection:
             message += f" Its log says: {' | '.join(causes)}"
         return self.redactor.portable(message)
 
-    def _start(self) -> Client:
+    def _spawn(self) -> None:
         assert self.launch
         folder = Path(self._lifetime.enter_context(tempfile.TemporaryDirectory(prefix="moecheck-")))
         env = dict(self.launch.env)
@@ -99,6 +112,10 @@ class Connection:
         self._log = self._watch(folder / "server.log", first_line=None)
         self._lifetime.callback(self._keep_log, self._log)
         self._lifetime.callback(process.stop)
+
+    def _when_ready(self) -> Client:
+        process = self._process
+        assert self.launch and process
         client, patience = self._client(self.launch.url), self._target.server.start_timeout
         deadline = time.monotonic() + patience
         with progress(f"starting {self._target.engine}"):

@@ -1,9 +1,7 @@
 """Any server as an Engine."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager
-from itertools import islice
+from contextlib import closing, contextmanager
 from typing import Any
 
 from moecheck.config.target import Target
@@ -12,6 +10,7 @@ from moecheck.engines.server.agent.description import LayerFacts
 from moecheck.engines.server.connection import Connection
 from moecheck.engines.server.dialect import Dialect
 from moecheck.engines.server.evidence import Evidence
+from moecheck.engines.server.feeding import completions
 from moecheck.engines.server.launch import require_usable
 from moecheck.engines.server.replies import Completion, as_generation, require
 from moecheck.progress import Advance, unreported
@@ -30,7 +29,8 @@ class ServerEngine:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._dialect.tokenizer
+        """A named model's is known before the server is ready."""
+        return (self._connection.named_model or self._dialect).tokenizer
 
     @property
     def context_length(self) -> int:
@@ -58,26 +58,11 @@ class ServerEngine:
     def generate(
         self, requests: Sequence[GenerateRequest], advance: Advance = unreported
     ) -> Iterator[tuple[int, Generation]]:
-        dialect, waiting = self._dialect, enumerate(requests)
-        # Twice the slots keeps a small server full; more would only spend their time-out in its queue.
-        room = min(self._target.server.concurrency, 2 * (dialect.facts.slots or len(requests)))
-        running: dict[Future[list[Completion]], int] = {}
-        try:
-            while True:
-                for index, request in islice(waiting, room - len(running)):
-                    running[dialect.client.submit(dialect.complete, [request])] = index
-                if not running:
-                    return
-                done = wait(running, return_when=FIRST_COMPLETED).done
-                for future in sorted(done, key=lambda future: future.exception() is not None):  # failures last
-                    index = running.pop(future)
-                    with self._connection.explaining():
-                        generation = self._generation(future.result()[0], requests[index])
-                    advance(requests[index].max_tokens)
-                    yield index, generation
-        finally:
-            for future in running:
-                future.cancel()
+        dialect = self._dialect
+        with self._connection.explaining(), closing(completions(dialect, dict(enumerate(requests)))) as finished:
+            for index, completion in finished:
+                advance(requests[index].max_tokens)
+                yield index, self._generation(completion, requests[index])
 
     def speculate(self, request: GenerateRequest) -> Speculated:
         dialect = self._dialect
@@ -101,6 +86,9 @@ class ServerEngine:
 
     def close(self) -> None:
         self._connection.close()
+
+    def start(self) -> None:
+        self._connection.start()
 
     def scoring_unsupported_reason(self) -> str | None:
         return self._kind.scoring_unsupported_reason
