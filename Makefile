@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 MAKERS := .venv/makers
 
-.PHONY: run test test-slow lint bench
+.PHONY: run test test-slow lint bench bench-rest
 
 run: $(INSTALLED)
 	$(BIN)/moecheck run $(ARGS)
@@ -22,6 +22,9 @@ lint: $(INSTALLED)
 # DATA is a folder with gsm8k/{train,test}.jsonl and scitldr/test.jsonl; see docs/benchmarks.md.
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/against_lm_eval.py --data $(DATA) $(ARGS)
+	$(BIN)/python benchmarks/authors_loop.py
+
+bench-rest: $(INSTALLED)
 	$(BIN)/python benchmarks/against_generate_batch.py
 	$(BIN)/python benchmarks/audit_cost.py
 	$(BIN)/python benchmarks/scan_cost.py

@@ -1,12 +1,11 @@
-"""The audit of Granite in fp32: its time and memory after loading, and the memory of one layer alone."""
+"""The audit of Granite in fp32: its time and memory after loading."""
 
 import os
-import tempfile
 import threading
 import time
 
 import psutil
-from processes import GB, MOECHECK, cost_of
+from processes import GB
 
 from moecheck.checks.judging import judge
 from moecheck.config.recipe import Recipe
@@ -23,11 +22,6 @@ def sample_memory(samples: list[int]) -> None:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as out:
-        flags = ["--layers", "12", "--inject", "dead-expert:layer=12,expert=5", "--device", "cpu", "--out", out]
-        cost = cost_of([*MOECHECK, "audit", *flags])
-    print(f"one layer with a dead expert, whole process: exit {cost.code}, {cost}")
-
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command line does
     recipe = Recipe(target=Target(device="cpu"), checks=["audit"])
     engine = open_engine(recipe.target)

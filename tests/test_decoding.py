@@ -6,6 +6,7 @@ import pytest
 
 from moecheck.config.recipe import Sampling
 from moecheck.engines.protocol import GenerateRequest
+from moecheck.engines.transformers.decoding import cache
 from moecheck.engines.transformers.decoding import continuous as packed
 
 
@@ -29,6 +30,7 @@ def by_generate(engine, request):
 def test_replies_equal_generates(engine, monkeypatch, architecture, shared):
     monkeypatch.setitem(packed.MAX_SLOTS, "cpu", 4)  # so that slots are refilled
     monkeypatch.setitem(packed.PREFILL_TOKENS, "cpu", 20)  # and prompts are fed in pieces
+    monkeypatch.setattr(cache, "ROWS_AT_ONCE", 3)
     local, batch = engine(architecture), requests(10, shared)
     steps = []
     replies = dict(local.generate(batch, steps.append))

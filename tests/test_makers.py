@@ -13,7 +13,9 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file
 
+from moecheck.config.target import Target
 from moecheck.engines.model_files import ModelFiles
+from moecheck.engines.server.agent.seeding import SeededModel
 
 PYTHON = Path(__file__).parents[1] / ".venv/makers/bin/python"
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PYTHON.exists(), reason="`make test-slow` installs the makers")]
@@ -88,6 +90,19 @@ def test_it_passes_the_scan_against_its_original_and_every_check(moecheck, made,
     result = moecheck("run", *target, "--only", "audit,replay,golden", "--original", original)
     assert (result.code, result.check("scan")["metrics"]["original"]) == (0, original.name), result.out
     assert (result.json["target"]["ran"]["quant"], result.json["target"]["ran"]["activations"]) == CORRECT[name]
+
+
+def layer_tensors(folder):
+    tensors = {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
+    return {key: (each.dtype, each.shape) for key, each in tensors.items() if ".layers." in key}
+
+
+@pytest.mark.parametrize("name", [name for name in CORRECT if not name.startswith("gpt-oss-") or "MX" in name])
+def test_random_weights_from_its_config_are_stored_as_its_own_are(made, tmp_path, name):
+    folder, written = made(name)[0], tmp_path / "written"
+    written.mkdir()
+    SeededModel(Target(model=str(folder)), tmp_path).write([0, 1], written)
+    assert layer_tensors(written) == layer_tensors(folder)
 
 
 @pytest.mark.parametrize("name", RUINED[:2])

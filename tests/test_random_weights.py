@@ -5,12 +5,17 @@ import shutil
 
 import checkpoints
 import pytest
+import serving
 import torch
 from compressed_tensors.quantization import preset_name_to_scheme
 from test_architectures import DOCUMENTED
+from transformers import AutoModelForCausalLM
 
+from moecheck.config.target import Target
+from moecheck.engines.model_files import ModelFiles
+from moecheck.engines.server.agent.seeding import SeededModel
 from moecheck.formats.families import family_of
-from moecheck.formats.seeded import SeededCheckpoint
+from moecheck.formats.seeded import Layout, SeededCheckpoint
 
 KEY = "model.layers.0.mlp.experts.0.down_proj.weight"
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
@@ -80,11 +85,22 @@ def test_a_kernel_gets_them_packed(audit, flags):
         (compressed("W4A16_ASYM", group_size=32), 0.2),
         (compressed("NVFP4"), 0.12),
         ({"quant_method": "mxfp4"}, 0.15),
+        (compressed("MXFP4A16"), 0.15),
+        (compressed("W4A16", group_size=32, actorder="group"), 0.2),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, 0.04),
+        (BLOCK_FP8 | {"scale_fmt": "ue8m0"}, 0.04),
+        ({"quant_method": "awq", "group_size": 32}, 0.2),
+        ({"quant_method": "gptq", "group_size": 32, "sym": False}, 0.2),
+        ({"quant_method": "gptq", "bits": 8, "checkpoint_format": "gptq_v2"}, 0.01),
+        ({"quant_algo": "NVFP4"}, 0.12),
+        ({"quant_algo": "FP8_PB_WO"}, 0.04),
+        ({"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, 0.04),
     ],
 )
 def test_a_matrix_is_its_unquantized_twin_rounded_and_has_outliers(stated, most_lost):
     def read(family):
-        return SeededCheckpoint("m", family, {KEY: (96, 128)}, [KEY], torch.bfloat16, torch.device("cpu")).tensor(KEY)
+        layout = Layout({KEY: (96, 128)}, [KEY])
+        return SeededCheckpoint("m", family, layout, torch.bfloat16, torch.device("cpu")).tensor(KEY)
 
     dense, rounded = read(None).float(), read(family_of("m", json.loads(json.dumps(stated))))
     assert most_lost / 4 < (rounded - dense).norm() / dense.norm() < most_lost
@@ -94,7 +110,9 @@ def test_a_matrix_is_its_unquantized_twin_rounded_and_has_outliers(stated, most_
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--engine", "vllm"], "needs a checkpoint"),
+        (["--engine", "trtllm"], "vLLM and SGLang only"),
+        (["--engine", "vllm", "--url", "http://127.0.0.1:9"], "Drop --url"),
+        (["--engine", "vllm", "--layers", "7"], "no routed experts"),
         (["--tp", "2"], "--expert-tp"),
         (["--original", "x"], "no original"),
     ],
@@ -102,3 +120,39 @@ def test_a_matrix_is_its_unquantized_twin_rounded_and_has_outliers(stated, most_
 def test_what_needs_a_checkpoint_is_refused(audit, flags, words):
     result = audit(*flags)
     assert result.code == 2 and words in result.err
+
+
+def test_widths_that_a_format_cannot_pack_are_refused(audit):
+    result = audit(moe_intermediate_size=20, quantization_config={"quant_method": "mxfp4"})
+    assert result.code == 2 and "cannot pack" in result.err
+
+
+@pytest.mark.parametrize(
+    ("kind", "stated"),
+    [("deepseek_v3", BLOCK_FP8), ("gpt_oss", None), ("gpt_oss", {"quant_method": "mxfp4"}), ("granitemoe", None)],
+)
+def test_a_server_is_given_the_weights_that_the_oracle_draws(model, tmp_path, kind, stated):
+    bare, source, written = (tmp_path / name for name in ("bare", "source", "written"))
+    for folder in (bare, source, written):
+        folder.mkdir()
+    shutil.copy(model(kind) / "config.json", bare)
+    checkpoints.edit_config(bare, quantization_config=stated)
+    (drawn,) = SeededModel(Target(model=str(bare)), source).write([2], written)
+    _, (stored,) = ModelFiles(str(written), None).checkpoint()
+    assert (drawn.number, stored.number, stored.is_quantized) == (2, 0, bool(stated))
+    matrices = [drawn.read(expert, name).decoded() for expert in (0, 7) for name in drawn.projections]
+    assert all(
+        map(torch.equal, matrices, (stored.read(e, name).decoded() for e in (0, 7) for name in stored.projections))
+    )
+    assert len({float(matrix.sum()) for matrix in matrices}) == 6
+    if not stated:
+        _, report = AutoModelForCausalLM.from_pretrained(written, output_loading_info=True)
+        assert not any(report.values())
+
+
+def test_a_server_starts_on_them(audit, recipe, model):
+    path = recipe(target=serving.target("vllm", "bare", {"AGENT": "healthy", "GLOO_SOCKET_IFNAME": "lo"}))
+    healthy = audit(path, on="mixtral")
+    assert healthy.code == 0 and "weights are random" in healthy.out, healthy.err
+    faulty = audit(path, "--layers", "2", "--inject", "scale:expert=3", on="mixtral")
+    assert places(faulty) == [([2], [3], "scaled x1.03")]

@@ -8,6 +8,7 @@ import math
 import os
 import socket
 import threading
+import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -162,8 +163,10 @@ class Visit:
         return {}, {f"{index}.{name}": tensor for index, call in enumerate(calls) for name, tensor in call.items()}
 
     def experts(self, layer: int, **call: Tensor) -> Reply:
+        started = time.perf_counter()
         with self._calling(layer, call["hidden_states"]) as live:
-            return {}, {"output": live.run_experts(call)}
+            output = live.run_experts(call)
+        return {"seconds": time.perf_counter() - started}, {"output": output}
 
     def router(self, layer: int, hidden_states: Tensor) -> Reply:
         """The block runs to its end, since it may hold state, but with no kernel."""

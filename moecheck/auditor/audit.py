@@ -153,6 +153,9 @@ class Auditor:
     def _audit_block(self, position: int, experts: ExpertsAudit, has_failed: bool) -> list[Deviation]:
         layer, stored, parts = experts.bench.layer, experts.maker.stored, self._report.coverage.parts
         add_once(parts, "experts")
+        if not layer.spec.has_block:
+            self._report.note("Only the routed experts were loaded, so the router and the block are not checked.")
+            return []
         if stored.router is None:
             self._report.note("The oracle does not know this router, so it borrows the model's: it is not checked.")
             return []

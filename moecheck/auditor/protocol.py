@@ -87,6 +87,7 @@ class LayerSpec:
     inplace: bool = False  # it may write to hidden_states
     padding: bool = False  # it accepts rows with PADDING_ID, and rows of NaN
     distinct_ids: bool = False  # it may count on a token naming no expert twice
+    has_block: bool = True  # if not, the routed experts are all that was loaded
     max_tokens: int | None = None  # the most that the engine puts into one call
     handovers: tuple[int, ...] = ()  # token counts from which another kernel runs
 

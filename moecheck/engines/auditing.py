@@ -11,6 +11,8 @@ from moecheck.engines.protocol import ScoreRequest
 if TYPE_CHECKING:  # it imports torch
     from moecheck.auditor.protocol import EngineLayer
 
+RANDOM_WEIGHTS = "The weights are random: the kernel is checked at this model's shape, and its checkpoint is not."
+
 
 @dataclass(frozen=True)
 class AuditRequest:
@@ -28,6 +30,9 @@ class Auditable(Protocol):
 @runtime_checkable
 class HasAgent(Protocol):
     """An auditable engine in another process, which its agent may fail to reach."""
+
+    def first_moe_layer(self) -> int:
+        """Of a model with random weights, before the engine starts."""
 
     def keep_only(self, layers: Sequence[int]) -> None:
         """Before anything else: these layers are all that will be asked of it."""

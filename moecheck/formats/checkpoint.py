@@ -105,12 +105,15 @@ class StoredCheckpoint:
         except (IndexError, RuntimeError, ValueError) as error:
             raise self._damaged(key, str(error)) from error
 
-    def shards(self) -> dict[str, list[str]]:
-        """The names of the tensors in each file."""
+    def shard_tensors(self, is_wanted: Callable[[str], object]) -> Iterator[dict[str, Tensor]]:
+        """As they are stored, a file at a time. Only the shards that hold a wanted tensor are fetched."""
         names = defaultdict(list)
         for shard, name in self._places.values():
-            names[shard].append(name)
-        return dict(names)
+            if is_wanted(name):
+                names[shard].append(name)
+        for shard, wanted in names.items():
+            yield {name: self._open(shard).get_tensor(name) for name in wanted}
+            self._open_shards.clear()
 
     def _damaged(self, key: str, problem: str) -> DamagedMatrix:
         message = f"{key} of {self.name} is not stored as its quantization_config says: {problem}."

@@ -47,7 +47,9 @@ class CompressedTensors(Family):
         self._ignored = _Targets(stated.get("ignore") or ())
         self._groups = [(_Targets(group["targets"]), _scheme(group)) for group in groups]
         self.is_rotated = bool(places)
-        self.is_tuned = any((group.get("weights") or {}).get("actorder") for group in groups)
+        orders = [(group.get("weights") or {}).get("actorder") for group in groups]
+        self.is_tuned = any(orders)
+        self.has_group_index = any(order in ("group", "dynamic", True) for order in orders)
 
     def scheme(self, module: str) -> Scheme | None:
         if self._ignored.name(module):
@@ -102,7 +104,8 @@ def _scheme(group: Mapping[str, Any]) -> Scheme | None:
     rows, columns = weights.get("block_structure") or (1, weights.get("group_size") or -1)
     inputs = group.get("input_activations")
     inputs = Inputs(scheme_name(inputs), _scaling(inputs)) if inputs else None
-    return Scheme(name, columns if columns > 0 else None, rows, weights.get("symmetric", True), inputs)
+    per_tensor = weights.get("strategy") == "tensor"
+    return Scheme(name, columns if columns > 0 else None, rows, weights.get("symmetric", True), inputs, per_tensor)
 
 
 def _scaling(inputs: Mapping[str, Any]) -> Scaling | None:

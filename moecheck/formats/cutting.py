@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from moecheck.errors import NoVerdict, UsageError, describe
@@ -39,10 +39,7 @@ def write_layers(
     file: Callable[[str], Path | None],
     folder: Path,
 ) -> None:
-    """Only the shards that hold a wanted tensor are fetched."""
-    known = [layer.number for layer in layers]
-    if unknown := sorted(set(numbers) - set(known)):
-        raise UsageError(f"Layer {unknown[0]} has no routed experts. The MoE layers are {known[0]} to {known[-1]}.")
+    require_moe_numbers(numbers, [layer.number for layer in layers])
     if (config_file := file("config.json")) is None:
         raise UsageError(f"{checkpoint.name} has no config.json, so its layers cannot be taken out. {WAY_OUT}")
     names = _Renumbering(LAYER_NUMBER.split(layers[0].block)[0], numbers)
@@ -58,9 +55,14 @@ def write_layers(
         if quantization:
             _require_same_schemes(checkpoint, quantization, names)
         _copy_small_files(config_file.parent, file, folder)
-        _write_tensors(checkpoint, names, file, folder)
-    except OSError as error:
+        _write_tensors(checkpoint, names, folder)
+    except (OSError, SafetensorError) as error:
         raise NoVerdict(f"Cannot write these layers out ({describe(error)}). Set TMPDIR to a larger disk.") from error
+
+
+def require_moe_numbers(numbers: Sequence[int], known: Sequence[int]) -> None:
+    if unknown := sorted(set(numbers) - set(known)):
+        raise UsageError(f"Layer {unknown[0]} has no routed experts. The MoE layers are {known[0]} to {known[-1]}.")
 
 
 class _Renumbering:
@@ -135,17 +137,11 @@ def _copy_small_files(source: Path, file: Callable[[str], Path | None], folder: 
         shutil.copyfile(path, folder / path.name)
 
 
-def _write_tensors(
-    checkpoint: StoredCheckpoint, names: _Renumbering, file: Callable[[str], Path | None], folder: Path
-) -> None:
+def _write_tensors(checkpoint: StoredCheckpoint, names: _Renumbering, folder: Path) -> None:
     places: dict[str, str] = {}
-    for index, (shard, stored) in enumerate(checkpoint.shards().items()):
-        if kept := {name: renamed for name in stored if (renamed := names.tensor(name))}:
-            if (path := file(shard)) is None:
-                raise UsageError(f"{checkpoint.name} has no {shard}, which its index names. Fetch it again.")
-            with safe_open(path, framework="pt") as source:
-                tensors = {renamed: source.get_tensor(name) for name, renamed in kept.items()}
-                save_file(tensors, folder / f"model-{index:05}.safetensors", {"format": "pt"})
+    for index, stored in enumerate(checkpoint.shard_tensors(names.tensor)):
+        if tensors := {renamed: tensor for name, tensor in stored.items() if (renamed := names.tensor(name))}:
+            save_file(tensors, folder / f"model-{index:05}.safetensors", {"format": "pt"})
             places |= dict.fromkeys(tensors, f"model-{index:05}.safetensors")
     (folder / f"{WEIGHTS_FILE}.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": places}), encoding="utf-8"

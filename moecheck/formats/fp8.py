@@ -30,7 +30,7 @@ class Fp8(Family):
         rows, columns = stated.get("weight_block_size") or (1, None)
         scaling = Scaling(group=columns, stored="ceil" if stated.get("scale_fmt") == "ue8m0" else "float")
         inputs = Inputs("fp8", Scaling("static") if stated.get("activation_scheme") == "static" else scaling)
-        self._scheme = Scheme("fp8-block" if columns else "fp8", columns, rows, inputs=inputs)
+        self._scheme = Scheme("fp8-block" if columns else "fp8", columns, rows, inputs=inputs, per_tensor=not columns)
 
     def scheme(self, module: str) -> Scheme | None:
         return None if is_listed(module, self._ignored) else self._scheme

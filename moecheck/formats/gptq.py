@@ -21,7 +21,7 @@ class Gptq(Family):
         layout = stated.get("checkpoint_format") or "gptq"
         if layout not in ZERO_OFFSETS:
             raise Unreadable(f"in GPTQ's '{layout}' layout")
-        self._zero_offset, self._usual = ZERO_OFFSETS[layout], _scheme(stated)
+        self.zero_offset, self._usual = ZERO_OFFSETS[layout], _scheme(stated)
         self._exceptions = [
             (re.compile(re.sub(r"^[+-]:", "", pattern)), None if pattern[:2] == "-:" else _scheme({**stated, **own}))
             for pattern, own in (stated.get("dynamic") or {}).items()
@@ -34,7 +34,7 @@ class Gptq(Family):
         words, bits, half = parts["qweight"], scheme.bits, 2 ** (scheme.bits - 1)
         shape = words.shape[1], len(words) * 32 // bits
         matrix = quantized(scheme, words, lambda rows: unpack_int32(words[:, rows].T, bits), shape, parts["scales"].T)
-        zero_point = (unpack_int32(parts["qzeros"], bits).T + half + self._zero_offset) % (2 * half) - half
+        zero_point = (unpack_int32(parts["qzeros"], bits).T + half + self.zero_offset) % (2 * half) - half
         return replace(matrix, zero_point=zero_point, group_of_column=reordered_groups(matrix, parts.get("g_idx")))
 
 

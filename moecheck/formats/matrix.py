@@ -43,6 +43,7 @@ class Scheme:
     block_rows: int = 1
     symmetric: bool = True
     inputs: Inputs | None = None
+    per_tensor: bool = field(default=False, compare=False)  # a reader goes by the scales that it finds
 
     @property
     def is_float(self) -> bool:

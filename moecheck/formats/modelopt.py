@@ -22,7 +22,7 @@ from moecheck.formats.matrix import (
 SCHEMES = {
     "NVFP4": Scheme("nvfp4", 16, inputs=Inputs("nvfp4", Scaling("static", 16, "fp8"))),
     "W4A16_NVFP4": Scheme("nvfp4", 16),
-    "FP8": Scheme("fp8", inputs=Inputs("fp8", Scaling("static"))),
+    "FP8": Scheme("fp8", inputs=Inputs("fp8", Scaling("static")), per_tensor=True),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8", inputs=Inputs("fp8", Scaling())),
     # Weight-only by its name, but servers run it as they run DeepSeek's blocks.
     "FP8_PB_WO": Scheme("fp8-block", 128, 128, inputs=Inputs("fp8", Scaling(group=128))),

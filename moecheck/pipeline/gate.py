@@ -13,8 +13,8 @@ from moecheck.checks.registry import NEED_NO_BASELINE, kind_of, read_snapshot
 from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import SeededTarget
-from moecheck.engines import open_engine
-from moecheck.engines.auditing import Auditable, Injectable
+from moecheck.engines import open_engine, open_layers
+from moecheck.engines.auditing import Auditable, HasAgent, Injectable
 from moecheck.engines.protocol import Engine, Served
 from moecheck.errors import NoVerdict, Stopped, Unsupported, UsageError
 from moecheck.pipeline import resuming, runner
@@ -161,9 +161,9 @@ def require_triggered(recipe: Recipe, engine: Engine, verdict: Verdict) -> None:
 
 
 @contextmanager
-def opened(recipe: Recipe, out: Path | None = None) -> Iterator[Engine]:
+def opened(recipe: Recipe, out: Path | None = None, layers_only: bool = False) -> Iterator[Engine]:
     """If a server fails before there is a run to store, its log is kept in `out`, or in a new run's folder."""
-    with closing(open_engine(recipe.target)) as engine:
+    with closing(open_layers(recipe.target) if layers_only else open_engine(recipe.target)) as engine:
         try:
             yield engine
         except NoVerdict as error:
@@ -216,12 +216,13 @@ def _run(job: _Run, send: Send) -> Judged:
 
 
 def _audit(recipe: Recipe, layers: Sequence[int] | None, out: Path, send: Send) -> Judged:
-    with opened(recipe, out) as engine:
+    is_seeded = isinstance(recipe.target, SeededTarget)
+    with opened(recipe, out, layers_only=bool(layers) or is_seeded) as engine:
         if not isinstance(engine, Auditable):
             raise UsageError(f"The audit cannot reach inside {recipe.target.engine}. Use transformers, vllm or sglang.")
         try:
-            if isinstance(recipe.target, SeededTarget):
-                plans: dict[str, Plan] = {"audit": AuditPlan(recipe, engine, layers or engine.ran().moe_layers[:1])}
+            if is_seeded:
+                plans: dict[str, Plan] = {"audit": AuditPlan(recipe, engine, layers or _first_layer(engine))}
             else:
                 plans = {"audit": AuditPlan(recipe, engine, layers), **unasked_scan(recipe, engine, layers)}
         except Unsupported as error:
@@ -233,6 +234,10 @@ def _audit(recipe: Recipe, layers: Sequence[int] | None, out: Path, send: Send) 
         require_triggered(recipe, engine, verdict)
     snapshot.attachments |= _logs(engine)
     return snapshot, verdict
+
+
+def _first_layer(engine: Engine) -> list[int]:
+    return [engine.first_moe_layer()] if isinstance(engine, HasAgent) else engine.ran().moe_layers[:1]
 
 
 def _commands(recipe: Recipe, _: Send) -> str:

@@ -64,7 +64,9 @@ def plan_checks(recipe: Recipe, engine: Engine, by_name: bool = False) -> dict[s
         checks.append("speculation")
     # With the recipe's other tasks, so that --only does not change a name.
     names = check_names([*checks, *recipe.tasks])
-    plans = {names[check]: tasks.get(check) or _plan(check, recipe, engine, by_name) for check in in_running_order(checks)}
+    plans = {
+        names[check]: tasks.get(check) or _plan(check, recipe, engine, by_name) for check in in_running_order(checks)
+    }
     if "scan" not in plans and (not by_name or "audit" in plans or recipe.scan.original):
         plans |= unasked_scan(recipe, engine)
         plans = {name: plans[name] for name in in_running_order(list(plans))}

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from moecheck.config.recipe import Recipe
-from moecheck.config.target import SeededTarget
+from moecheck.config.target import LOCAL_ENGINE, SeededTarget
 from moecheck.errors import UsageError
 
 
@@ -52,9 +52,12 @@ def with_random_weights(recipe: Recipe) -> Recipe:
     target = recipe.target
     if recipe.scan.original:
         raise UsageError("Random weights were made from no original. Drop --original or --random-weights.")
-    if max(target.tp, target.ep) > 1:
+    if target.url:
+        raise UsageError("A running server has its own weights. Drop --url, and moecheck starts one on random ones.")
+    if target.engine == LOCAL_ENGINE and max(target.tp, target.ep) > 1:
         raise UsageError("--random-weights audits in one process. Drop --tp and --ep; --expert-tp cuts the experts.")
     model = Path(target.model)
     if model.name == "config.json" and model.is_file():
         target = target.model_copy(update={"model": str(model.absolute().parent)})
-    return recipe.model_copy(update={"target": SeededTarget(**dict(target), random_weights=True)})
+    given = {name: getattr(target, name) for name in target.model_fields_set}  # a default is no demand
+    return recipe.model_copy(update={"target": SeededTarget(**given, random_weights=True)})

@@ -19,6 +19,7 @@ from moecheck.formats.names import StoredFormat
 
 MAX_STOPS = 4  # vLLM refuses more; the rest are cut from the reply
 OPTIONS_FILE = "{options}"  # in a command, where the path of the options' file goes
+WITH_AN_AGENT = frozenset({"inject", "random_weights"})  # the target's fields that need one
 NO_PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 

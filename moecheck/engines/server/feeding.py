@@ -18,19 +18,19 @@ MAX_CONNECTIONS = 256
 CAUTIOUS = 64  # prompts in flight
 
 
-def completions(dialect: Dialect, requests: Mapping[int, GenerateRequest]) -> Generator[tuple[int, Completion], None, None]:
+def completions(dialect: Dialect, requests: Mapping[int, GenerateRequest]) -> Generator[tuple[int, Completion]]:
     """With each request's key, as they finish."""
-    # Twice the slots keeps a server full. More would only wait in its queue.
-    room = min(dialect.target.server.concurrency, len(requests), 2 * (dialect.facts.slots or len(requests)))
-    unanswered = dict(requests)
+    room, unanswered = dialect.target.server.concurrency, dict(requests)
+    if dialect.facts.slots:  # twice as many keep it full, and more would only wait in its queue
+        room = min(room, 2 * dialect.facts.slots)
     try:
         for index, completion in _in_flight(dialect, requests, room):
             del unanswered[index]
             yield index, completion
     except Overloaded:
-        if room <= CAUTIOUS:
+        if (tried := min(room, len(requests))) <= CAUTIOUS:
             raise
-        say(f"The server does not keep up with {room} prompts at a time, so it gets {CAUTIOUS}.")
+        say(f"The server does not keep up with {tried} prompts at a time, so it gets {CAUTIOUS}.")
         yield from _in_flight(dialect, unanswered, CAUTIOUS)
 
 
@@ -40,8 +40,8 @@ def _in_flight(
     """The client's own thread sends them, so the server does not wait while the caller grades replies."""
     if not requests:
         return
-    size = -(-room // MAX_CONNECTIONS)
-    connections, failures = anyio.Semaphore(room // size), list[Exception]()
+    size = -(-min(room, len(requests)) // MAX_CONNECTIONS)
+    connections, failures = anyio.Semaphore(min(room // size, MAX_CONNECTIONS)), list[Exception]()
 
     async def send(group: list[int]) -> list[Completion]:
         async with connections:

@@ -15,7 +15,7 @@ from moecheck.errors import UsageError
 EVERY_SERVER_TAKES = {"model", "engine", "url", "server_log", "server"}
 WAYS_OUT = {
     "inject": "Faults can be injected on transformers, vLLM and SGLang only.",
-    "random_weights": "A server needs a checkpoint. --layers starts it on some layers of a large one.",
+    "random_weights": "The audit runs on transformers, vLLM and SGLang only.",
     "no_delegate": "That is for a kernel of your own on the transformers engine.",
     "device": "Choose devices under server.env or server.args in a recipe.",
 }

@@ -8,7 +8,16 @@ from moecheck.engines.protocol import GenerateRequest, Logprobs, ScoreRequest
 from moecheck.engines.server import sglang_log
 from moecheck.engines.server.agent.folder import Plugin
 from moecheck.engines.server.agent.injection import InjectableServer
-from moecheck.engines.server.dialect import NO_PENALTIES, Dialect, chosen_quant, flags, sampling, several, stops
+from moecheck.engines.server.dialect import (
+    NO_PENALTIES,
+    WITH_AN_AGENT,
+    Dialect,
+    chosen_quant,
+    flags,
+    sampling,
+    several,
+    stops,
+)
 from moecheck.engines.server.facts import Facts
 from moecheck.engines.server.replies import Completion, Position, as_logprobs, finish_of, require
 
@@ -26,7 +35,7 @@ class Sglang(Dialect):
     api_key_env = "SGLANG_API_KEY"
     checked_version = "1.0.1"
     log_start, log_keywords = sglang_log.FIRST_LINE, sglang_log.KEYWORDS
-    takes = frozenset({"revision", "backend", "quant", "dtype", "device", "tp", "ep", "trust_remote_code", "inject"})
+    takes = WITH_AN_AGENT | {"revision", "backend", "quant", "dtype", "device", "tp", "ep", "trust_remote_code"}
     plugin = Plugin("sglang", "sglang.srt.plugins", "SGLANG_PLUGINS")
 
     @staticmethod

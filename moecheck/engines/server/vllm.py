@@ -11,6 +11,7 @@ from moecheck.engines.server.agent.folder import Plugin
 from moecheck.engines.server.agent.injection import InjectableServer
 from moecheck.engines.server.dialect import (
     NO_PENALTIES,
+    WITH_AN_AGENT,
     Dialect,
     chosen_quant,
     flags,
@@ -37,7 +38,7 @@ class Vllm(Dialect):
     api_key_env = "VLLM_API_KEY"
     checked_version = "0.35.0"
     log_start, log_keywords = vllm_log.FIRST_LINE, vllm_log.KEYWORDS
-    takes = frozenset({"revision", "backend", "quant", "dtype", "tp", "ep", "trust_remote_code", "inject"})
+    takes = WITH_AN_AGENT | {"revision", "backend", "quant", "dtype", "tp", "ep", "trust_remote_code"}
     plugin = Plugin("vllm", "vllm.general_plugins", "VLLM_PLUGINS")
 
     @staticmethod

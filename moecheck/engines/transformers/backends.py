@@ -1,16 +1,18 @@
 """From a backend's name to its kernel."""
 
 import copy
+import importlib
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from moecheck.auditor.protocol import Call
 from moecheck.engines.transformers.kernels import eager, reference
@@ -25,6 +27,7 @@ from moecheck.formats.activations import ACTIVATION_FORMATS, ActivationFormat
 DEFAULT_BACKEND = "grouped_mm"
 PURE_TORCH = ("auto", "batched_mm", "eager", "grouped_mm", "reference")
 LOW_PRECISION: dict[str, Kernel] = {"int8_mm": int8_mm, "fp8_grouped_mm": fp8_grouped_mm}
+OWN: dict[str, Kernel] = {"reference": reference, **LOW_PRECISION}
 # Under this name, ranks register the way back to moecheck from inside transformers' exchange of tokens.
 ON_THIS_RANK = "moecheck"
 PREPARED = "_moecheck_prepared"
@@ -63,18 +66,24 @@ class Backend:
 
     @property
     def is_transformers(self) -> bool:
-        return self.name == "eager" or self.name in ALL_EXPERTS_FUNCTIONS
+        return is_transformers(self.name)
+
+
+def is_transformers(name: str) -> bool:
+    return ":" not in name and name not in OWN
 
 
 def builtin_kernels() -> dict[str, Kernel]:
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
     registered = {name: kernel for name, kernel in ALL_EXPERTS_FUNCTIONS.items() if name != ON_THIS_RANK}
-    return {"eager": eager, "reference": reference, **LOW_PRECISION, **registered}
+    return {"eager": eager, **OWN, **registered}
 
 
 def find_backend(name: str) -> Backend:
-    if ":" not in name and name not in builtin_kernels():
+    if is_transformers(name) and name not in builtin_kernels():
         raise UsageError(f"{unknown_name('backend', name, builtin_kernels())} Or give file.py:function.")
-    kernel = import_kernel(name) if ":" in name else builtin_kernels()[name]
+    kernel = import_kernel(name) if ":" in name else OWN.get(name) or builtin_kernels()[name]
     quant, activations = _declared(kernel, "quant") or (), _declared(kernel, "activations")
     formats = tuple(map(str, quant if isinstance(quant, list | tuple | set) else [quant]))
     if unknown := sorted(set(formats) - set(QUANTIZERS)):
@@ -118,11 +127,26 @@ def _signature_hint(kernel: Callable[..., Tensor], takes_logits: bool) -> str | 
     return hint if next(iter(given)) in ("hidden_states", "x") else None
 
 
-def staying_compiled() -> AbstractContextManager[None]:
+@contextmanager
+def staying_compiled() -> Iterator[None]:
     """After a few sizes torch.compile would give up and run a kernel eagerly, and other code would be tested."""
-    import torch._dynamo
+    usual_compile = torch.compile
 
-    return torch._dynamo.config.patch(recompile_limit=MAX_COMPILATIONS, accumulated_recompile_limit=MAX_COMPILATIONS)
+    def lift_limits() -> None:
+        limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), MAX_COMPILATIONS)
+        stack.enter_context(importlib.import_module("torch._dynamo").config.patch(limits))
+
+    def compile_without_limits(*arguments: Any, **named: Any) -> Any:
+        vars(torch).update(compile=usual_compile)
+        lift_limits()
+        return usual_compile(*arguments, **named)
+
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            lift_limits()
+        else:  # importing it takes a second, so wait until the kernel asks for it
+            stack.enter_context(patch.object(torch, "compile", compile_without_limits))
+        yield
 
 
 def require_runnable(backend: Backend, layer: MoeLayer, device: torch.device) -> None:
@@ -163,4 +187,4 @@ def _batched_mm_in_chunks(experts: Any, hidden_states: Tensor, topk_ids: Tensor,
     budget = min(free_bytes(hidden_states.device) // 4, GIB if hidden_states.is_cpu else 8 * GIB)
     size = max(1, budget // per_token)
     chunks = zip(hidden_states.split(size), topk_ids.split(size), topk_weights.split(size), strict=True)
-    return torch.cat([ALL_EXPERTS_FUNCTIONS["batched_mm"](experts, *chunk) for chunk in chunks])
+    return torch.cat([builtin_kernels()["batched_mm"](experts, *chunk) for chunk in chunks])

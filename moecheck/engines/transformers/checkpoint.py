@@ -1,13 +1,9 @@
 """A checkpoint's tensors under the names, and in the layouts, that transformers' modules have."""
 
-from collections import defaultdict
 from collections.abc import Callable
-from copy import deepcopy
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from moecheck.engines.transformers.layers import MoeLayer, join_gate_up
 from moecheck.engines.transformers.quant import encode
@@ -21,26 +17,21 @@ ByRow = Callable[[StoredMatrix], Tensor]  # -> [out, ...]
 
 
 class Checkpoint:
-    """Stored names and layouts differ by architecture; transformers' conversion tables say how.
+    """Quantizers' layouts, and a stand-in's experts, are read by `formats.experts`; all else by transformers' tables.
 
-    Quantizers have their own, mostly one tensor for each expert, and those are read by `formats.experts`.
     The methods take the skeleton's layers, and give whole ones.
     """
 
     def __init__(self, source: ModelSource) -> None:
-        self._source, self.stored = source, source.stored
-        conversions = get_model_conversion_mapping(source.skeleton)
-        renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
-        converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
-        self._converter_of = {pattern: entry for entry in converters for pattern in entry.source_patterns}
-        self._parts_of: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
-        self._state, prefix = source.skeleton.state_dict(), source.skeleton.base_model_prefix
-        for key in sorted(self.stored.keys, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, prefix, self._state)
-            if name not in self._state and key in self._state:
-                name, pattern = key, None
-            self._parts_of[name].append((key, pattern))
-        found = find_experts(self.stored, source.files.config) if source.is_quantized or source.is_seeded else []
+        self._source, self.stored, self._state = source, source.stored, source.skeleton.state_dict()
+        self._parts_of: dict[str, list[tuple[str, str | None]]] = {}
+        if source.is_whole:
+            from moecheck.engines.transformers.conversion import Conversion
+
+            self._conversion = Conversion(source)
+            self._parts_of = self._conversion.parts_of
+        is_read_by_formats = source.is_quantized or source.is_seeded or not source.is_whole
+        found = find_experts(self.stored, source.files.config) if is_read_by_formats else []
         self._experts = {experts.number: experts for experts in found}
 
     def read(self, layer: MoeLayer) -> dict[str, Tensor]:
@@ -137,22 +128,9 @@ class Checkpoint:
     def _read_under(self, path: str, names: list[str]) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
         for name in names:
-            if parts := self._parts_of.get(f"{path}.{name}"):
-                tensors |= self._assemble(f"{path}.{name}", parts)
+            if f"{path}.{name}" in self._parts_of:
+                tensors |= self._conversion.assemble(f"{path}.{name}")
         return {name.removeprefix(f"{path}."): tensor for name, tensor in tensors.items()}
-
-    def _assemble(self, name: str, parts: list[tuple[str, str | None]]) -> dict[str, Tensor]:
-        key, pattern = parts[0]
-        if pattern is None:
-            return {name: self.stored.tensor(key)}
-        converter = deepcopy(self._converter_of[pattern])
-        for key, pattern in parts:
-            converter.add_tensor(name, key, pattern, self.stored.tensor(key))
-        try:
-            converted = converter.convert(name, model=self._source.skeleton, config=self._source.config)
-        except (RuntimeError, ValueError) as error:
-            raise UsageError(f"The parts of {name} in {self._source.name} do not fit. Fetch it again.") from error
-        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in converted.items()}
 
 
 def _stack(layer: MoeLayer, read: Callable[[int, str], Tensor | None]) -> dict[str, Tensor]:

@@ -8,9 +8,7 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
-from transformers.integrations import moe
-
-from moecheck.engines.transformers.backends import builtin_kernels
+from moecheck.engines.transformers.backends import OWN, builtin_kernels
 
 # transformers swaps torch's grouped matmul for this loop, without a word, where the device has none.
 GROUPED_MM_LOOP = "grouped_mm's fallback loop"
@@ -18,14 +16,11 @@ GROUPED_MM_LOOP = "grouped_mm's fallback loop"
 
 @contextmanager
 def watch_builtins(experts: Any, seen: set[str]) -> Iterator[None]:
-    functions = builtin_kernels() | {"eager": type(experts).forward, GROUPED_MM_LOOP: moe._grouped_mm_fallback}
-    names: dict[CodeType | None, str] = {
-        getattr(inspect.unwrap(function), "__code__", None): name for name, function in functions.items()
-    }
+    called: set[CodeType] = set()
 
     def on_event(frame: FrameType, event: str, _: Any) -> None:
-        if event == "call" and frame.f_code in names:
-            seen.add(names[frame.f_code])
+        if event == "call":
+            called.add(frame.f_code)
 
     previous = sys.getprofile()
     if previous is not None and not callable(previous):  # a profiler written in C, which could not be put back
@@ -39,3 +34,11 @@ def watch_builtins(experts: Any, seen: set[str]) -> Iterator[None]:
     finally:
         sys.setprofile(previous)
         threading.setprofile(for_threads)
+        # Only now, since the kernel may have imported transformers during the call.
+        functions = _loaded_kernels() | {"eager": type(experts).forward}
+        seen |= {name for name, each in functions.items() if getattr(inspect.unwrap(each), "__code__", None) in called}
+
+
+def _loaded_kernels() -> dict[str, Any]:
+    moe = sys.modules.get("transformers.integrations.moe")
+    return builtin_kernels() | {GROUPED_MM_LOOP: moe._grouped_mm_fallback} if moe else OWN

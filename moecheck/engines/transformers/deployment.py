@@ -35,12 +35,12 @@ MAX_LOADING_ERROR = 0.01  # a loader may dequantize in bf16
 class Deployment:
     dispatcher_class: type[Dispatcher] = Dispatcher
 
-    def __init__(self, target: Target, source: ModelSource) -> None:
-        """Refuses what it can before any weights are read."""
+    def __init__(self, target: Target, source: ModelSource, backend: backends.Backend | None = None) -> None:
+        """Refuses what it can before any weights are read. `backend` is the target's, if it has been imported."""
         self.target, self.source = target, source
         self.skeleton = validation.require_moe_layers(source)
         self.quantizer = validation.choose_format(target.quant, source)
-        self.backend = self._choose_backend()
+        self.backend = backend or self._choose_backend()
         backends.require_runnable(self.backend, self.skeleton[0], source.device)
         validation.require_format(self.backend, self.quantizer, source)
         validation.require_routable(self.backend, target, self.skeleton)
@@ -148,7 +148,7 @@ class Deployment:
         block = copy.deepcopy(empty.block).eval().requires_grad_(False)
         layer = replace(empty, block=block, experts=getattr(block, empty.path.rpartition(".")[2]))
         layer.experts.to_empty(device=device).load_state_dict(self.read(layer))
-        held = as_held(empty.experts.config, around, self.source.dtype)
+        held = as_held(empty.experts.config, around, self.source.dtype) if around else {}
         _assign(block, {name: tensor.to(device) for name, tensor in held.items()})
         with ExitStack() as lifetime:
             lifetime.callback(layer.experts.to_empty, device="meta")

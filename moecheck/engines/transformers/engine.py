@@ -20,7 +20,6 @@ from moecheck.engines.transformers.architectures import knows_router
 from moecheck.engines.transformers.audited_layer import AuditedLayer
 from moecheck.engines.transformers.decoding.continuous import PACKABLE, PackedDecoder
 from moecheck.engines.transformers.decoding.plain import decode_plainly
-from moecheck.engines.transformers.decoding.speculative import Drafter
 from moecheck.engines.transformers.decoding.state import DecodeState
 from moecheck.engines.transformers.deployment import Deployment
 from moecheck.engines.transformers.faults.injection import ModelInjection, changes_of, making
@@ -42,15 +41,19 @@ MAX_PROBE_ON_A_CPU = 256  # tokens
 class LocalEngine:
     deployment_class = Deployment
 
-    def __init__(self, target: Target, source: ModelSource) -> None:
+    def __init__(self, target: Target, source: ModelSource, backend: backends.Backend | None = None) -> None:
         self._source = source
-        self.deployment = deployment = self.deployment_class(target, source)
+        self.deployment = deployment = self.deployment_class(target, source, backend)
         self._injection: Injection | None = None
         if target.inject:
             self._injection = injection = ModelInjection(target.inject, deployment)
             deployment.tamper = partial(injection.applied, undo=False)
         self.agent = Agent(deployment)
-        self._drafter = Drafter(deployment) if target.speculative else None
+        self._drafter = None
+        if target.speculative:
+            from moecheck.engines.transformers.decoding.speculative import Drafter
+
+            self._drafter = Drafter(deployment)
         self._variation = Variation(deployment)
         self._audited_scores: dict[tuple, list[Scores]] = {}
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from moecheck.causes import Cause
+from moecheck.engines.auditing import RANDOM_WEIGHTS
 from moecheck.engines.transformers.delegation import GROUPED_MM_LOOP
 from moecheck.engines.transformers.deployment import Deployment
 from moecheck.store.ran import Mismatch, Ran
@@ -13,7 +14,7 @@ from moecheck.store.ran import Mismatch, Ran
 def describe(deployment: Deployment) -> Ran:
     target, notes = deployment.target.portable(), _caveats(deployment) if deployment.source.is_quantized else []
     if deployment.source.is_seeded:
-        notes.append("The weights are random: the kernel is checked at this model's shape, and its checkpoint is not.")
+        notes.append(RANDOM_WEIGHTS)
     return Ran(
         engine=target["engine"],
         model=target["model"],

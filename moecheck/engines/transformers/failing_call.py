@@ -41,8 +41,8 @@ def files(deployment: Deployment, empty: MoeLayer, failing: FailingCall) -> dict
     config = layer.experts.config
     metadata = {
         "backend": f"{low_precision.__name__}:{backend}" if backend in LOW_PRECISION else backend,
-        "experts_class": f"{type(layer.experts).__module__}:{type(layer.experts).__name__}",
-        "config_class": f"{type(config).__module__}:{type(config).__name__}",
+        "experts_class": _class_of(layer.experts),
+        "config_class": _class_of(config),
         "config": config.to_json_string(),
         "router": json.dumps(router),
         "layer": str(layer.number),
@@ -56,3 +56,8 @@ def files(deployment: Deployment, empty: MoeLayer, failing: FailingCall) -> dict
         "failing_call.safetensors": save(stored, metadata),
         "reproduce.py": Path(__file__).with_name("reproduce_script.py").read_bytes(),
     }
+
+
+def _class_of(instance: object) -> str:
+    """transformers' own, also of a stand-in."""
+    return getattr(instance, "stands_for", f"{type(instance).__module__}:{type(instance).__name__}")

@@ -7,8 +7,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-from moecheck.config.target import Target
-from moecheck.engines.auditing import AuditRequest
+from moecheck.config.target import SeededTarget, Target
+from moecheck.engines.auditing import RANDOM_WEIGHTS, AuditRequest
 from moecheck.engines.model_files import ModelFiles, local_folder
 from moecheck.engines.protocol import GenerateRequest, ScoreRequest
 from moecheck.engines.server.agent.description import LayerFacts
@@ -17,11 +17,15 @@ from moecheck.engines.server.connection import is_on_this_machine
 from moecheck.engines.server.dialect import Dialect
 from moecheck.engines.server.engine import ServerEngine
 from moecheck.errors import AgentError, NonFiniteReply, NoVerdict, Unsupported, UsageError
+from moecheck.progress import progress
+from moecheck.store.ran import Ran
 
 if TYPE_CHECKING:  # these import torch, which a server without an agent does not need
     from moecheck.auditor.protocol import EngineLayer
     from moecheck.engines.server.agent.model import LiveModel
     from moecheck.engines.server.agent.ranks import Ranks
+    from moecheck.engines.server.agent.seeding import SeededModel
+    from moecheck.formats.experts import StoredExperts
 
 # A server replays a captured graph for a smaller prefill, and then no one sees its rows.
 REAL_TOKENS = 1031
@@ -33,18 +37,31 @@ class AuditableServer(ServerEngine):
         self._lifetime = ExitStack()
         self._numbers: Sequence[int] = ()  # of --layers
         self._is_cut = False
+        self._seeded_experts: list[StoredExperts] = []
+
+    def first_moe_layer(self) -> int:
+        return self._seeded.moe_layers[0]
 
     def keep_only(self, layers: Sequence[int]) -> None:
         """Before the server starts."""
         self._numbers = sorted(layers)
-        if not self._target.url:
+        if self._target.url:
+            return
+        folder, is_seeded = self._temporary_folder(), isinstance(self._target, SeededTarget)
+        if is_seeded:
+            with progress("writing random weights"):
+                self._seeded_experts = self._seeded.write(self._numbers, folder)
+        else:
             from moecheck.formats.cutting import write_layers
 
             files = ModelFiles(self._target.model, self._target.revision)
-            folder = Path(self._lifetime.enter_context(TemporaryDirectory(prefix="moecheck-layers-")))
             write_layers(*files.checkpoint(), self._numbers, files.path, folder)
-            self._connection.start_on(folder)
-            self._is_cut = True
+        self._connection.start_on(folder, with_its_tokenizer=is_seeded)
+        self._is_cut = True
+
+    def ran(self) -> Ran:
+        ran = super().ran()
+        return ran.model_copy(update={"notes": [*ran.notes, RANDOM_WEIGHTS]}) if self._seeded_experts else ran
 
     def prepare_audit(self) -> None:
         self._model  # noqa: B018
@@ -77,14 +94,27 @@ class AuditableServer(ServerEngine):
             raise ranks
         from moecheck.engines.server.agent.model import LiveModel
 
+        experts = self._seeded_experts or self._stored_experts()
+        with self._naming_version():
+            model = LiveModel(ranks, self._kernels(), experts, self._numbers)
+            model.try_out()
+        return model
+
+    @cached_property
+    def _seeded(self) -> "SeededModel":
+        from moecheck.engines.server.agent.seeding import SeededModel
+
+        return SeededModel(self._target, self._temporary_folder())
+
+    def _stored_experts(self) -> list["StoredExperts"]:
         files = self._dialect.files
         folder = files and local_folder(files.name, files.revision)
         if not (files and folder and any(folder.glob("*.safetensors"))):
             raise Unsupported("the checkpoint's safetensors files are not on this machine")
-        with self._naming_version():
-            model = LiveModel(ranks, self._kernels(), files, self._numbers)
-            model.try_out()
-        return model
+        return files.checkpoint()[1]
+
+    def _temporary_folder(self) -> Path:
+        return Path(self._lifetime.enter_context(TemporaryDirectory(prefix="moecheck-layers-")))
 
     @cached_property
     def _ranks(self) -> "Ranks | Unsupported | AgentError":

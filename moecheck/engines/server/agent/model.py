@@ -8,11 +8,11 @@ import torch
 from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.report import short_ranges
 from moecheck.auditor.stored import CheckpointLayer
-from moecheck.engines.model_files import ModelFiles
 from moecheck.engines.server.agent.description import Gpu, LayerFacts
 from moecheck.engines.server.agent.layer import ServedLayer
 from moecheck.engines.server.agent.ranks import CPU, Ranks
 from moecheck.errors import AgentError, NoVerdict, UsageError
+from moecheck.formats.experts import StoredExperts
 
 MIN_FREE_BYTES = 3 * 2**30  # for a context, the largest call's rows in fp32, and some experts
 SHARE_FOR_EXPERTS = 0.45
@@ -20,15 +20,15 @@ SHARE_FOR_EXPERTS = 0.45
 
 class LiveModel:
     def __init__(
-        self, ranks: Ranks, facts: Mapping[int, LayerFacts], files: ModelFiles, numbers: Sequence[int]
+        self, ranks: Ranks, facts: Mapping[int, LayerFacts], layers: Sequence[StoredExperts], numbers: Sequence[int]
     ) -> None:
         """`facts` are by the checkpoint's numbers. `numbers`: only these layers; empty: all."""
         self._ranks, self._facts = ranks, facts
         descriptions = [rank.description for rank in ranks.all]
-        stored = {experts.number: experts for experts in files.checkpoint()[1]}
+        stored = {experts.number: experts for experts in layers}
         if unknown := sorted(set(numbers) - set(stored)):
             raise UsageError(f"Layer {unknown[0]} has no routed experts. These have: {short_ranges(stored)}.")
-        depth = files.config.get("num_hidden_layers") or max(stored) + 1  # the layers after it only draft tokens
+        depth = layers[0].config.get("num_hidden_layers") or max(stored) + 1  # the layers after it only draft tokens
         wanted = numbers or [number for number in stored if number < depth]
         if missing := [number for number in wanted if number not in facts]:
             raise AgentError(f"it finds no experts in layer {short_ranges(missing)}, where the checkpoint has them")

@@ -15,6 +15,9 @@ from torch import Tensor
 
 Pair = tuple[Tensor, Tensor]
 
+# On a CPU, so few rows' scores stay in the processor's cache, and one long row makes only its neighbours read more.
+ROWS_AT_ONCE = 32
+
 
 class SlotCache:
     def __init__(self, slots: int, capacity: int, prefix: "SlotCache | None" = None) -> None:
@@ -54,6 +57,7 @@ class Step:
     row: Tensor  # [T]
     column: Tensor  # [T], among the row's new tokens
     place: Tensor  # [T], in the row's cache
+    parts: list["Step"] = field(default_factory=list)  # of its rows, if attention is to take them a few at a time
     _masks: dict[int | None, Tensor] = field(default_factory=dict)
 
     @classmethod
@@ -62,7 +66,14 @@ class Step:
         places = [(row, new, cached[row] + new) for row, count in enumerate(counts) for new in range(count)]
         span = max(done + count for done, count in zip(cached, counts, strict=True))
         slots = slice(first_slot, first_slot + len(counts))
-        return cls(cache, slots, max(counts), span, *torch.tensor(places, device=device).T.contiguous())
+        step = cls(cache, slots, max(counts), span, *torch.tensor(places, device=device).T.contiguous())
+        size = ROWS_AT_ONCE if step.width == 1 else 1
+        if device.type == "cpu" and len(counts) > size:
+            step.parts = [
+                cls.of(cache, first_slot + row, cached[row : row + size], counts[row : row + size], device)
+                for row in range(0, len(counts), size)
+            ]
+        return step
 
     @classmethod
     def of_one_token_each(cls, cache: SlotCache, places: Tensor) -> Self:
@@ -95,21 +106,29 @@ class Step:
 def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, **options: Any) -> tuple[Tensor, None]:
     """transformers' attention interface: [1, heads, T, D] in, [1, T, heads, D] out."""
     step: Step = options["moecheck_step"]
-    keys, values = (part[step.slots] for part in step.cache.of_layer(module.layer_idx, key, value))
-    keys[step.row, :, step.place] = key[0].transpose(0, 1)
-    values[step.row, :, step.place] = value[0].transpose(0, 1)
+    whole = step.cache.of_layer(module.layer_idx, key, value)
+    for stored, new in zip(whole, (key, value), strict=True):
+        stored[step.slots][step.row, :, step.place] = new[0].transpose(0, 1)
     prefix = step.cache.prefix.layers[module.layer_idx] if step.cache.prefix else None
+    parts = step.parts or [step]
+    queries = zip(parts, query.split([len(part.row) for part in parts], dim=2), strict=True)
+    return torch.cat([_attend_rows(part, rows, whole, prefix, options) for part, rows in queries], dim=1), None
 
+
+def _attend_rows(step: Step, query: Tensor, whole: Pair, prefix: Pair | None, options: dict[str, Any]) -> Tensor:
+    keys, values = (part[step.slots] for part in whole)
     window, sinks = options.get("sliding_window"), options.get("s_aux")
     if len(keys) == 1 and step.width > 1 and sinks is None and query.is_cpu:
-        # One long prompt shares the prefix with no other row, and torch's fused kernel never stores its scores.
+        # A prompt has enough tokens for torch's fused kernel, which never stores the scores.
         seen = [part[:, :, : step.span] for part in (keys, values)]
         seen = [torch.cat(pair, dim=2) for pair in zip(prefix, seen, strict=True)] if prefix else seen
         mask = ~step.hidden_keys(window)[:, 0]
-        output = F.scaled_dot_product_attention(query, *seen, mask, scale=options["scaling"], enable_gqa=True)
-        return output.transpose(1, 2), None
+        output = F.scaled_dot_product_attention(
+            query, seen[0], seen[1], mask, scale=options["scaling"], enable_gqa=True
+        )
+        return output.transpose(1, 2)
 
-    heads, offset = key.shape[1], step.cache.offset
+    heads, offset = keys.shape[1], step.cache.offset
     grouped = (query[0] * options["scaling"]).unflatten(0, (heads, -1)).transpose(1, 2).contiguous()  # [H, T, G, D]
     scores = step.times_own(grouped, keys[:, :, : step.span].mT)
     if prefix:
@@ -120,7 +139,7 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, *
     output = step.times_own(weights[..., offset:], values[:, :, : step.span])
     if prefix:
         output = output + _times_shared(weights[..., :offset], prefix[1][0])
-    return output.transpose(0, 1).flatten(1, 2)[None], None
+    return output.transpose(0, 1).flatten(1, 2)[None]
 
 
 def _times_shared(flat: Tensor, matrices: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
 
 from moecheck.engines.protocol import GenerateRequest, Generation, Tokens
 from moecheck.engines.transformers.decoding.cache import SlotCache, Step, attend
@@ -27,7 +26,7 @@ MAX_SLOTS = {"cpu": 256, "cuda": 512}
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
 # A GPU's matrix kernels are several times slower on lengths that are no multiple of this.
 ALIGNMENT = {"cpu": 1, "cuda": 8}
-SHARE_OF_FREE_MEMORY = 0.6
+SHARE_OF_FREE_MEMORY = {"cpu": 0.7, "cuda": 0.6}
 ATTENTION = "moecheck_packed"
 
 
@@ -47,6 +46,8 @@ class PackedDecoder:
         graphs: bool,
     ) -> None:
         """`room` is the free memory in bytes, which all ranks must agree on."""
+        from transformers import AttentionInterface
+
         AttentionInterface.register(ATTENTION, attend)
         self._model, self._start = model, start
         self._budget = PREFILL_TOKENS[model.device.type]
@@ -76,7 +77,7 @@ class PackedDecoder:
         self._prefill_alone(filled, 0, shared or requests[0].prompt[:1])
         capacity = max(len(request.prompt) + request.max_tokens for request in requests) - len(shared)
         capacity += -capacity % alignment
-        fit = int(room * SHARE_OF_FREE_MEMORY) // (capacity * filled.bytes_per_token)
+        fit = int(room * SHARE_OF_FREE_MEMORY[self._model.device.type]) // (capacity * filled.bytes_per_token)
         slots = max(1, min(fit, len(requests), MAX_SLOTS[self._model.device.type]))
         return SlotCache(slots, capacity, filled if shared else None)
 

@@ -25,9 +25,7 @@ from moecheck.store.ran import Ran
 from moecheck.supervision.child import Child
 
 
-def open_ranks(target: Target) -> "RanksProxy | None":
-    if rank_count(target) == 1:
-        return None
+def open_ranks(target: Target) -> "RanksProxy":
     if not under_torchrun():
         return RanksProxy(target, None)
     if os.environ["RANK"] != "0":

@@ -1,0 +1,79 @@
+"""A model with random weights for a server to start on, from a config.json alone."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from moecheck.config.target import Target
+from moecheck.engines.model_files import ModelFiles
+from moecheck.engines.transformers.layout import as_published
+from moecheck.engines.transformers.source import ModelSource
+from moecheck.engines.transformers.validation import require_moe_layers
+from moecheck.errors import UsageError
+from moecheck.formats.cutting import require_moe_numbers, write_layers
+from moecheck.formats.experts import StoredExperts, find_experts
+from moecheck.formats.seeded import SeededCheckpoint
+
+# The audit gives the experts its own rows, so a real vocabulary would be gigabytes for nothing.
+VOCABULARY, END = 512, "<|end|>"
+TOKEN_SETTINGS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+
+
+class SeededModel:
+    def __init__(self, target: Target, folder: Path) -> None:
+        """`folder` gets all but the weights."""
+        self._name, files = target.model, ModelFiles(target.model, target.revision)
+        if not (stated := files.json("config.json")):
+            raise UsageError(f"{target.model} has no config.json, which random weights are made from.")
+        config = (stated.get("text_config") or stated) | TOKEN_SETTINGS
+        config["dtype"] = _dtype_of(files.config)
+        config |= {"quantization_config": quantization} if (quantization := _quantization_of(files)) else {}
+        for key in ("auto_map", "torch_dtype"):
+            config.pop(key, None)
+        _write_tokenizer(folder)
+        (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+        try:
+            self._source = source = ModelSource(Target(model=str(folder), dtype=config["dtype"]))
+            self.moe_layers = [layer.number for layer in require_moe_layers(source)]
+        except UsageError as error:
+            raise UsageError(str(error).replace(str(folder), target.model)) from error
+        config["architectures"] = [type(source.skeleton).__name__]
+        (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+
+    def write(self, numbers: Sequence[int], folder: Path) -> list[StoredExperts]:
+        """Gives the same experts for the oracle, which draws them again: on a GPU that is quicker than reading."""
+        require_moe_numbers(numbers, self.moe_layers)
+        source = self._source
+        layout = as_published(source.skeleton, numbers, source.family)
+        checkpoint = SeededCheckpoint(self._name, source.family, layout, source.dtype, source.device)
+        layers = find_experts(checkpoint, source.files.config)
+        if [layer.number for layer in layers] != list(numbers):
+            raise UsageError(f"{self._name} names its experts in a way that is not known here. Give another model.")
+        write_layers(checkpoint, layers, numbers, source.files.path, folder)
+        torch.cuda.empty_cache()  # a server takes its share of what is free
+        return layers
+
+
+def _dtype_of(config: dict[str, Any]) -> str:
+    return config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+
+
+def _quantization_of(files: ModelFiles) -> dict[str, Any] | None:
+    """ModelOpt's own file does not name the method."""
+    stated = files.quantization
+    return {"quant_method": "modelopt"} | stated if stated and "quant_algo" in stated else stated
+
+
+def _write_tokenizer(folder: Path) -> None:
+    vocabulary = {token: id for id, token in enumerate([END, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    vocabulary |= {f"<|{id}|>": id for id in range(len(vocabulary), VOCABULARY)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens([END])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
