@@ -95,6 +95,12 @@ class Tokenizer(Protocol):
         """Ends with the assistant's opening if the last message is not the assistant's."""
 
 
+@runtime_checkable
+class BatchTokenizer(Protocol):
+    def encode_all(self, texts: Sequence[str], add_special_tokens: bool) -> list[Tokens]:
+        """As `encode`, on all cores."""
+
+
 class Engine(Protocol):
     @property
     def tokenizer(self) -> Tokenizer: ...

@@ -1,12 +1,12 @@
 """From a task's name to lm-eval's Task objects, with the recipe's shots and data."""
 
 import logging
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import datasets
-import lm_eval
+import lm_eval.utils
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
@@ -22,6 +22,7 @@ DEFINITIONS = {
     "gsm8k": Path(lm_eval.__file__).parent / "tasks/gsm8k/gsm8k.yaml",
     "rouge": Path(__file__).parent / "definitions/rouge.yaml",
 }
+MAX_TEMPLATES = 256
 SHOT_SEED = 1234  # lm-eval's default, so that sampled shots are the ones that it samples
 
 
@@ -29,6 +30,7 @@ def load_tasks(name: str, settings: TaskSettings, allow_unsafe_code: bool = Fals
     """One Task, or several for a group or tag."""
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     datasets.disable_progress_bars()
+    _compile_templates_once()
     try:
         path = _definition(name)
         if not allow_unsafe_code and _is_marked_unsafe(name, path):
@@ -45,6 +47,12 @@ def load_tasks(name: str, settings: TaskSettings, allow_unsafe_code: bool = Fals
     for task in tasks:
         task.set_fewshot_seed(SHOT_SEED)
     return tasks
+
+
+@cache
+def _compile_templates_once() -> None:
+    """lm-eval compiles a template anew for each shot of each item, which takes longer than a GPU needs to answer."""
+    vars(lm_eval.utils.env).update(from_string=lru_cache(MAX_TEMPLATES)(lm_eval.utils.env.from_string))
 
 
 @cache

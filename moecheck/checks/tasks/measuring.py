@@ -166,6 +166,7 @@ class TaskPlan:
             Item(f"{task.task_name}/{doc}" if is_grouped else str(doc), task, part) for doc, part in by_doc.items()
         ]
         if task.OUTPUT_TYPE == "generate_until":
+            self._model.encode_ahead([item.instances[0].args[0] for item in items])
             for item in items:
                 item.requests = self._model.generate_requests(item.instances[0])
         return items

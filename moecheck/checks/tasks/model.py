@@ -10,7 +10,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from moecheck.checks.probes import padded_batches
 from moecheck.config.recipe import Recipe, Sampling, TaskSettings
-from moecheck.engines.protocol import Engine, GenerateRequest, Generation, ScoreRequest, Tokens
+from moecheck.engines.protocol import BatchTokenizer, Engine, GenerateRequest, Generation, ScoreRequest, Tokens
 from moecheck.errors import UsageError
 from moecheck.progress import Advance, unreported
 from moecheck.store.snapshot import digest
@@ -29,6 +29,7 @@ class EngineLM(LM):
     def __init__(self, engine: Engine, recipe: Recipe, settings: TaskSettings) -> None:
         super().__init__()
         self._engine, self._recipe, self._settings = engine, recipe, settings
+        self._encoded: dict[str, Tokens] = {}
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         rendered = self._engine.tokenizer.render_chat(chat_history, self._recipe.chat_template_args)
@@ -64,6 +65,10 @@ class EngineLM(LM):
     ) -> Iterator[tuple[int, Answer]]:
         for index, generation in self._engine.generate(requests, advance):
             yield index, self._cut(generation, requests[index])
+
+    def encode_ahead(self, texts: Sequence[str]) -> None:
+        if isinstance(tokenizer := self._engine.tokenizer, BatchTokenizer):
+            self._encoded = dict(zip(texts, tokenizer.encode_all(texts, not self._settings.chat), strict=True))
 
     def generate_requests(self, instance: Any) -> list[GenerateRequest]:
         """One for each of the task's `repeats`; or just one, if they would be greedy and so all the same."""
@@ -107,7 +112,9 @@ class EngineLM(LM):
         return results
 
     def _encode(self, text: str) -> Tokens:
-        return self._engine.tokenizer.encode(text, add_special_tokens=not self._settings.chat)
+        return self._encoded.get(text) or self._engine.tokenizer.encode(
+            text, add_special_tokens=not self._settings.chat
+        )
 
     def require_fit(self, length: int, instance: Any) -> None:
         if length > self._engine.context_length:

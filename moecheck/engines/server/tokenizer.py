@@ -61,6 +61,9 @@ class FileTokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> Tokens:
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
+    def encode_all(self, texts: Sequence[str], add_special_tokens: bool) -> list[Tokens]:
+        return [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens), skip_special_tokens=False)
 
