@@ -22,8 +22,9 @@ from moecheck.config.target import DEFAULT_MODEL
 from moecheck.engines import open_engine
 from moecheck.engines.server.process import LOOPBACK, ServerProcess, free_port
 
-# transformers' defaults give the rest of Qwen3-30B-A3B, and all of DeepSeek-V3.
+# transformers' defaults give the rest of Qwen3-30B-A3B and of DeepSeek-V3.
 QWEN3 = {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True, "architectures": ["Qwen3MoeForCausalLM"]}
+DEEPSEEK = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "max_position_embeddings": 8192}
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 SMALL = {"hidden_size": 256, "moe_intermediate_size": 128, "num_hidden_layers": 4}
 # Requests in flight, and prompts in each.
@@ -109,9 +110,10 @@ def compare_clients(args: argparse.Namespace, client: httpx.Client, model: Path,
 
 
 def time_audit(args: argparse.Namespace, scratch: Path) -> None:
-    settings = SMALL | {"num_attention_heads": 8} if args.small else {"quantization_config": BLOCK_FP8}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8}
+    settings = SMALL | heads if args.small else {"quantization_config": BLOCK_FP8}
     server = {"command": [args.vllm, "serve"], "args": ["--max-model-len", "8192", *shlex.split(args.server_args)]}
-    model = write_config("deepseek_v3", settings, scratch / "deepseek")
+    model = write_config("deepseek_v3", DEEPSEEK | settings, scratch / "deepseek")
     for occasion in ("first", "again, with the kernels compiled"):
         started = time.perf_counter()
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

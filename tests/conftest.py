@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -27,6 +28,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 KERNELS = Path(__file__).with_name("user_kernels.py")
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk all that torch and transformers have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

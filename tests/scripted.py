@@ -180,6 +180,9 @@ class ScriptedEngine:
 
 
 class ScriptedServer(ScriptedEngine):
+    def start(self):
+        pass
+
     def scoring_unsupported_reason(self):
         return "this server cannot score a text" if self._script.engine == "llamacpp" else None
 

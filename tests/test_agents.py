@@ -13,6 +13,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from marks import slow_cases
 from serving import STAND_IN, journal, survivors, target, wait_for
 
 from moecheck.agents.wire import DTYPES, Channel
@@ -111,7 +112,10 @@ def test_one_start_serves_the_audit_and_then_the_other_checks(served, baseline):
 
 @pytest.mark.parametrize(
     ("agent", "cause"),
-    [("wrong at the handover", "scaled x1.01"), ("raises", "kernel raises"), ("loses a row", "kernel raises")],
+    [
+        ("wrong at the handover", "scaled x1.01"),
+        *slow_cases(("raises", "kernel raises"), ("loses a row", "kernel raises")),
+    ],
 )
 def test_a_kernel_that_is_wrong_at_one_size(served, agent, cause):
     result = served("audit", agent=agent)
@@ -125,6 +129,7 @@ def test_a_kernel_that_kills_its_worker_fails(served):
     assert (result.code, only_finding(result)["layers"], only_finding(result)["token_counts"]) == (1, [1], [77])
 
 
+@pytest.mark.slow
 def test_a_kernel_that_hangs_gives_no_verdict(served):
     result = served("audit", agent="hangs", server={"request_timeout": 3})
     assert result.code == 125 and "request_timeout" in result.out and not survivors()
@@ -134,11 +139,13 @@ def test_a_kernel_that_hangs_gives_no_verdict(served):
     ("agent", "reason"),
     [
         (None, "did not load it"),
-        ("moecheck's own", "No module named 'vllm'"),
-        pytest.param("finds no layers", "no experts in layer 0-2", marks=pytest.mark.slow),
-        ("misses a layer", "no experts in layer 2"),
-        pytest.param("has a rank elsewhere", "only 1 of its 2 ranks", marks=pytest.mark.slow),
-        pytest.param("of a later protocol", "protocol 2", marks=pytest.mark.slow),
+        *slow_cases(
+            ("moecheck's own", "No module named 'vllm'"),
+            ("finds no layers", "no experts in layer 0-2"),
+            ("misses a layer", "no experts in layer 2"),
+            ("has a rank elsewhere", "only 1 of its 2 ranks"),
+            ("of a later protocol", "protocol 2"),
+        ),
     ],
 )
 def test_an_agent_that_does_not_work_is_never_a_pass_and_stops_no_other_check(served, agent, reason):
@@ -161,6 +168,7 @@ def test_a_server_that_cannot_be_audited_is_refused(served, options, reason):
     assert result.code == 2 and reason in result.err
 
 
+@pytest.mark.slow
 def test_the_output_is_taken_after_the_reduction(served):
     assert served("audit", "--tp", "2").code == 0
     finding = only_finding(served("audit", "--tp", "2", agent="reduces twice"))
@@ -168,6 +176,7 @@ def test_the_output_is_taken_after_the_reduction(served):
     assert "one all-reduce too many over 2 ranks" in finding["message"]
 
 
+@pytest.mark.slow
 def test_a_fault_goes_into_the_live_weights_of_the_rank_that_has_them(served, baseline):
     flags = ["--baseline", baseline(), "--only", "audit,replay", "--tp", "2"]
     result = served("run", *flags, "--inject", "dead-expert:layer=1,expert=3")
@@ -175,10 +184,8 @@ def test_a_fault_goes_into_the_live_weights_of_the_rank_that_has_them(served, ba
     assert (finding["layers"], finding["experts"], result.check("replay")["status"]) == ([1], [3], "fail")
 
 
-@pytest.mark.parametrize(
-    ("agent", "audit_only"),
-    [("healthy", False), pytest.param("has copies of its weights", True, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("agent", "audit_only"), [("healthy", False), ("has copies of its weights", True)])
 def test_selftest_says_which_faults_only_the_audit_could_meet(served, agent, audit_only):
     result = served("selftest", "--faults", "double-allreduce,gate-up-swapped,dead-expert", agent=agent)
     changes = {change["name"].partition(":")[0]: change for change in result.json["changes"]}
@@ -203,6 +210,7 @@ def test_the_folder_is_private_and_goes_with_the_run(model, moecheck):
     assert not door.parent.exists()
 
 
+@pytest.mark.slow
 def test_a_running_server(moecheck, running, model):
     url, folder = running(has_agent=False)
     flags = ["--engine", "vllm", "--url", url, "--json"]

@@ -99,6 +99,7 @@ def test_a_wrong_signature_is_told_the_right_one(kernel):
     assert "forward(experts, hidden_states, top_k_index, top_k_weights)" in finding["message"]
 
 
+@pytest.mark.slow
 def test_what_cannot_be_done_with_objects_is_refused(model):
     with pytest.raises(api.UsageError, match="top of a module"):
         api.audit(model=model(), backend=partial(times, 1), tp=2)

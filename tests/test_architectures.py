@@ -2,9 +2,10 @@ import re
 
 import architectures
 import pytest
+from marks import slow_except
 
 # With their own ways: no Auto class, no gate, a state-space layer, a norm after the experts.
-SAMPLE = ["mistral4", "nemotron_h", "ergo"]
+UNUSUAL = ["mistral4", "nemotron_h", "ergo"]
 MUST_WORK = {
     "mixtral",
     "deepseek_v2",
@@ -14,7 +15,7 @@ MUST_WORK = {
     "gpt_oss",
     "glm4_moe",
     "olmoe",
-    *SAMPLE,
+    *UNUSUAL,
 }
 DOCUMENTED = dict(re.findall(r"^\| `(\w+)` \| (works|refused|BROKEN) ", architectures.PAGE.read_text(), re.MULTILINE))
 
@@ -25,9 +26,7 @@ def test_the_page_lists_every_architecture_and_enough_of_them_work():
     assert len(working) >= 40 and working >= MUST_WORK
 
 
-@pytest.mark.parametrize(
-    "kind", [kind if kind in SAMPLE else pytest.param(kind, marks=pytest.mark.slow) for kind in DOCUMENTED]
-)
+@pytest.mark.parametrize("kind", slow_except(["nemotron_h"], DOCUMENTED))
 def test_an_architecture_does_what_the_page_says(kind, tmp_path):
     outcome = architectures.try_out(kind, tmp_path)
     assert f"| `{kind}` | {outcome.result} | {outcome.note} |" in architectures.PAGE.read_text(), outcome.note

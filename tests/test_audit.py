@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from marks import slow_cases, slow_except
 
 from moecheck.auditor.audit import audit as run_audit
 from moecheck.auditor.calls import token_counts
@@ -24,8 +25,8 @@ def only_finding(result):
     return finding
 
 
-@pytest.mark.parametrize("architecture", FOUR)
-@pytest.mark.parametrize("precision", [["--dtype", "bf16"], ["--quant", "int8"], ["--quant", "nvfp4"]])
+@pytest.mark.parametrize("architecture", slow_except(["deepseek_v3"], FOUR))
+@pytest.mark.parametrize("precision", [["--dtype", "bf16"], ["--quant", "nvfp4"], *slow_cases(["--quant", "int8"])])
 def test_small_faults_stand_out_from_a_precisions_noise(audit, architecture, precision):
     assert audit(*precision, on=architecture).code == 0
     for fault, cause in (("dead-expert", "expert dead"), ("scale", "scaled x1.03")):
@@ -33,7 +34,7 @@ def test_small_faults_stand_out_from_a_precisions_noise(audit, architecture, pre
         assert (finding["layers"], finding["experts"], finding["cause"]) == ([2], [6], cause)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", slow_except([5], range(20)))
 def test_healthy_bf16_raises_no_alarm(audit, seed):
     backend = ["eager", "grouped_mm", "batched_mm", "reference"][seed // 5]
     result = audit("--dtype", "bf16", "--backend", backend, "--seed", seed, on=FOUR[seed % 4])
@@ -41,14 +42,14 @@ def test_healthy_bf16_raises_no_alarm(audit, seed):
 
 
 @pytest.mark.parametrize("quant", ["int4", "fp8", "fp8-block", "mxfp4"])
-@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("dtype", ["bf16", *slow_cases("fp32", "fp16")])
 def test_a_formats_own_loss_is_no_finding(audit, quant, dtype):
     result = audit("--quant", quant, "--dtype", dtype, "--layers", "1", on="gpt_oss")
     assert result.code == 0, result.out
     assert result.json["target"]["ran"]["quantization"] == "simulated"
 
 
-@pytest.mark.parametrize("architecture", FOUR)
+@pytest.mark.parametrize("architecture", slow_except(["mixtral", "gpt_oss"], FOUR))
 @pytest.mark.parametrize(
     ("name", "cause", "experts"),
     [
@@ -103,7 +104,7 @@ def test_an_uncleared_accumulator_is_stale_rows(audit, kernel):
         ("infinite-scale", "non-finite"),
     ],
 )
-@pytest.mark.parametrize("quant", ["int8", "nvfp4"])
+@pytest.mark.parametrize("quant", ["int8", *slow_cases("nvfp4")])
 def test_loaded_weights_are_held_against_the_checkpoint(audit, fault, cause, quant):
     finding = only_finding(audit("--quant", quant, "--inject", f"{fault}:layer=1,expert=4", on="qwen3_moe"))
     assert (finding["layers"], finding["experts"], finding["cause"]) == ([1], [4], cause)
@@ -123,6 +124,7 @@ def test_layers_are_numbered_as_in_the_checkpoint(audit):
     assert dense.code == 2 and "no MoE layer" in dense.err
 
 
+@pytest.mark.slow
 def test_the_saved_call_fails_with_the_broken_kernel_and_passes_with_a_sound_one(audit, kernel, tmp_path):
     assert audit("--backend", kernel("expert_3_halved_at_7_tokens"), "--out", "found", on="gpt_oss").code == 1
     script = [sys.executable, tmp_path / "found/reproduce.py"]

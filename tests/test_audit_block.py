@@ -5,6 +5,7 @@ import shutil
 import checkpoints
 import pytest
 import torch
+from marks import slow_cases
 from safetensors.torch import load_file, save_file
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MLP, DeepseekV3MoE, DeepseekV3TopkRouter
 
@@ -48,9 +49,11 @@ def a_few_last_picks_wrong(self, hidden_states):
     ("forward", "cause", "words"),
     [
         (with_setting("routed_scaling_factor", lambda _: 1.0), "wrong routing", "scale of 2.5 is dropped"),
-        (with_setting("norm_topk_prob", lambda _: False), "wrong routing", "not renormalised"),
-        (with_setting("topk_group", lambda self: self.num_group), "wrong routing", "from all groups"),
-        (with_setting("e_score_correction_bias", lambda _: torch.zeros(128)), "wrong routing", "bias is not added"),
+        *slow_cases(
+            (with_setting("norm_topk_prob", lambda _: False), "wrong routing", "not renormalised"),
+            (with_setting("topk_group", lambda self: self.num_group), "wrong routing", "from all groups"),
+            (with_setting("e_score_correction_bias", lambda _: torch.zeros(128)), "wrong routing", "bias is not added"),
+        ),
         (a_few_last_picks_wrong, "wrong routing", "go to other experts"),
         (bf16_product_when_small, "router in low precision", "at 1-16 tokens"),
         (

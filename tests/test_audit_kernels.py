@@ -6,6 +6,7 @@ from pathlib import Path
 
 import outliers
 import pytest
+from marks import slow_cases
 
 KERNELS = Path(__file__).with_name("serving_kernels.py")
 
@@ -28,7 +29,7 @@ def only_finding(result):
 
 @pytest.mark.parametrize(
     ("name", "architecture"),
-    [("repacked", "deepseek_v3"), ("repacks_unannounced", "mixtral"), ("monolithic", "deepseek_v3")],
+    [("repacked", "deepseek_v3"), ("monolithic", "deepseek_v3"), *slow_cases(("repacks_unannounced", "mixtral"))],
 )
 def test_a_kernel_may_repack_work_in_place_and_route(moecheck, model, baseline, name, architecture):
     target = ["--model", model(architecture), "--backend", f"{KERNELS}:{name}", "--only", "audit,replay", "--json"]
@@ -112,6 +113,7 @@ def test_tolerance_replaces_the_floor(moecheck, model, kernel):
     assert (moecheck(*flags).code, moecheck(*flags, "--tolerance", "0.03").code) == (1, 0)
 
 
+@pytest.mark.slow
 def test_a_compiled_kernel_stays_compiled(moecheck, recipe):
     flags = ["--backend", f"{KERNELS}:wrong_only_when_compiled", "--layers", "0", "--json"]
     finding = only_finding(moecheck("audit", recipe(audit={"max_tokens": 24}), *flags))
@@ -125,6 +127,7 @@ def test_expert_tp_cuts_each_experts_width(audit):
     assert refused.code == 2 and "cannot cut experts 32 wide" in refused.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "quant", "backend"),
     [("gpt_oss", "none", "grouped_mm"), ("qwen3_moe", "int8", "w8a8"), ("qwen3_moe", "nvfp4", "w4a4")],

@@ -7,6 +7,7 @@ import checkpoints
 import outliers
 import pytest
 import rounding_kernels
+from marks import slow_cases
 
 KERNELS = Path(__file__).with_name("rounding_kernels.py")
 slow = pytest.mark.slow
@@ -98,10 +99,9 @@ def test_one_expert_slightly_off_is_named(audit, name, factor):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("rows_60_percent_wrong", "of 1024"),
         ("one_column_hot", "column 9 is"),
-        ("inputs_leak", "unexplained"),
         ("fp8_undeclared", "declare `activations`"),
+        *slow_cases(("rows_60_percent_wrong", "of 1024"), ("inputs_leak", "unexplained")),
     ],
 )
 def test_a_fault_does_not_pass_for_rounding(audit, name, words):

@@ -50,6 +50,7 @@ def toy_selftest(folder, *flags):
     return done.returncode, results
 
 
+@pytest.mark.slow
 def test_a_toy_engine_is_tested_without_transformers(tmp_path):
     assert toy_selftest(tmp_path, "--faults", "scale") == (0, {"scale": "caught"})
 

@@ -75,6 +75,7 @@ def test_experts_left_unquantized_fail_without_the_audit(golden):
     assert golden("--quant", "nvfp4", "--inject", "unquantized:layer=2").causes("ran") == ["left unquantized"]
 
 
+@pytest.mark.slow
 def test_json_is_alone_on_standard_output_whatever_a_kernel_prints(model, kernel, tmp_path):
     command = ["audit", "--model", model(), "--layers", "0", "--backend", kernel("chatty"), "--json"]
     done = subprocess.run([sys.executable, "-m", "moecheck", *command], capture_output=True, text=True, cwd=tmp_path)
@@ -82,6 +83,7 @@ def test_json_is_alone_on_standard_output_whatever_a_kernel_prints(model, kernel
     assert "from C" in done.stderr and "from Python" in done.stderr
 
 
+@pytest.mark.slow
 def test_backends_says_what_runs_and_it_does(moecheck, golden):
     listed = {entry["name"]: entry for entry in moecheck("backends", "--json").json["backends"]}
     assert listed["eager"]["runs"] and listed["reference"]["runs"]

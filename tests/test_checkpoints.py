@@ -10,6 +10,7 @@ import pytest
 import torch
 from compressed_tensors.quantization import fake_quantize, preset_name_to_scheme
 from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
+from marks import slow_cases
 from safetensors.torch import load_file, save_file
 
 from moecheck.config.target import Target
@@ -62,14 +63,7 @@ def test_the_reference_backend_loads_what_compressed_tensors_decompresses(writte
         assert weight.cpu().allclose(expected[f"model.layers.1.{name}.weight"].float(), rtol=2**-7, atol=0)
 
 
-@pytest.mark.parametrize(
-    "preset",
-    [
-        "W8A8",
-        "W4A16",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("FP8_DYNAMIC", "FP8_BLOCK", "MXFP4A16")),
-    ],
-)
+@pytest.mark.parametrize("preset", ["W4A16", *slow_cases("W8A8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP4A16")])
 def test_transformers_backends_pass_and_the_verdict_says_who_loaded(audit, preset):
     result = audit(preset, "--backend", "grouped_mm")
     ran = result.json["target"]["ran"]
@@ -79,6 +73,7 @@ def test_transformers_backends_pass_and_the_verdict_says_who_loaded(audit, prese
     assert ("activations, which this backend does not use" in result.out) == ("A16" not in preset)
 
 
+@pytest.mark.slow
 def test_incident_1_only_the_broken_backend_fails_on_nvfp4_and_the_cause_is_named(moecheck, written):
     target = ["--model", written("NVFP4A16")[0], "--only", "audit,replay", "--baseline", "sound", "--json"]
     assert moecheck("record", *target, "--backend", "reference").code == 0
@@ -149,7 +144,13 @@ def test_a_shared_experts_simulated_inputs_are_no_alarm(moecheck, model, tmp_pat
 
 @pytest.mark.parametrize(
     ("preset", "backend"),
-    [("W8A8", "int8_mm"), ("W8A8", ":w8a8"), ("FP8", ":fp8_in_groups"), ("W4A16", ":int4"), ("MXFP4A16", ":w4a16")],
+    [
+        ("W8A8", ":w8a8"),
+        ("FP8", ":fp8_in_groups"),
+        ("W4A16", ":int4"),
+        ("MXFP4A16", ":w4a16"),
+        *slow_cases(("W8A8", "int8_mm")),
+    ],
 )
 def test_a_kernel_gets_the_checkpoints_own_packed_weights(audit, preset, backend):
     result = audit(preset, "--backend", backend.replace(":", f"{KERNELS}:"), "--layers", "1")
@@ -179,6 +180,7 @@ def test_loaded_weights_are_held_to_the_checkpoint_with_no_allowance_for_its_for
     assert (finding["cause"], finding["layers"], finding["experts"]) == (cause, [1], [2])
 
 
+@pytest.mark.slow
 def test_experts_that_the_quantizer_skipped_fail_unless_it_was_told_to(audit):
     skipped = audit("W4A16", "--layers", "1", skip="layers.1.mlp")
     assert (skipped.code, skipped.check("ran")["findings"][0]["layers"]) == (1, [1])

@@ -37,6 +37,7 @@ def assert_tidy(folder):
     assert list(folder.parent.iterdir()) == [folder]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_first", [False, True], ids=["replacing", "first"])
 def test_a_kill_at_each_step_of_a_write(tmp_path, is_first):
     found = []

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from marks import slow_cases, slow_except
 
 from moecheck.config.recipe import Sampling
 from moecheck.engines.protocol import GenerateRequest
@@ -25,8 +26,10 @@ def by_generate(engine, request):
     return output[0, len(request.prompt) :].tolist()
 
 
-@pytest.mark.parametrize("architecture", [*packed.PACKABLE, "lfm2_moe"])
-@pytest.mark.parametrize("shared", [0, 30])
+@pytest.mark.parametrize(
+    "architecture", slow_except(["mixtral", "deepseek_v3", "gpt_oss", "lfm2_moe"], packed.PACKABLE)
+)
+@pytest.mark.parametrize("shared", [30, *slow_cases(0)])
 def test_replies_equal_generates(engine, monkeypatch, architecture, shared):
     monkeypatch.setitem(packed.MAX_SLOTS, "cpu", 4)  # so that slots are refilled
     monkeypatch.setitem(packed.PREFILL_TOKENS, "cpu", 20)  # and prompts are fed in pieces

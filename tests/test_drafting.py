@@ -43,6 +43,7 @@ def test_a_stop_string_inside_a_draft_ends_the_reply(engine, model):
     assert local.speculate(request).generation == next(local.generate([request]))[1] != whole
 
 
+@pytest.mark.slow
 def test_incident_4_a_damaged_drafter_fails_on_acceptance_length_alone(moecheck, model, recipe, tmp_path):
     sound = model("qwen3_moe")
     short = recipe(checks=["speculation"], speculation={"max_tokens": 5})

@@ -121,6 +121,7 @@ def test_waiting_in_a_queue_that_moves_is_no_time_out(server, connected):
         assert is_each_answered_once(engine.generate(requests(25)), 25)
 
 
+@pytest.mark.slow
 def test_an_overloaded_server_gets_fewer(server, connected, capfd):
     server.work = lambda body: 429 if len(body["prompt"]) > 1 and body["prompt"][0][0] > 100 else None
     with connected() as engine:

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from marks import slow_cases
 from safetensors.numpy import load_file, save_file
 
 CHECKS = ["--only", "audit,replay,golden"]
@@ -20,8 +21,8 @@ def run(moecheck, model, baseline):
     return call
 
 
-@pytest.mark.parametrize("backend", ["eager", "grouped_mm", "batched_mm", "reference"])
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("backend", ["grouped_mm", "reference", *slow_cases("eager", "batched_mm")])
+@pytest.mark.parametrize("dtype", ["fp32", *slow_cases("bf16")])
 def test_every_correct_backend_passes(run, backend, dtype):
     result = run("--backend", backend, "--dtype", dtype, "--json", recorded=("--dtype", dtype))
     assert result.code == 0, result.out
@@ -88,7 +89,7 @@ def test_a_run_that_judges_nothing_is_not_a_pass(moecheck, model):
     assert moecheck("run", "--model", model(), "--only", "replay", "--no-baseline").code == 2
 
 
-@pytest.mark.parametrize("flags", [("--quant", "int8"), ("--quant", "int4"), ("--dtype", "bf16")])
+@pytest.mark.parametrize("flags", [["--dtype", "bf16"], *slow_cases(["--quant", "int8"], ["--quant", "int4"])])
 def test_across_precisions_a_healthy_run_passes_and_a_broken_one_fails(run, flags):
     def statuses(*fault):
         result = run(*flags, *fault, "--only", "replay,golden", "--json")
@@ -106,6 +107,7 @@ def test_other_weights_do_not_pass_as_a_quantization(moecheck, model, baseline, 
     assert [check["status"] for check in result.json["checks"]] == ["pass", "fail", "fail"]
 
 
+@pytest.mark.slow
 def test_across_precisions_the_recipes_budget_replaces_the_default(moecheck, recipe, baseline):
     def int4(**replay):
         return moecheck("run", recipe(replay=replay), "--quant", "int4", "--baseline", baseline(), "--json")

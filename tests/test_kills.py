@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from killing import FORK, finish, run_killed, start
+from marks import slow_cases
 
 from moecheck.checks.registry import read_snapshot
 from moecheck.cli import invoke
@@ -17,7 +18,7 @@ from moecheck.store.places import first_folder
 
 BASELINE = Path("baselines/mixtral/recipe/float32-none")
 HISTORY = Path("history")
-KILLS = pytest.mark.parametrize("kills", [2, pytest.param(50, marks=pytest.mark.slow)])
+KILLS = pytest.mark.parametrize("kills", [2, *slow_cases(50)])
 
 
 @pytest.fixture
@@ -100,7 +101,7 @@ def test_accept_is_killed(moecheck, path, kills):
     assert kills < 50 or states["old", "amid a write"] and {age for age, _ in states} == {"old", "new"}
 
 
-@KILLS
+@pytest.mark.parametrize("kills", slow_cases(50))
 def test_nightly_is_killed(moecheck, path, kills):
     def night(name):
         return "nightly", path, "--history", str(HISTORY), "--night", name
@@ -151,6 +152,7 @@ def test_two_accept_at_once(moecheck, path):
     assert_no_leftovers()
 
 
+@pytest.mark.slow
 def test_two_nights_at_once(path):
     assert at_once(*[["nightly", path, "--history", str(HISTORY)]] * 2) == [0, 0]
     results = read_history(HISTORY)

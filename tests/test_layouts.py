@@ -107,6 +107,7 @@ def test_a_stack_that_was_split_into_experts(moecheck, model, tmp_path):
     assert_near(tmp_path / "fp8", model("granitemoe"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_stacked_experts_of_the_text_model_inside_a_multimodal_one(moecheck, tmp_path, is_transposed):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}

@@ -32,6 +32,7 @@ def run(moecheck, recipe, checkpoint):
     return call
 
 
+@pytest.mark.slow
 def test_record_pass_and_fail_on_a_damaged_expert(run):
     def damage(name, array):
         if name == "blk.1.ffn_down_exps":

@@ -102,7 +102,10 @@ def test_random_weights_from_its_config_are_stored_as_its_own_are(made, tmp_path
     folder, written = made(name)[0], tmp_path / "written"
     written.mkdir()
     SeededModel(Target(model=str(folder)), tmp_path).write([0, 1], written)
-    assert layer_tensors(written) == layer_tensors(folder)
+    expected = layer_tensors(folder)
+    if name.startswith("autoround"):  # its config says fp16, but it leaves norms and routers in bf16
+        expected |= {key: (torch.float16, shape) for key, (dtype, shape) in expected.items() if dtype == torch.bfloat16}
+    assert layer_tensors(written) == expected
 
 
 @pytest.mark.parametrize("name", RUINED[:2])

@@ -89,6 +89,7 @@ def test_five_nights_name_the_cell_that_broke_and_its_night(moecheck, recipe, tm
     assert failures.night.tolist() == ["night-3", "night-4", "night-5"] and failures.cell.nunique() == 1
 
 
+@pytest.mark.slow
 def test_a_segfault_or_a_hang_costs_one_cell(moecheck, night, tmp_path, monkeypatch):
     monkeypatch.setattr("moecheck.supervision.family.SECONDS_TO_STOP", 1)
     names = ["segfaults", "hangs", "exits_with_success", "ruins_the_weights"]
@@ -118,6 +119,7 @@ def test_a_cell_that_ignores_the_request_to_stop_is_killed(moecheck, night, tmp_
     wait_for(lambda: is_gone((tmp_path / "servers.txt").read_text()))
 
 
+@pytest.mark.slow
 def test_a_cell_that_cannot_run_fails_the_night_unless_that_is_expected(moecheck, night, kernel):
     missing = kernel("needs_missing_library")
     unexpected = moecheck("nightly", night(backend=["eager", missing]), *NIGHT)
@@ -158,6 +160,7 @@ def test_a_night_of_servers_needs_no_torch_and_keeps_no_secret(night, model, tmp
     assert "hunter2" not in found.stdout + found.stderr and not any(b"hunter2" in path.read_bytes() for path in stored)
 
 
+@pytest.mark.slow
 def test_a_killed_night_resumes_while_another_runs_beside_it(moecheck, night, tmp_path):
     arguments = ["nightly", night(backend=["eager", unruly("waits_to_be_let_go")]), *NIGHT]
     (tmp_path / "hold").touch()
@@ -197,6 +200,7 @@ def test_a_night_is_not_resumed_once_the_kernel_has_changed(moecheck, night, tmp
     assert [result.status for result in read_history(tmp_path / "history")] == ["pending", "pass"]
 
 
+@pytest.mark.slow
 def test_a_night_is_not_resumed_once_a_module_in_another_folder_has_changed(moecheck, night, tmp_path):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/fast_path.py").write_text("from user_kernels import sound as forward")

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 import scripted
-from hypothesis import HealthCheck, event, example, given, settings
+from hypothesis import event, example, given, settings
 from hypothesis import strategies as st
+from marks import slow_cases
 from scripted import Script
 
 SCRIPTS = st.builds(
@@ -57,20 +58,27 @@ def call(moecheck, monkeypatch):
     return command
 
 
-@settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(
-    baseline=st.sampled_from(["same", "none"]) | SCRIPTS,
-    candidate=SCRIPTS,
-    spread=st.sampled_from([3.0, 0.2]),
-    mishap=MISHAPS,
-    recipe=RECIPES,
-    flags=st.sampled_from([(), ("--keep-going",)]),
-)
-@example("none", Script(engine="llamacpp"), 3.0, {}, BLIND_GOLDEN, ())
-@example("same", Script(engine="llamacpp", dtype="bfloat16"), 0.2, {}, BLIND_GOLDEN, ())
-@example(Script(), Script(engine="llamacpp", quant="int4"), 0.2, {}, {"checks": ["replay", "golden"]}, ())
-def test_exit_0_needs_evidence(call, tmp_path_factory, baseline, candidate, spread, mishap, recipe, flags):
-    folder = tmp_path_factory.mktemp("case")
+@pytest.mark.parametrize("examples", [15, *slow_cases(120)])
+def test_exit_0_needs_evidence(call, tmp_path_factory, examples):
+    @settings(max_examples=examples)
+    @given(
+        baseline=st.sampled_from(["same", "none"]) | SCRIPTS,
+        candidate=SCRIPTS,
+        spread=st.sampled_from([3.0, 0.2]),
+        mishap=MISHAPS,
+        recipe=RECIPES,
+        flags=st.sampled_from([(), ("--keep-going",)]),
+    )
+    @example("none", Script(engine="llamacpp"), 3.0, {}, BLIND_GOLDEN, ())
+    @example("same", Script(engine="llamacpp", dtype="bfloat16"), 0.2, {}, BLIND_GOLDEN, ())
+    @example(Script(), Script(engine="llamacpp", quant="int4"), 0.2, {}, {"checks": ["replay", "golden"]}, ())
+    def check(baseline, candidate, spread, mishap, recipe, flags):
+        check_evidence(call, tmp_path_factory.mktemp("case"), baseline, candidate, spread, mishap, recipe, flags)
+
+    check()
+
+
+def check_evidence(call, folder, baseline, candidate, spread, mishap, recipe, flags):
     against = ["--no-baseline"]
     if baseline != "none":
         against = ["--baseline", folder / "baseline"]

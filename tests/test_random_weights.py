@@ -8,6 +8,7 @@ import pytest
 import serving
 import torch
 from compressed_tensors.quantization import preset_name_to_scheme
+from marks import slow_except
 from test_architectures import DOCUMENTED
 from transformers import AutoModelForCausalLM
 
@@ -42,9 +43,7 @@ def places(result):
     return [(found["layers"], found["experts"], found["cause"]) for found in result.check("audit")["findings"]]
 
 
-@pytest.mark.parametrize(
-    "kind", [k if k in ("deepseek_v3", "gpt_oss") else pytest.param(k, marks=pytest.mark.slow) for k in DOCUMENTED]
-)
+@pytest.mark.parametrize("kind", slow_except(["deepseek_v3", "gpt_oss"], DOCUMENTED))
 def test_one_layer_of_an_architecture_passes_and_shows_a_fault(audit, kind):
     healthy = audit(on=kind)
     assert healthy.code == 0, healthy.out
@@ -150,6 +149,7 @@ def test_a_server_is_given_the_weights_that_the_oracle_draws(model, tmp_path, ki
         assert not any(report.values())
 
 
+@pytest.mark.slow
 def test_a_server_starts_on_them(audit, recipe, model):
     path = recipe(target=serving.target("vllm", "bare", {"AGENT": "healthy", "GLOO_SOCKET_IFNAME": "lo"}))
     healthy = audit(path, on="mixtral")

@@ -35,6 +35,7 @@ def audit(moecheck, model):
     return lambda *flags, on="mixtral": moecheck("audit", "--model", model(on), "--json", *flags)
 
 
+@slow
 def test_incident_2_int8_on_two_ranks_passes_the_baseline_of_one_process(moecheck, int8):
     result = moecheck("run", *int8, "--backend", "int8_mm", "--tp", "2")
     ran = result.json["target"]["ran"]

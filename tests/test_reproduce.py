@@ -60,6 +60,7 @@ def test_it_shows_the_wrong_rows_columns_and_experts_with_torch_alone(found, ker
     assert float(lines[5].split()[2]) == 0 != float(lines[5].split()[3]) and "imported transformers: False" in lines
 
 
+@pytest.mark.slow
 def test_a_kernel_that_needs_more_gets_the_models_own_class(found, kernels):
     mended = reproduce(found, f"{kernels}:asks_the_config")
     assert mended.returncode == 0 and "imported transformers: True" in mended.stdout and "wrong" not in mended.stdout

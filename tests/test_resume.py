@@ -83,7 +83,8 @@ def test_large_files_are_told_apart_even_with_the_same_size_and_time(tmp_path):
     assert len(checksums) == 2
 
 
-@pytest.mark.parametrize("folder", ["elsewhere", pytest.param("venv/site-packages", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["elsewhere", "venv/site-packages"])
 def test_a_module_that_the_kernel_imports_at_its_first_call(shell, moecheck, task, folder):
     assert moecheck(*task).code == 0  # and lm-eval is imported, for the forks to share
     Path(folder).mkdir(parents=True)
@@ -102,6 +103,7 @@ def test_a_module_that_the_kernel_imports_at_its_first_call(shell, moecheck, tas
     assert_refused(shell(*flags, "--resume"), "fast_path.py")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's libraries")
 def test_a_compiled_library_that_the_kernel_loads(shell, moecheck, task):
     assert moecheck(*task).code == 0

@@ -219,6 +219,7 @@ def test_known_directions_are_those_of_lm_evals_registry():
     assert len(stated) > 10 and {metric: known_direction(metric) for metric in stated} == stated
 
 
+@pytest.mark.slow
 def test_the_folder_that_lm_eval_itself_writes(moecheck, tmp_path):
     import datasets
     import lm_eval

@@ -275,6 +275,7 @@ def test_a_norm_that_was_smoothed_alone_fails(moved, original):
     assert [1] in [layers for _, layers, experts in places(api.scan(folder, original=original)) if experts]
 
 
+@pytest.mark.slow
 def test_audit_and_run_include_it_but_no_pass_rests_on_it(moecheck, written, original, recipe, tmp_path):
     with edited(written("W4A16"), tmp_path / "damaged") as tensors:
         times("up_proj.weight_scale", 1.3)(tensors)

@@ -51,6 +51,7 @@ def test_every_fault_is_caught_and_named_and_no_harmless_change_is(moecheck, mod
     assert all(changes[name]["result"] == "not applicable" for name in CAUSES.keys() - expected.keys())
 
 
+@pytest.mark.slow
 def test_faults_of_a_quantizer_apply_under_quantization(moecheck, model):
     faults = "unquantized,shared-scale,shifted-scales,dropped-global-scale,harmless"
     result = moecheck("selftest", "--model", model("qwen3_moe"), "--quant", "nvfp4", "--faults", faults)

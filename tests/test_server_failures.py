@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from marks import slow_cases
 from serving import LOGS, TASK, journal, survivors, target, wait_for
 
 from moecheck.checks.registry import read_snapshot
@@ -30,10 +31,9 @@ def items(folder):
     ("fault", "words", "requests"),
     [
         ("dies", "illegal memory access", 6),
-        ("hangs", "within 3 s", 6),
         ("cuts", "cut off", 6),
         ("refuses", "500", 6),
-        ("busy", "Busy", 9),
+        *slow_cases(("hangs", "within 3 s", 6), ("busy", "Busy", 9)),
     ],
 )
 def test_in_mid_run(moecheck, task_recipe, fault, words, requests):
@@ -78,6 +78,7 @@ def test_a_refused_argument_is_the_callers_mistake(moecheck, task_recipe, output
     assert result.code == code and words in result.err
 
 
+@pytest.mark.slow
 def test_a_server_that_never_gets_ready(moecheck, task_recipe):
     result = moecheck("run", task_recipe({"FAULT": "never ready"}, {"start_timeout": 3}), *FLAGS)
     assert result.code == 125 and "not ready within 3 s" in result.err and not survivors()
@@ -88,13 +89,8 @@ def test_a_server_that_is_not_installed(moecheck, task_recipe):
     assert result.code == 125 and "no-such-vllm is not installed" in result.err
 
 
-@pytest.mark.parametrize(
-    ("sent", "code"),
-    [
-        (signal.SIGTERM, 143),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(signal.SIGINT, 130), (signal.SIGKILL, -9)]),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("sent", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_signal_stops_the_server_too(moecheck, task_recipe, sent, code):
     env = {"FAULT": "hangs", "FAULT_FROM": "5", **({"ONE_GROUP": "1"} if sent == signal.SIGKILL else {})}
     command = [sys.executable, "-m", "moecheck", "run", task_recipe(env), *FLAGS]
@@ -107,6 +103,7 @@ def test_a_signal_stops_the_server_too(moecheck, task_recipe, sent, code):
         assert len(items("r")) == 5
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_uninterrupted_one(moecheck, task_recipe, monkeypatch):
     assert moecheck("run", task_recipe(), "--no-baseline", "--out", "whole").code == 0
     with monkeypatch.context() as inherited:  # in server.env, the fault would be a change of settings

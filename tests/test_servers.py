@@ -8,6 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 import yaml
+from marks import slow_except
 from serving import LOGS, STAND_IN, TASK, journal, target, wait_for
 
 from moecheck.config.loading import load_recipe
@@ -56,7 +57,7 @@ def statuses(result):
     return {check["name"]: check["status"] for check in result.json["checks"]}
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", slow_except(["vllm"], ENGINES))
 def test_a_transformers_baseline_judges_a_server(served, model, engine):
     healthy, faulty = served(engine), served(engine, env={"FAULT": "scaled"})
     replay = {"replay": "skipped"} if engine == "trtllm" else {}
@@ -81,6 +82,7 @@ def test_tasks_give_the_replies_that_transformers_gives(moecheck, recipe, served
     assert Path("r/gsm8k.jsonl").read_text() == Path("b/gsm8k.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_a_fault_that_comes_with_traffic_is_seen_after_the_tasks(served):
     flags = ["--only", "replay,gsm8k", "--baseline", "b"]
     assert served("vllm", *flags, command="record", tasks=TASK).code == 0
@@ -200,6 +202,7 @@ def test_a_new_low_precision_backend_may_be_as_far_from_the_reference_as_the_bas
     assert "higher precision" in moecheck("diff", "b", "far", "--reference", "b").err
 
 
+@pytest.mark.slow
 def test_this_path_imports_no_torch(moecheck, recipe, model):
     path = recipe(target=target("vllm", model()), tasks=TASK)
     script = (

@@ -7,6 +7,7 @@ import checkpoints
 import pytest
 import tiny
 import torch
+from marks import slow_except
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -70,13 +71,7 @@ def cut(source, numbers, folder):
     return json.loads((folder / "config.json").read_text())
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        kind if kind in SAMPLE else pytest.param(kind, marks=pytest.mark.slow)
-        for kind in sorted({*ROUTERS, *PLAIN_EXPERTS} - LEFT_OUT)
-    ],
-)
+@pytest.mark.parametrize("kind", slow_except(SAMPLE, sorted({*ROUTERS, *PLAIN_EXPERTS} - LEFT_OUT)))
 def test_the_files_alone_say_what_an_architecture_computes(kind, tmp_path):
     folder = tiny.save(kind, tmp_path / kind)
     report, _ = audited(folder, folder)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from killing import finish, start
+from marks import slow_cases
 from serving import wait_for
 from test_nightly import commit, is_gone
 
@@ -65,7 +66,7 @@ def test_the_healthy_twin_passes_and_a_crash_replaces_its_reports(shell, moechec
     assert "<failure" in Path("r/junit.xml").read_text() and moecheck("diff", baseline(), "r").code == 1
 
 
-@pytest.mark.parametrize("command", ["audit", pytest.param("record", marks=slow), pytest.param("selftest", marks=slow)])
+@pytest.mark.parametrize("command", ["audit", *slow_cases("record", "selftest")])
 def test_the_other_commands_are_supervised_too(shell, model, baseline, command):
     baseline()
     result = shell(command, "--model", model(), "--backend", unruly("c_exit"), "--json")
@@ -149,7 +150,7 @@ def test_a_timeout_that_cannot_be_is_refused(moecheck, seconds):
 
 
 @pytest.mark.parametrize(
-    ("sent", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), pytest.param(signal.SIGINT, 130, marks=slow)]
+    ("sent", "code"), [(signal.SIGKILL, -9), *slow_cases((signal.SIGTERM, 143), (signal.SIGINT, 130))]
 )
 def test_a_signal_ends_even_a_deadlock_and_leaves_no_process(shell, replay, sent, code):
     process = shell.start(*replay, "--backend", unruly("deadlocks"))

@@ -213,6 +213,7 @@ def test_a_log_likelihood_task_scores_as_in_lm_eval(moecheck, recipe, model, tmp
     ]
 
 
+@pytest.mark.slow
 def test_any_lm_eval_task_runs_by_name(moecheck, recipe, tmp_path):
     write_lines(tmp_path / "texts.jsonl", [{"text": problem["question"]} for problem in PROBLEMS[:10]])
     flags = [recipe(), "--only", "lambada_openai", "--data", "lambada_openai=texts.jsonl", "--json"]
@@ -240,6 +241,7 @@ def test_rouge_equals_rouge_scores_and_reads_a_file_as_windows_saves_it(moecheck
     assert any(record["scores"]["rouge1,none"] for record in ours)
 
 
+@pytest.mark.slow
 def test_tasks_are_skipped_after_a_failure_unless_told_to_keep_going(moecheck, recipe):
     path = recipe(
         tasks={

@@ -97,6 +97,7 @@ def test_a_pass_says_that_the_block_was_left_out(audit):
     assert any("router and the block are not checked" in note for note in check["notes"])
 
 
+@pytest.mark.slow
 def test_a_failure_is_named_and_can_be_repeated(audit, tmp_path):
     verdict, told = audit("broken", "--layers", "2")
     (finding,) = verdict["checks"][0]["findings"]

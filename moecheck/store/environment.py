@@ -3,6 +3,7 @@
 import os
 import platform
 import subprocess
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -22,6 +23,7 @@ def describe_environment() -> dict[str, Any]:
     }
 
 
+@cache
 def _version(library: str) -> str | None:
     try:
         return version(library)

@@ -4,6 +4,8 @@ import json
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from functools import cache
+from ssl import SSLContext
 from typing import Any, TypeVar
 
 import anyio
@@ -47,6 +49,7 @@ class Client:
             timeout=None,
             limits=httpx.Limits(max_connections=None),
             trust_env=use_proxies,
+            verify=_tls_context(use_proxies),
         )
         self._http = self._lifetime.enter_context(self._portal.wrap_async_context_manager(http))
 
@@ -116,6 +119,12 @@ class Client:
         if response.status_code != 200:
             raise _refusal(path, response.status_code, content[:MAX_SHOWN].decode(errors="replace"))
         return bytes(content)
+
+
+@cache
+def _tls_context(trust_env: bool) -> SSLContext:
+    """httpx's own, which takes a tenth of a second to load."""
+    return httpx.create_ssl_context(trust_env=trust_env)
 
 
 def _refusal(path: str, status: int, text: str) -> Exception:
