@@ -18,6 +18,7 @@ from test_nightly import commit, is_gone
 
 import moecheck as api
 from moecheck.checks.registry import read_snapshot
+from moecheck.engines.transformers.decoding.continuous import MAX_SLOTS
 from moecheck.errors import UsageError
 from moecheck.store.folder import is_snapshot, read_manifest
 
@@ -109,7 +110,8 @@ def test_a_failure_that_was_found_earlier_is_not_lost(shell, replay, monkeypatch
 
 @slow
 def test_finished_items_outlast_a_crash(shell, recipe, monkeypatch):
-    tasks = {"gsm8k": {"data": "builtin", "limit": 200, "shots": 0, "max_tokens": 4}}
+    items = 3 * MAX_SLOTS["cpu"]  # or all would finish in one step
+    tasks = {"gsm8k": {"data": "builtin", "limit": items, "shots": 0, "max_tokens": 4}}
     flags = [
         "run",
         recipe(checks=["golden", "gsm8k"], golden={"batch_sizes": [6], "max_tokens": 2}, tasks=tasks),
@@ -121,7 +123,7 @@ def test_finished_items_outlast_a_crash(shell, recipe, monkeypatch):
     calls = shell(*flags, "--out", "whole", "--json").json["target"]["ran"]["calls"]
     monkeypatch.setenv("MOMENT", f"call == {calls * 3 // 4}")
     assert shell(*flags, "--out", "r").code == 1
-    assert 0 < len(read_snapshot(Path("r")).measurements["gsm8k"].records) < 200
+    assert 0 < len(read_snapshot(Path("r")).measurements["gsm8k"].records) < items
     monkeypatch.setenv("MOMENT", "False")
     assert shell(*flags, "--out", "r", "--resume", "--json").json["target"]["ran"]["calls"] < calls
     whole, resumed = (read_snapshot(Path(name)).measurements["gsm8k"].records for name in ("whole", "r"))
