@@ -49,6 +49,14 @@ def test_a_shared_prefix_goes_through_the_experts_once(engine):
     assert sum(rows) == 100 + 20
 
 
+def test_the_last_prompts_do_not_wait_if_they_fit(engine, monkeypatch):
+    monkeypatch.setitem(packed.PREFILL_TOKENS, "cpu", 10)
+    local, rows = engine(), []
+    local.model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, call: rows.append(len(call[0])))
+    assert len(list(local.generate([GenerateRequest([1, 200 + n], 3) for n in range(32)]))) == 32
+    assert rows == [1, 10, 10, 10, 2, 32, 32]
+
+
 def test_a_fixed_batch_keeps_its_size_when_a_row_ends(engine):
     local, rows = engine(), []
     local.model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, call: rows.append(len(call[0])))

@@ -58,8 +58,9 @@ class PackedDecoder:
 
     def run(self, advance: Advance) -> Iterator[tuple[int, Generation]]:
         while self._waiting or self._rows:
-            # A prefill pass reads all the weights too, so wait until it is worth one.
-            if self._waiting and self._cache.slots - len(self._rows) >= max(1, self._cache.slots // 8):
+            # A prefill pass reads all the weights too, so wait until it is worth one, or takes all that are left.
+            enough = min(len(self._waiting), max(1, self._cache.slots // 8))
+            if self._waiting and self._cache.slots - len(self._rows) >= enough:
                 self._admit()
             else:
                 self._decode()
