@@ -15,6 +15,7 @@ if not os.environ.get("MOECHECK_TEST_CUDA"):
 os.environ.pop("GITHUB_ACTIONS", None)
 os.environ.pop("GITHUB_STEP_SUMMARY", None)
 
+import hints
 import pytest
 import yaml
 from hypothesis import settings
@@ -60,13 +61,15 @@ class Result:
 
 @pytest.fixture
 def moecheck(capfd, tmp_path, monkeypatch):
-    """The command line, in this process and in an empty folder."""
+    """The command line, in this process and in an empty folder. Whatever it prints may advise only flags that work."""
     monkeypatch.chdir(tmp_path)
 
     def call(*arguments):
         capfd.readouterr()
-        code = invoke([str(argument) for argument in arguments])
-        return Result(code, *capfd.readouterr())
+        words = [str(argument) for argument in arguments]
+        result = Result(invoke(words), *capfd.readouterr())
+        assert not hints.missing_in_output(words, result.out + result.err)
+        return result
 
     return call
 

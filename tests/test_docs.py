@@ -3,18 +3,12 @@
 import re
 
 import pytest
-from typer.main import get_command
+from hints import FLAGS, flags_in
 
-from moecheck.cli import app
 from moecheck.config.files import PACKAGE
 
 ROOT = PACKAGE.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FLAGS = {name: {flag for p in command.params for flag in p.opts} for name, command in get_command(app).commands.items()}
-
-
-def flags_in(text):
-    return set(re.findall(r"--[a-z][a-z-]*", text))
 
 
 def anchors(page):

@@ -68,7 +68,7 @@ class Auditor:
         report.deviations += deviations
         self._note_coverage(layer, experts)
         if not self._poisoned and not all(real.call.hidden_states.isfinite().all() for real in layer.real_calls()):
-            detail = "its inputs hold NaN or infinity already, so the fault lies before the experts"
+            detail = "its inputs hold NaN or infinity already, so the fault is before the experts"
             self._poisoned = [Deviation(layer.spec.number, "inputs", Cause.NON_FINITE, detail)]
         return deviations
 
@@ -86,7 +86,9 @@ class Auditor:
         report = self._report
         report.deviations = sorted(report.deviations, key=lambda found: found.layer) or self._poisoned
         if self._is_round_robin:
-            report.note("On a CPU, each size over 4 tokens goes to one layer. --tokens gives a size to all of them.")
+            report.note(
+                "On a CPU, each size over 4 tokens goes to one layer; `moecheck audit --tokens` sends it to all."
+            )
         return report
 
     def _within_limit(self, options: AuditOptions, limit: int | None) -> AuditOptions:
@@ -105,7 +107,7 @@ class Auditor:
         if stored.input_peaks is not None:
             deviations += check_input_scales(number, stored.input_peaks)
         if (loaded := layer.loaded_experts()) is None:
-            self._report.note("The loaded weights are repacked or out of sight: they are checked by their outputs.")
+            self._report.note("The loaded weights are repacked or unreadable: they are checked by their outputs.")
         elif differences := list(compare_weights(number, stored, loaded)):
             deviations += differences
             stored = stored if layer.spec.packed else replace(stored, read_expert=loaded.__getitem__)

@@ -1,15 +1,17 @@
 """audit: is every expert of every layer computed correctly? If not: where, when and how?"""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from moecheck.auditor.report import AuditOptions, AuditReport, Deviation
+from moecheck.causes import Cause
 from moecheck.checks.deviations import DeviationRecord, findings_of
 from moecheck.checks.probes import TOP_K, probe_batches, requests
 from moecheck.checks.protocol import JudgeContext
-from moecheck.compare.verdict import CheckResult, named
+from moecheck.compare.verdict import CheckResult, Finding, named, percent
 from moecheck.config.recipe import Recipe
 from moecheck.engines.auditing import Auditable, AuditRequest, HasAgent
 from moecheck.engines.protocol import Engine
@@ -30,6 +32,7 @@ class StoredCoverage(Stored):
 class AuditAbout(Stored):
     coverage: StoredCoverage
     notes: list[str]
+    reproduction: list[str] = []  # the files of the smallest failing call
 
 
 class AuditPlan:
@@ -80,11 +83,22 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
         summary = f"{named('layer', sorted(wrong))} wrong; {scope} checked"
     else:
         summary = (
-            f"{scope} match the oracle and the checkpoint; worst row {coverage['worst_error']:.2g} "
-            f"(floor {coverage['limit']:.2g}) in {coverage['calls']} calls"
+            f"{scope} match the oracle and the checkpoint in {coverage['calls']} calls; "
+            f"worst row off by {percent(coverage['worst_error'])} "
+            f"(a typical row's limit: {percent(coverage.get('row_limit') or coverage['limit'])})"
         )
     notes = [*([] if findings else _claims(coverage)), *measured.header.about["notes"]]
-    return CheckResult(name, summary, dict(coverage), findings, notes)
+    metrics = coverage | {"max_error": _max_error(coverage["worst_error"], findings)}
+    if files := measured.header.about.get("reproduction"):
+        metrics["reproduction"] = files
+    return CheckResult(name, summary, metrics, findings, notes)
+
+
+def _max_error(of_passing_rows: float, findings: list[Finding]) -> float:
+    """Infinite, and so null in JSON, if an output was not a number."""
+    if any(finding.cause == Cause.NON_FINITE for finding in findings):
+        return math.inf
+    return max([of_passing_rows, *(finding.error or 0.0 for finding in findings)])
 
 
 def _after_layer(advance: Advance, told: set[str], deviations: list[Deviation]) -> None:
@@ -99,9 +113,8 @@ def _after_layer(advance: Advance, told: set[str], deviations: list[Deviation]) 
 def _store(report: AuditReport, into: Measurement) -> None:
     into.records = [asdict(deviation) for deviation in report.deviations]
     into.attachments = report.reproduction
-    how = "run its reproduce.py" if "reproduce.py" in report.reproduction else ", ".join(report.reproduction)
-    notes = [f"The smallest failing call is in the snapshot: {how}."] if report.reproduction else []
-    into.header.about = {"coverage": asdict(report.coverage), "notes": report.notes + notes}
+    files = list(report.reproduction)
+    into.header.about = {"coverage": asdict(report.coverage), "notes": report.notes, "reproduction": files}
 
 
 def _claims(coverage: dict[str, Any]) -> list[str]:
@@ -111,6 +124,6 @@ def _claims(coverage: dict[str, Any]) -> list[str]:
     return [
         f"Covered: {', '.join(coverage['parts'])}; calls of 1 to {coverage['largest_call']:,} tokens.",
         f"Rounding that fitted: {'; '.join(coverage['rounding'])}.",
-        f"One expert off by {coverage['smallest_gain'] * 100:.2g}% would have shown, "
-        f"and so would one typical row off by {coverage['row_limit'] * 100:.2g}%.",
+        f"One expert off by {percent(coverage['smallest_gain'])} would have shown, "
+        f"and so would one typical row off by {percent(coverage['row_limit'])}.",
     ]

@@ -11,7 +11,7 @@ from moecheck.store.ran import Ran
 from moecheck.store.snapshot import CheckHeader, Manifest, Snapshot
 
 MODEL_SHAPE = ("architecture", "moe_layers", "experts", "hidden_size")
-WAY_OUT = "Undo the change, record a new baseline, or leave the check out with --only."
+WAY_OUT = "Undo the change, record a new baseline, or leave the check out with `moecheck run --only`."
 
 
 def require_comparable(baseline: Snapshot, ran: Ran, headers: Mapping[str, CheckHeader]) -> None:
@@ -23,7 +23,10 @@ def require_comparable(baseline: Snapshot, ran: Ran, headers: Mapping[str, Check
         if header.kind in NEED_NO_BASELINE or header.repeats or is_new_drafter or header.interruption:
             continue
         if earlier is None or not earlier.header.complete or earlier.header.interruption:
-            raise UsageError(f"The baseline has no finished '{name}'. Record it again with that check, or use --only.")
+            raise UsageError(
+                f"The baseline has no finished '{name}'. Record it again with that check, "
+                "or leave the check out with `moecheck run --only`."
+            )
         if any(np.isnan(array).any() for array in earlier.arrays.values()):
             raise UsageError(f"The baseline's '{name}' holds NaN, so it can judge nothing. Use a healthy run.")
         if changes := _changes(earlier.header, header):
@@ -34,7 +37,9 @@ def require_known_precision(baseline: Snapshot, run: Manifest) -> None:
     """Across precisions the limits are wider, so a mere guess at a server's dtype must not lead there."""
     dtype, is_guess = baseline.manifest.ran.dtype, "dtype" in run.ran.unverified
     if is_guess and not run.requested.get("dtype") and dtype != run.ran.dtype:
-        raise UsageError(f"The baseline is in {dtype}, and the server does not say its dtype. State it with --dtype.")
+        raise UsageError(
+            f"The baseline is in {dtype}, and the server does not say its dtype. State it with `moecheck run --dtype`."
+        )
 
 
 def require_reference(
@@ -79,6 +84,22 @@ def differences_to_note(baseline: Manifest, run: Manifest, has_reference: bool) 
         )
     limits = "replay and golden have wider limits, which replay.max_mean_kl in the recipe changes"
     return [*notes, f"{lead}: tasks may fall by the recipe's allowed drop, and {limits}. {way_out}"]
+
+
+def changed_libraries(baseline: Manifest, run: Manifest) -> dict[str, list[str | None]]:
+    before, after = _versions(baseline), _versions(run)
+    if not (before and after):  # lm-eval's samples list none
+        return {}
+    return {name: [before.get(name), after.get(name)] for name in before | after if before.get(name) != after.get(name)}
+
+
+def _versions(manifest: Manifest) -> dict[str, str]:
+    """A server has an environment of its own, so its word counts for more than what is installed here."""
+    ran, installed = manifest.ran, manifest.environment.get("libraries")
+    versions = dict(installed) if isinstance(installed, dict) else {}
+    if ran.engine and ran.engine_version:
+        versions[ran.engine] = ran.engine_version
+    return {name: str(version) for name, version in versions.items() if version}
 
 
 def _require_same_model(baseline: Ran, candidate: Ran) -> None:

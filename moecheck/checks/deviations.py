@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from moecheck.auditor.report import NO_LAYER, Deviation, short_ranges
-from moecheck.compare.verdict import Finding, named
+from moecheck.compare.verdict import Finding, named, percent
 from moecheck.store.validation import Stored
 
 SAME_FACTOR = 0.02
@@ -70,5 +70,5 @@ def _finding(group: list[Deviation]) -> Finding:
     details = "; ".join(list(dict.fromkeys(d.detail for d in group if d.detail and d.layer == first.layer))[:2])
     message = f"{', '.join(where)}: {cause}{f' ({details})' if details else ''}."
     if error is not None and error != float("inf"):
-        message += f" Error {error * 100:.3g}%, limit {(first.limit or 0) * 100:.2g}%."
-    return Finding(message, cause, layers, experts, first.token_counts, factor, error)
+        message += f" Error {percent(error, 3)} of the correct value, limit {percent(first.limit or 0)}."
+    return Finding(message, cause, layers, experts, first.token_counts, factor, error, first.source)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from moecheck.causes import Cause
 from moecheck.checks.comparability import (
+    changed_libraries,
     differences_to_note,
     require_comparable,
     require_known_precision,
@@ -26,7 +27,9 @@ def judge(baseline: Snapshot | None, run: Snapshot, reference: Snapshot | None =
     finished = any(not measurement.header.interruption for measurement in run.measurements.values())
     if (ran := judge_what_ran(run.manifest, finished)).findings:
         checks.append(ran)
-    return Verdict(run.manifest.requested, run.manifest.ran, checks, _notes(baseline, run, reference is not None))
+    verdict = Verdict(run.manifest.requested, run.manifest.ran, checks, _notes(baseline, run, reference is not None))
+    verdict.changed_libraries = changed_libraries(baseline.manifest, run.manifest) if baseline else {}
+    return verdict
 
 
 def require_fit_to_judge(baseline: Snapshot | None, run: Snapshot, reference: Snapshot | None) -> None:
@@ -54,7 +57,7 @@ def judge_check(name: str, baseline: Snapshot | None, run: Snapshot, reference: 
             result.could_fail = True
         if not header.complete:
             result.otherwise = "error"
-            stopped = "Stopped at the first failure; --keep-going runs the rest."
+            stopped = "Stopped at the first failure; `moecheck run --keep-going` runs the rest."
             result.notes.append(stopped if result.findings else "Unfinished.")
     if header.complete and result.status == "skipped" and run.manifest.fail_on_skipped:
         result.findings.append(Finding("The check was skipped, and the recipe has fail_on_skipped.", Cause.SKIPPED))
@@ -116,7 +119,7 @@ def _notes(baseline: Snapshot | None, run: Snapshot, has_reference: bool) -> lis
     if unverified := manifest.ran.unverified:
         note = f"The server gave no evidence of these, so they are unverified: {', '.join(unverified)}."
         if manifest.requested.get("url") and not manifest.ran.evidence:
-            note += " Give its log with --server-log."
+            note += " Give its log, as in `moecheck run --server-log FILE`."
         notes.append(note)
     if baseline:
         notes += differences_to_note(baseline.manifest, manifest, has_reference)

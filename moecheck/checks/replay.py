@@ -149,7 +149,8 @@ def _compare(result: CheckResult, measured: Measurement, baseline: Measurement, 
     result.metrics |= {"top_token_agreement": agreement, "perplexity_ratio": ratio, "list_mass": list_mass(expected)}
     result.metrics["limits"] = {name: vars(limit) for name, limit in limits.items()}
     result.summary = (
-        f"top-{TOP_K} KL mean {found['mean_kl']:.2g}, p99 {found['p99_kl']:.2g}; same top token {agreement:.1%}; "
+        f"top-{TOP_K} KL mean {found['mean_kl']:.2g} nats (limit {limits['mean_kl'].value:.2g}), "
+        f"p99 {found['p99_kl']:.2g} nats; same top token {agreement:.1%}; "
         f"perplexity x{ratio:.4g}; {len(candidate)} tokens"
     )
     if context.reference:
@@ -169,7 +170,8 @@ def _compare(result: CheckResult, measured: Measurement, baseline: Measurement, 
             [w["probe"], repr(w["context"]), repr(w["baseline"]), repr(w["candidate"]), f"{w['kl']:.2g}"] for w in worst
         ]
         other = "reference" if context.reference else "baseline"
-        result.tables.append(Table("Worst tokens", ["probe", "after", other, "candidate", f"top-{TOP_K} KL"], rows))
+        columns = ["probe", "after", other, "candidate", f"top-{TOP_K} KL in nats"]
+        result.tables.append(Table("Worst tokens", columns, rows))
 
 
 def _limits(measured: Measurement, baseline: Measurement, context: JudgeContext) -> Limits:

@@ -104,7 +104,7 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
         notes.append(f"A scale that is off by {figures['smallest_gain']:.1%} in one expert would have shown.")
     else:
         summary = f"{scope}, with usable weights and scales"
-        notes.append("A scale that is wrong by a small factor shows only with --original.")
+        notes.append("A scale that is wrong by a small factor shows only in `moecheck scan --original MODEL`.")
     result = CheckResult(name, summary, dict(figures), findings, notes)
     if worst := figures["worst_experts"][:WORST_SHOWN]:
         rows = [[str(each["layer"]), str(each["expert"]), f"{each['error']:.2%}"] for each in worst]

@@ -91,7 +91,7 @@ def validate(measurement: Measurement) -> None:
 def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResult:
     records = measured.records
     length = _acceptance_length(records)
-    summary = f"acceptance length {length:.2f} on {len(records)} prompts"
+    summary = f"acceptance length {length:.2f} tokens a step on {len(records)} prompts"
     result = CheckResult(name, summary, {"acceptance_length": length, "prompts": len(records)})
     _judge_output(result, records, context)
     if context.baseline:
@@ -114,7 +114,8 @@ def _judge_output(result: CheckResult, records: list[dict[str, Any]], context: J
         tie, worst = limit_for("tie", context.dtype, {}), max(record["margin"] for record in records)
         result.metrics["margin"] = worst
         if wrong := [record for record in records if record["margin"] > tie.value]:
-            message = f"In {len(wrong)} replies a token is not the greedy one: a margin of {worst:.2g} is over {tie}."
+            excess = f"a margin of {worst:.2g} nats is over {tie.shown('tie')}"
+            message = f"In {len(wrong)} replies a token is not the greedy one: {excess}."
             result.findings.append(Finding(message, Cause.SPECULATION_CHANGES_OUTPUT))
             result.texts = [SideBySide(record["id"], "", record["text"], None) for record in wrong[:MAX_TEXTS_SHOWN]]
 
@@ -129,7 +130,7 @@ def _judge_acceptance(result: CheckResult, measured: Measurement, baseline: Meas
     result.metrics |= {"baseline_acceptance_length": baseline_length, "p_value": p}
     result.summary += f", against {baseline_length:.2f} in the baseline"
     if p <= alpha or length <= 1 < baseline_length:
-        fall = f"The acceptance length fell from {baseline_length:.2f} to {length:.2f}"
+        fall = f"The acceptance length fell from {baseline_length:.2f} to {length:.2f} tokens a step"
         result.findings.append(Finding(f"{fall}: p = {p:.2g}, limit {alpha:.2g}.", Cause.ACCEPTANCE_LENGTH_FELL))
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
@@ -13,6 +14,7 @@ from moecheck.cli import (
     backends,
     compare,
     diff,
+    examples,
     garble,
     init,
     nightly,
@@ -30,7 +32,8 @@ from moecheck.reports.command import invoked_as
 
 app = typer.Typer(
     help="An accuracy gate for Mixture-of-Experts kernels and quantizers.",
-    epilog="Exit codes: 0 pass, 1 fail, 2 wrong call or input, 125 no verdict.",
+    epilog=f"{examples.block(examples.FIRST_STEPS)}\n\n"
+    "Exit codes: 0 pass, 1 fail, 2 wrong call or input, 125 no verdict.",
     add_completion=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -51,7 +54,24 @@ for module in (
     init,
     schema,
 ):
-    app.command()(interruptible(getattr(module, module.__name__.rpartition(".")[2])))
+    name = module.__name__.rpartition(".")[2]
+    app.command(epilog=examples.examples_of(name))(interruptible(getattr(module, name)))
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"moecheck {version('moecheck')}")
+        raise typer.Exit
+
+
+Version = Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)]
+
+
+@app.callback()
+def _before_any_command(version: Version = False) -> None:
+    pass
 
 
 def invoke(arguments: Sequence[str], isolated: bool = False) -> int:

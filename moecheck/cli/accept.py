@@ -30,6 +30,7 @@ def accept(
 ) -> int:
     """Show what would change, then make a run the baseline."""
     from moecheck.pipeline.accepting import acceptance
+    from moecheck.reports.text import inert
 
     proposal, destination = acceptance.accept(
         run,
@@ -43,10 +44,21 @@ def accept(
     )
     if as_json:
         done = {"accepted": not dry_run, "baseline": str(destination), "changes": proposal.changes}
-        print_json(proposal.verdict.as_json() | {"verdict": "pass", **done, "overrode": proposal.objections})
+        done |= {"overrode": proposal.objections, "still_fails": proposal.still_fails}
+        print_json(proposal.verdict.as_json() | {"verdict": "pass", **done})
     else:
-        print("\nNothing was changed, as --dry-run asks." if dry_run else "\nAccepted.")
+        print(f"\n{inert(_outcome(proposal, dry_run))}")
     return 0
+
+
+def _outcome(proposal: "Proposal", dry_run: bool) -> str:
+    if not proposal.still_fails:
+        return "Nothing was changed, as --dry-run asks." if dry_run else "Accepted."
+    done = "Nothing was changed, as --dry-run asks. With this change" if dry_run else "The baseline was changed, but"
+    return (
+        f"{done} the same run would still fail {', '.join(proposal.still_fails)}. No baseline excuses a wrong kernel, "
+        "a wrong checkpoint or a model that disagrees with itself, and none takes over a check that did not finish."
+    )
 
 
 def _show(proposal: "Proposal", destination: Path) -> None:

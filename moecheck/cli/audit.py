@@ -13,10 +13,16 @@ Layers = Annotated[
     str | None, Option(metavar="N,...", help="Load only these layers. A server is started on them alone.")
 ]
 Tokens = Annotated[str | None, Option(metavar="N,...", help="Also try calls of these sizes, in every layer.")]
-Tolerance = Annotated[float | None, Option(metavar="X", help="The relative error of a row that never fails.")]
+Tolerance = Annotated[
+    float | None, Option(metavar="X", help="Allow each output row this relative error, such as 0.01.")
+]
 ExpertTp = Annotated[int | None, Option(metavar="N", help="Cut each expert's width into N shards, as servers do.")]
-RandomWeights = Annotated[bool, Option("--random-weights", help="Seed a layer from the config.json alone.")]
-Seed = Annotated[int | None, Option(min=0, help="Seeds the forced routing and the choice of rows. Default: 0.")]
+RandomWeights = Annotated[
+    bool, Option("--random-weights", help="Audit one layer with random weights, from the config.json alone.")
+]
+Seed = Annotated[
+    int | None, Option(min=0, metavar="N", help="Seeds the forced routing and the choice of rows. Default: 0.")
+]
 
 
 @with_target_flags
@@ -34,7 +40,10 @@ def audit(
     timeout: o.Timeout = None,
     as_json: o.Json = False,
 ) -> int:
-    """Compare every MoE block with an fp32 oracle, with no baseline."""
+    """Find the wrong layer and expert, with no baseline.
+
+    Each MoE block is compared with an oracle: a plain fp32 computation from the checkpoint's weights.
+    """
     from moecheck.config.loading import with_audit
     from moecheck.pipeline import gate
     from moecheck.pipeline.seeding import with_random_weights

@@ -9,14 +9,18 @@ from moecheck.cli.exits import print_json, printing_verdict
 from moecheck.cli.streams import libraries_to_stderr
 from moecheck.errors import UsageError
 
-RecipeName = Annotated[str | None, Option(help="Its replay and tasks are measured. Default: quick.")]
-Out = Annotated[Path | None, Option(metavar="DIR", help="Gets a snapshot of each model. Default: under ./runs.")]
+RecipeName = Annotated[
+    str | None, Option(metavar="NAME", help="The recipe whose replay and tasks to run. Default: quick.")
+]
+Out = Annotated[Path | None, Option(metavar="DIR", help="The folder for each model's run. Default: under ./runs.")]
 
 
 def compare(
     context: typer.Context,
-    first: Annotated[str, Argument(metavar="ORIGINAL", help="A model's hub id or folder, or a snapshot.")],
-    candidates: Annotated[list[str], Argument(metavar="CANDIDATE...", help="Its quantized editions, or their runs.")],
+    first: Annotated[str, Argument(metavar="ORIGINAL", help="A model's hub id or folder, or a stored run.")],
+    candidates: Annotated[
+        list[str], Argument(metavar="CANDIDATE...", help="Its quantized checkpoints, or their runs.")
+    ],
     recipe: RecipeName = None,
     only: o.Only = None,
     limit: o.Limit = None,
@@ -31,7 +35,7 @@ def compare(
     as_markdown: Annotated[bool, Option("--markdown", help="Print the table as Markdown.")] = False,
     as_json: o.Json = False,
 ) -> int:
-    """Say how much each candidate loses against the original, and which is best."""
+    """Show how much each quantized model loses, and which is best."""
     from moecheck.compare.verdict import EXIT_CODES, without_nan
     from moecheck.pipeline import comparing
     from moecheck.pipeline.planning import recipe_from

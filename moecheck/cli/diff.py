@@ -13,7 +13,7 @@ Metric = Annotated[
 
 
 def diff(
-    baseline: Annotated[Path, typer.Argument(help="A snapshot, or lm-eval's samples_*.jsonl file or folder.")],
+    baseline: Annotated[Path, typer.Argument(help="A stored run, or lm-eval's samples_*.jsonl file or folder.")],
     run: Annotated[Path, typer.Argument(help="Another of the same kind.")],
     reference: o.Reference = None,
     metric: Metric = None,

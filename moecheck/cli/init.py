@@ -1,12 +1,18 @@
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from moecheck.cli import options as o
 from moecheck.cli.target_flags import with_target_flags
 from moecheck.errors import UsageError
+
+if TYPE_CHECKING:
+    from moecheck.config.target import Target
+
+# By engine that the audit reaches, a backend that is not the one under test.
+TRUSTED_BACKENDS = {"transformers": "reference", "vllm": "auto", "sglang": "auto"}
 
 
 @with_target_flags
@@ -15,7 +21,7 @@ def init(
     file: Annotated[Path, typer.Argument(help="The recipe to write.")] = Path("moecheck.yaml"),
     force: Annotated[bool, typer.Option("--force", help="Replace the file that is there.")] = False,
 ) -> int:
-    """Write a commented recipe for your model, and its schema for editors."""
+    """Write a commented recipe for your model, and its schema."""
     from moecheck.config.schema import schema_text
     from moecheck.config.starter import SCHEMA_FILE, starter_recipe
     from moecheck.reports.text import inert
@@ -33,6 +39,27 @@ def init(
     name = inert(shlex.quote(str(file)))
     print(f"Wrote {name}, and {SCHEMA_FILE} beside it for your editor. Next:")
     arguments = f"{name} --trust-remote-code" if target.trust_remote_code else name
-    print(f"  moecheck record {arguments}    # once, on a backend that you trust")
-    print(f"  moecheck run {arguments}       # after each change; --backend names the kernel to check")
+    steps = _next_steps(target, arguments)
+    for command, reason in steps.items():
+        print(f"  {command:<{max(map(len, steps))}}  # {reason}")
+    if target.inject:
+        print("Remove `inject` from the recipe before you record: a baseline must be healthy.")
     return 0
+
+
+def _next_steps(target: "Target", arguments: str) -> dict[str, str]:
+    """Commands, and when to run each. A baseline from the kernel under test would only compare it with itself."""
+    audit, record, run = (f"moecheck {name} {arguments}" for name in ("audit", "record", "run"))
+    trusted = None if target.url else TRUSTED_BACKENDS.get(target.engine)
+    if target.backend in (None, trusted):
+        return {record: "once, as you trust it", run: "after each change; --backend names the kernel to check"}
+    if not trusted:
+        return {
+            f"{record} --backend TRUSTED": "once, while the server runs one that you trust",
+            run: "after each change",
+        }
+    return {
+        audit: "checks the kernel now, with no baseline",
+        f"{record} --backend {trusted}": "once, on another backend than the one under test",
+        run: "after each change",
+    }

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 History = Annotated[Path, Option(metavar="DIR", help="Where the nights' results are kept.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="For the cells' snapshots. Default: runs/JOB/NIGHT.")]
-Job = Annotated[str | None, Option(metavar="NAME", help="Keeps machines apart in a history. Default: the recipe's.")]
+Job = Annotated[str | None, Option(metavar="NAME", help="This job's name in the history. Default: the recipe's.")]
 Night = Annotated[str | None, Option(metavar="NAME", help="The night to start or to resume. Default: the date.")]
 RecordMissing = Annotated[bool, Option("--record-missing", help="First record the baselines that are not there.")]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Spread the cells over this Ray cluster.")]
@@ -39,7 +39,7 @@ def nightly(
     confirm_run_unsafe_code: o.UnsafeCode = False,
     as_json: o.Json = False,
 ) -> int:
-    """Run every cell of a recipe's matrix, and add the results to a history."""
+    """Run a recipe's matrix, and add the results to a history."""
     from moecheck.nightly import night as running
     from moecheck.nightly.here import run_here
     from moecheck.nightly.inputs import night_fingerprint

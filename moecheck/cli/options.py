@@ -12,40 +12,82 @@ if TYPE_CHECKING:
     from moecheck.config.recipe import Recipe
     from moecheck.supervision.supervisor import Supervisor
 
-RecipeName = Annotated[str | None, Argument(help="A YAML file, or quick (the default), gsm8k, full or incident-N.")]
+RecipeName = Annotated[
+    str | None,
+    Argument(
+        metavar="[RECIPE]", help="The checks to run: a YAML file, or quick (the default), gsm8k, full or incident-N."
+    ),
+]
 Model = Annotated[str | None, Option(metavar="ID_OR_DIR", help="A hub id or a folder. Default: Granite 3.1 1B-A400M.")]
-Revision = Annotated[str | None, Option(help="The model's branch, tag or commit on the hub.")]
-Backend = Annotated[str | None, Option(help="A name from `moecheck backends`, file.py:function or module:function.")]
-Quant = Annotated[str | None, Option(help="none, int8, int4, fp8, fp8-block, nvfp4 or mxfp4; or a server's own.")]
-Dtype = Annotated[str | None, Option(help="fp32, bf16 or fp16. Default: fp32 on a CPU, else the checkpoint's.")]
-Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or auto. Default: cuda if there is one.")]
-EngineName = Annotated[str | None, Option(help="transformers (the default), vllm, sglang, trtllm or llamacpp.")]
-Url = Annotated[str | None, Option(help="A running server of that engine. Without it, moecheck starts one.")]
+Revision = Annotated[str | None, Option(metavar="NAME", help="The model's branch, tag or commit on the hub.")]
+Backend = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", help="The MoE kernel: a name from `moecheck backends`, file.py:function or module:function."
+    ),
+]
+Quant = Annotated[
+    str | None,
+    Option(
+        metavar="FORMAT",
+        help="Quantize the experts: int8, int4, fp8, fp8-block, nvfp4, mxfp4, none, or a server's name.",
+    ),
+]
+Dtype = Annotated[
+    str | None, Option(metavar="NAME", help="fp32, bf16 or fp16. Default: fp32 on a CPU, else the checkpoint's.")
+]
+Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N or auto. Default: cuda if there is one.")]
+EngineName = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="transformers (the default), vllm, sglang, trtllm, llamacpp, or openai for any server with that API.",
+    ),
+]
+Url = Annotated[
+    str | None, Option(metavar="URL", help="A running server of that engine. Without it, moecheck starts one.")
+]
 ServerLog = Annotated[str | None, Option(metavar="FILE", help="The running server's log, which says what ran.")]
 Tp = Annotated[int | None, Option(min=1, metavar="N", help="Tensor-parallel ranks.")]
 Ep = Annotated[int | None, Option(min=1, metavar="N", help="Expert-parallel ranks.")]
-Speculative = Annotated[str | None, Option(metavar="DRAFTER", help="lookup, mtp, or a draft model's id or folder.")]
+Speculative = Annotated[
+    str | None, Option(metavar="DRAFTER", help="Speculative decoding: lookup, mtp, or a draft model's id or folder.")
+]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run the code that comes with the model.")]
 Inject = Annotated[str | None, Option(metavar="FAULT", help="Break the model on purpose, e.g. double-allreduce.")]
 NoDelegate = Annotated[bool, Option("--no-delegate", help="Fail if the backend hands its work to a built-in one.")]
-Baseline = Annotated[Path | None, Option(metavar="DIR", help="The baseline's own folder. Default: under ./baselines.")]
-Out = Annotated[Path | None, Option(metavar="DIR", help="The snapshot's own folder. Default: a new one under ./runs.")]
+Baseline = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="The folder of the baseline, a stored run that you trust. Default: under ./baselines."),
+]
+Out = Annotated[
+    Path | None, Option(metavar="DIR", help="The folder for this run and its reports. Default: a new one under ./runs.")
+]
 Reference = Annotated[
-    Path | None, Option(metavar="RUN", help="Pass if as near this finer snapshot as the baseline is.")
+    Path | None,
+    Option(metavar="RUN", help="A run in higher precision. Pass if about as close to it as the baseline is."),
 ]
 Original = Annotated[
     str | None, Option(metavar="MODEL", help="Compare the checkpoint's weights with this model, before quantization.")
 ]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the server's command, and run nothing.")]
-Only = Annotated[str | None, Option(metavar="CHECK,...", help="Run these checks or lm-eval tasks alone.")]
+Only = Annotated[
+    str | None,
+    Option(
+        metavar="CHECK,...", help="Run only these: audit, scan, replay, golden, speculation, or tasks such as gsm8k."
+    ),
+]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Take the first N items of each task.")]
 Data = Annotated[list[str] | None, Option(metavar="TASK=PATH", help="A task's data from local files. Repeatable.")]
-AllowGarbled = Annotated[bool, Option("--allow-garbled", help="Accept a model that writes garbage when healthy.")]
+AllowGarbled = Annotated[
+    bool, Option("--allow-garbled", help="Allow garbled replies, as from a tiny or untrained model.")
+]
 UnsafeCode = Annotated[
     bool, Option("--confirm-run-unsafe-code", help="Let a task marked unsafe_code run what the model writes.")
 ]
 Timeout = Annotated[
-    float | None, Option(metavar="SECONDS", help="For one call of the kernel, or its import. Default: 3600.")
+    float | None,
+    Option(metavar="SECONDS", help="The longest that one call of the kernel, or its import, may take. Default: 3600."),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 

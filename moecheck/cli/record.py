@@ -24,7 +24,7 @@ def record(
     timeout: o.Timeout = None,
     as_json: o.Json = False,
 ) -> int:
-    """Measure a model that you trust, with its noise, and store it as the baseline."""
+    """Store a run that you trust as the baseline, with its noise."""
     from moecheck.pipeline import recording
 
     if dry_run:

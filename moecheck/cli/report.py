@@ -14,13 +14,13 @@ Formats = dict[str, Callable[[], str]]
 
 
 def report(history: Source, out: Out = None) -> int:
-    """Draw a history of nights, or one run, as a page that needs no network."""
+    """Write the report of a nightly history, or of one run."""
     from moecheck.reports.text import inert
     from moecheck.store.atomic import write_atomically
     from moecheck.store.folder import is_snapshot
 
     if not history.is_dir():
-        raise UsageError(f"There is no folder {history}. Give the one that `nightly --history` wrote to.")
+        raise UsageError(f"There is no folder {history}. Give the one that `moecheck nightly --history` wrote to.")
     formats = _of_run(history) if is_snapshot(history) else _of_history(history)
     paths = out or [Path("report.html")]
     for path in paths:
@@ -49,7 +49,7 @@ def _of_history(history: Path) -> Formats:
     from moecheck.store.history import RESULTS, read_history
 
     if not (results := read_history(history)):
-        raise UsageError(f"{history} holds no JOB/NIGHT/{RESULTS}. Give the folder that `nightly --history` wrote to.")
+        raise UsageError(f"{history} holds no JOB/NIGHT/{RESULTS}. Give the folder of `moecheck nightly --history`.")
     overview = Overview(results)
     return {
         ".html": lambda: history_page(history, overview),

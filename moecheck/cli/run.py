@@ -18,11 +18,13 @@ def run(
     only: o.Only = None,
     limit: o.Limit = None,
     data: o.Data = None,
-    no_baseline: Annotated[bool, typer.Option("--no-baseline", help="Judge the model against itself alone.")] = False,
+    no_baseline: Annotated[bool, typer.Option("--no-baseline", help="Run only what needs no baseline.")] = False,
     keep_going: Annotated[bool, typer.Option("--keep-going", help="Finish every check after a failure.")] = False,
     reference: o.Reference = None,
     original: o.Original = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on from a broken-off run's finished items.")] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Resume an interrupted run, keeping its finished items.")
+    ] = False,
     dry_run: o.DryRun = False,
     allow_garbled: o.AllowGarbled = False,
     confirm_run_unsafe_code: o.UnsafeCode = False,

@@ -12,7 +12,7 @@ def scan(
     revision: o.Revision = None,
     as_json: o.Json = False,
 ) -> int:
-    """Check a checkpoint's stored weights and scales, with no engine."""
+    """Check a checkpoint's weights and scales without running it."""
     from moecheck.pipeline import scanning
 
     return conclude(scanning.scan(checkpoint, original, revision), as_json)

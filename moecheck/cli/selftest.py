@@ -7,7 +7,10 @@ from moecheck.cli.exits import conclude, print_json, printing_verdict
 from moecheck.cli.streams import libraries_to_stderr
 from moecheck.cli.target_flags import with_target_flags
 
-Faults = Annotated[str, typer.Option(metavar="NAME,...", help="Try only these faults; 'harmless' names the rest.")]
+Faults = Annotated[
+    str,
+    typer.Option(metavar="NAME,...", help="Try only these faults. 'harmless' stands for the changes that must pass."),
+]
 
 
 @with_target_flags

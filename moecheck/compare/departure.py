@@ -7,7 +7,7 @@ import numpy as np
 
 from moecheck.causes import Cause
 from moecheck.compare.limits import CAPS, FLOORS, NOISE_MULTIPLE, Limit, limit_for, unmeasured_limit, wider
-from moecheck.compare.verdict import Finding, named
+from moecheck.compare.verdict import Finding, named, percent
 from moecheck.engines.protocol import LayerTrace
 
 # Naming a layer after a failure needs less evidence than failing a run on it.
@@ -83,7 +83,10 @@ def judge_layers(
     if first is None:
         return None
 
-    message = f"Layer {layers[first]} is the first to depart from the baseline, by {found.mean[first]:.2%} a token."
+    message = (
+        f"Layer {layers[first]} is the first to depart from the baseline, "
+        f"by {percent(found.mean[first])} of its output on average."
+    )
     if first in misrouted:
         message += f" Its routing changed beyond near-ties: {misrouted[first]}."
         return Finding(message, Cause.ROUTING_CHANGED, [layers[first]])
@@ -117,19 +120,20 @@ def _outputs_past_limit(found: Departures, limits: LayerLimits) -> dict[int, str
     for layer, median in enumerate(found.median):
         limit = limits.of("departure" if found.rerouted[:layer].any() else "first_departure", layer)
         if median > limit.value:
-            reasons[layer] = f"the median departure of {median:.2g} is over {limit}"
+            reasons[layer] = f"the median departure of {percent(median)} is over {limit.shown('departure')}"
     return reasons
 
 
 def _rerouted_past_limit(found: Departures, limits: LayerLimits) -> dict[int, str]:
     """A model with hundreds of experts has many near-ties, but has them in all its layers."""
     typical = float(np.quantile(found.rerouted, 0.5, method="lower"))
-    usual = Limit(min(NOISE_MULTIPLE * typical, CAPS[limits.dtype]["rerouted"]), f"from {typical:.2g} in other layers")
+    cap = CAPS[limits.dtype]["rerouted"]
+    usual = Limit(min(NOISE_MULTIPLE * typical, cap), f"from {percent(typical)} in other layers")
     reasons = {}
     for layer, share in enumerate(found.rerouted):
         limit = wider(limits.of("rerouted", layer), usual)
         if share > limit.value:
-            reasons[layer] = f"{share:.1%} of tokens go to other experts, a share over {limit}"
+            reasons[layer] = f"{share:.1%} of tokens go to other experts, a share over {limit.shown('rerouted')}"
     return reasons
 
 

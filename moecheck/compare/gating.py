@@ -13,6 +13,7 @@ from moecheck.compare.limits import (
     limit_for,
     unmeasured_limit,
     wider,
+    with_unit,
 )
 from moecheck.compare.precision import CEILINGS, Gap, ceiling
 
@@ -61,7 +62,7 @@ class Gate:
         """`baseline` is the baseline's distance from the reference, and `gap` is between reference and candidate."""
 
         def scaled(name: str) -> Limit:
-            origin = f"{slack[name]:g} x the baseline's {baseline[name]:.2g} from the reference"
+            origin = f"{slack[name]:g} x the baseline's {with_unit(name, baseline[name])} from the reference"
             return Limit(slack[name] * baseline[name], origin)
 
         limits = {name: capped(scaled(name), name, gap.coarsest, self.few_tokens) for name in self.statistics}
@@ -74,10 +75,13 @@ class Gate:
     def excesses(self, distance: Distance, limits: Limits) -> list[str]:
         """A figure that is NaN is past its limit."""
         over = [name for name, limit in limits.items() if not distance[name] <= limit.value]
-        return [f"{label(name, self.top_k)} {distance[name]:.2g} is over {limits[name]}" for name in over]
+        return [
+            f"{label(name, self.top_k)} {with_unit(name, distance[name])} is over {limits[name].shown(name)}"
+            for name in over
+        ]
 
     def describe(self, limits: Limits) -> str:
-        return "; ".join(f"{label(name, self.top_k)} {limit}" for name, limit in limits.items())
+        return "; ".join(f"{label(name, self.top_k)} {limit.shown(name)}" for name, limit in limits.items())
 
     def blindness(self, list_mass: float) -> str | None:
         if list_mass >= MIN_LIST_MASS:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from moecheck.compare.verdict import percent
+
 NOISE_MULTIPLE = 4
 # Where nothing measured the noise. Below fp32 it varies widely between models.
 UNMEASURED_MULTIPLE = 5
@@ -18,7 +20,8 @@ def _table(**rows: tuple[float, ...]) -> dict[str, dict[str, float]]:
     return {dtype: {name: row[column] for name, row in rows.items()} for column, dtype in enumerate(ARITHMETICS)}
 
 
-# `tie` is in nats, `top_changed` and `rerouted` are shares of tokens, and a departure is relative to a layer's output.
+# Shares of tokens, or of a layer's output. The other statistics are in nats.
+SHARES = ("top_changed", "departure", "first_departure", "rerouted")
 FLOORS = _table(
     median_kl=(1e-5, 2e-4, 2e-3, 8e-3, 0.06),
     mean_kl=(2e-4, 2e-3, 0.01, 0.04, 0.25),
@@ -63,8 +66,12 @@ class Limit:
     value: float
     origin: str
 
-    def __str__(self) -> str:
-        return f"{self.value:.2g} ({self.origin})"
+    def shown(self, statistic: str) -> str:
+        return f"{with_unit(statistic, self.value)} ({self.origin})"
+
+
+def with_unit(statistic: str, value: float) -> str:
+    return percent(value) if statistic in SHARES else f"{value:.2g} nats"
 
 
 def label(statistic: str, top_k: int | None = None) -> str:
@@ -78,7 +85,8 @@ def limit_for(statistic: str, dtype: str, noise: Mapping[str, float] | None, few
     floor, measured = _floor(statistic, dtype, few_tokens), noise.get(statistic, 0.0)
     limit = Limit(floor, f"the {dtype} floor")
     if NOISE_MULTIPLE * measured > floor:
-        limit = Limit(NOISE_MULTIPLE * measured, f"{NOISE_MULTIPLE} x the baseline's noise of {measured:.2g}")
+        origin = f"{NOISE_MULTIPLE} x the baseline's noise of {with_unit(statistic, measured)}"
+        limit = Limit(NOISE_MULTIPLE * measured, origin)
     return capped(limit, statistic, dtype, few_tokens)
 
 
@@ -97,7 +105,9 @@ def cap_for(statistic: str, dtype: str, few_tokens: bool = False) -> float:
 
 def capped(limit: Limit, statistic: str, dtype: str, few_tokens: bool = False) -> Limit:
     cap = cap_for(statistic, dtype, few_tokens)
-    return limit if limit.value <= cap else Limit(cap, f"the {dtype} cap, in place of {limit.value:.2g}")
+    if limit.value <= cap:
+        return limit
+    return Limit(cap, f"the {dtype} cap, in place of {with_unit(statistic, limit.value)}")
 
 
 def wider(first: Limit, second: Limit) -> Limit:
@@ -114,7 +124,8 @@ def excess_noise(noise: Mapping[str, Any], dtype: str) -> str | None:
         if name in ("median_kl", "mean_kl"):
             bound = min(bound, MAX_NOISE * FLOORS[dtype][name])
         if not value <= bound:
-            return f"the {label(name)} is {value:.2g}, and the noise of {dtype} is at most {bound:.2g}"
+            found, most = with_unit(name, value), with_unit(name, bound)
+            return f"the {label(name)} is {found}, and the noise of {dtype} is at most {most}"
     return None
 
 

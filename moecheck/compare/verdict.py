@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, field
+from decimal import Decimal
 from typing import Any, Literal
 
 from moecheck.auditor.report import ranges
@@ -21,6 +22,7 @@ class Finding:
     token_counts: list[int] | None = None
     factor: float | None = None
     error: float | None = None
+    source: str | None = None  # of an audit's or a scan's: the part that is wrong
 
 
 @dataclass
@@ -76,6 +78,8 @@ class Verdict:
     baseline: str | None = None
     snapshot: str | None = None
     reference: str | None = None
+    # The baseline's version and the run's. None: that side lists no such library.
+    changed_libraries: dict[str, list[str | None]] = field(default_factory=dict)
 
     @property
     def outcome(self) -> Literal["pass", "fail", "error"]:
@@ -100,10 +104,9 @@ class Verdict:
     def as_json(self) -> dict[str, Any]:
         target = {"requested": self.requested, "ran": self.ran.model_dump()}
         checks = [check.as_json() for check in self.checks]
-        extras = {"notes": self.notes, "baseline": self.baseline, "reference": self.reference}
-        return without_nan(
-            {"verdict": self.outcome, "target": target, "checks": checks, **extras, "snapshot": self.snapshot}
-        )
+        extras: dict[str, Any] = {"notes": self.notes, "baseline": self.baseline, "reference": self.reference}
+        extras |= {"snapshot": self.snapshot, "changed_libraries": self.changed_libraries}
+        return without_nan({"verdict": self.outcome, "target": target, "checks": checks, **extras})
 
 
 def giving_up(error: Exception) -> tuple[int, str]:
@@ -117,6 +120,13 @@ def giving_up(error: Exception) -> tuple[int, str]:
 
 def named(noun: str, numbers: list[int]) -> str:
     return f"{noun}s {ranges(numbers)}" if len(numbers) > 1 else f"{noun} {ranges(numbers)}"
+
+
+def percent(share: float, digits: int = 2) -> str:
+    """Never with an exponent: 0.000047%, 1200%."""
+    if not math.isfinite(share):
+        return str(share)
+    return f"{Decimal(f'{share * 100:.{digits}g}'):f}%"
 
 
 def without_nan(value: Any) -> Any:

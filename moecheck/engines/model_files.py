@@ -104,16 +104,17 @@ def model_file(model: str, name: str, revision: str | None = None) -> Path | Non
     if Path(model).is_dir():
         return Path(model, name) if Path(model, name).is_file() else None
     if Path(model).is_absolute() or model.startswith("."):
-        raise UsageError(f"There is no folder {model}. --model takes a hub id, or a folder with config.json.")
+        raise UsageError(f"There is no folder {model}. A model is a hub id, or a folder with config.json.")
     try:
         return Path(hf_hub_download(model, name, revision=revision))
     except errors.GatedRepoError as error:
         raise UsageError(f"{model} is gated. Accept its terms on the hub, and run `hf auth login`.") from error
     except errors.RevisionNotFoundError as error:
-        raise UsageError(f"{model} has no revision '{revision}'. Check --revision.") from error
+        raise UsageError(f"{model} has no revision '{revision}'. Check the revision.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise UsageError(
-            f"{model} is no folder, and the hub has no such model that you may read. Check --model, or log in."
+            f"{model} is no folder, and the hub has no such model that you may read. "
+            "Check its name, or run `hf auth login`."
         ) from error
     except errors.LocalEntryNotFoundError as error:
         # The model is in the cache, and this file is not part of it. Mistral's have params.json for config.json.

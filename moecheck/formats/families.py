@@ -22,7 +22,7 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Family]] = {
     "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
 }
-WAY_OUT = "Give the unquantized model and choose a format with --quant, or check this one on a server with --engine."
+WAY_OUT = "Check it on a server with `moecheck run --engine`, or the unquantized model with `moecheck run --quant`."
 
 
 def family_of(model: str, stated: Mapping[str, Any] | None) -> Family | None:

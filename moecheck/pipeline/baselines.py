@@ -26,7 +26,8 @@ def find_baseline(recipe: str, ran: Ran) -> Path:
     message = (
         f"No baseline for {ran.model} in {ran.dtype} with quantization {ran.quant} and recipe '{recipe}': "
         f"looked in {places.baseline_folder(recipe, ran)} and in the package. Make one with `moecheck record` "
-        "on a backend that you trust, name one with --baseline, or pass --no-baseline."
+        "on a backend that you trust, name one with `moecheck run --baseline`, "
+        "or judge the model alone with `moecheck run --no-baseline`."
     )
     if others:
         message += f" These have weights of another format: {', '.join(map(places.shown, others))}."
@@ -34,7 +35,7 @@ def find_baseline(recipe: str, ran: Ran) -> Path:
 
 
 def keep_first(baseline: Path, succeeds: Path | None = None) -> None:
-    """Keep a baseline's first edition beside it, so that small changes cannot add up unseen.
+    """Keep a baseline's first version beside it, so that small changes cannot add up unseen.
 
     Call it under the baseline's lock, before replacing it. `succeeds` is the old one, if that lies elsewhere.
     """

@@ -1,4 +1,4 @@
-"""Measuring an original and its quantized editions, one after another, for a table of what each loses."""
+"""Measuring an original and its quantized candidates, one after another, for a table of what each loses."""
 
 import os.path
 from collections.abc import Sequence

@@ -250,7 +250,7 @@ def _check_out(out: Path) -> None:
         folder.check_destination(out, replace_baseline=False)
     except NoVerdict as error:
         folder.refuse_baseline(out)
-        say(f"moecheck: {error} The run goes on, since a failure needs no folder. Any report there is an old one.")
+        say(f"moecheck: {error} The run continues, since a failure needs no folder. Any report there is an old one.")
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from moecheck.store.environment import describe_environment
 from moecheck.store.snapshot import Interruption, Manifest, Measurement, Snapshot
 from moecheck.supervision.supervisor import Send, ignore
 
-SKIPPED_AFTER_FAILURE = "skipped after a failure; --keep-going runs it"
+SKIPPED_AFTER_FAILURE = "skipped after a failure; `moecheck run --keep-going` runs it"
 
 
 @dataclass

@@ -91,7 +91,7 @@ def _selftest(recipe: Recipe, names: Sequence[str], by_name: bool, send: Send) -
             from moecheck.engines.changing import ChangingEngine  # it imports torch
 
             if by_name and recipe.checks != ["audit"]:
-                raise UsageError("On this engine only the audit meets an injected fault. Drop --only.")
+                raise UsageError("On this engine an injected fault reaches only the audit. Drop --only.")
             recipe, engine = recipe.model_copy(update={"checks": ["audit"]}), cast(Engine, ChangingEngine(engine))
         choose_changes(engine, None, names)  # a wrong name is refused before the long work
         plans = plan_checks(recipe, engine, by_name)
@@ -118,7 +118,7 @@ def _try_change(
         return Outcome(change, None)
     if change.audit_only:
         if "audit" not in plans:
-            return Outcome(replace(change, unsupported_reason="on this engine only the audit meets it"), None)
+            return Outcome(replace(change, unsupported_reason="on this engine it reaches only the audit"), None)
         plans = {"audit": plans["audit"]}
     with engine.changed(change):
         run = runner.measure(recipe, engine, plans, baseline)

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
+PLACEHOLDER = "PATH_TO"  # for a folder outside the working one
+
 _arguments: ContextVar[Sequence[str]] = ContextVar("arguments", default=())
 
 
@@ -39,4 +41,4 @@ def _portable(argument: str, before: str) -> str:
     path = Path(argument)
     if not path.is_absolute():
         return argument
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else f"{PLACEHOLDER}/{path.name}"

@@ -19,6 +19,7 @@ def report_files(verdict: Verdict, run: Snapshot, baseline: Snapshot | None) -> 
     report, environment = for_sharing(verdict), run.manifest.environment
     report.created, report.heat_map = run.manifest.created, heat_map(verdict, run, baseline)
     report.commit, report.libraries = environment.get("git_commit"), environment.get("libraries", {})
+    report.uncommitted = bool(environment.get("git_uncommitted"))
     report.baseline_from_here = _way_to_baseline(verdict)
     return {
         VERDICT: report.encode(),

@@ -3,6 +3,7 @@
 from xml.etree import ElementTree
 
 from moecheck.compare.verdict import CheckResult, Verdict
+from moecheck.reports.advice import lead, what_it_is
 from moecheck.reports.text import inert
 from moecheck.reports.wording import excerpts, facts
 
@@ -21,7 +22,7 @@ def junit(verdict: Verdict) -> bytes:
     suites = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(suites, "testsuite", {"name": name, **counts})
     properties = ElementTree.SubElement(suite, "properties")
-    for key, fact in [*facts(verdict), *(("note", note) for note in verdict.notes)]:
+    for key, fact in [*lead(verdict), *facts(verdict), *(("note", note) for note in verdict.notes)]:
         ElementTree.SubElement(properties, "property", name=key, value=inert(fact))
     for check in verdict.checks:
         _fill(ElementTree.SubElement(suite, "testcase", classname=name, name=inert(check.name)), check)
@@ -33,7 +34,7 @@ def _fill(case: ElementTree.Element, check: CheckResult) -> None:
     if check.status in TAGS:
         problem = ElementTree.SubElement(case, TAGS[check.status], message=inert(check.summary))
         problem.text = "\n".join(f"- {inert(finding.message)}" for finding in check.findings)
-    lines = [check.summary, *check.notes]
+    lines = list(filter(None, [what_it_is(check), check.summary, *check.notes]))
     for pair in check.texts:
         lines += [f"{pair.title}, {side.label}: {side.shared}{side.diverged or ''}" for side in excerpts(pair)]
     ElementTree.SubElement(case, "system-out").text = "\n".join(f"- {inert(line)}" for line in lines)

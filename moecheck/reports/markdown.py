@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from moecheck.compare.verdict import CheckResult, SideBySide, Table
+from moecheck.reports.advice import PURPOSE, lead, what_it_is
 from moecheck.reports.run_report import RunReport
 from moecheck.reports.text import inert
 from moecheck.reports.wording import (
@@ -17,6 +18,7 @@ from moecheck.reports.wording import (
     facts,
     headline,
     origin,
+    placeholder_note,
     prompt_end,
 )
 
@@ -39,6 +41,12 @@ def escape(text: str) -> str:
 def code(text: str) -> str:
     """Not backticks: inside those nothing can be escaped."""
     return f"<code>{escape(text)}</code>" if text.strip() else ""
+
+
+def with_commands(text: str) -> str:
+    """Escape a message, and show as code what it has between backticks."""
+    parts = re.split("`([^`]+)`", text)
+    return " ".join(filter(None, (code(part) if number % 2 else escape(part) for number, part in enumerate(parts))))
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -64,12 +72,15 @@ def verdict_markdown(report: RunReport) -> str:
     return document(
         [
             f"### {MARKS[verdict.outcome]} moecheck {escape(headline(verdict))}",
+            *(f"**{name}:** {with_commands(line)}" for name, line in lead(verdict)),
             _fenced(report.command),
+            escape(placeholder_note(report)),
             bullets(f"**{name}:** {escape(fact)}" for name, fact in [*facts(verdict), *origin(report)]),
             table(["Result", "Check", "Measured"], rows),
             *(f"> {escape(note)}" for note in verdict.notes),
             *(block for check in verdict.checks for block in _evidence(check)),
             _folded("Limits and notes", bullets(remarks)),
+            f"<sub>{PURPOSE}</sub>",
         ]
     )
 
@@ -85,6 +96,7 @@ def _evidence(check: CheckResult) -> Iterator[str]:
         findings.append(f"... and {len(check.findings) - FINDINGS_SHOWN} more")
     if findings or check.tables:
         yield f"#### {escape(check.name)}"
+    yield escape(what_it_is(check))
     yield bullets(findings)
     yield from map(figures, check.tables)
     if check.texts:

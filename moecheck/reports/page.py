@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from moecheck.reports import heat_map, wording
+from moecheck.reports import advice, heat_map, wording
 from moecheck.reports.run_report import RunReport
 from moecheck.reports.text import inert_lines
 
@@ -35,7 +35,7 @@ def _environment() -> Environment:
     edges = [f"{edge * 100:g}%" for edge in heat_map.EDGES]
     levels = [f"under {edges[0]}", *(f"{edge} or more" for edge in edges)]
     names = {str(number): level for number, level in enumerate(levels)}
-    environment.globals.update(wording=wording, zip=zip, EDGES=edges, LEVELS=names)
+    environment.globals.update(advice=advice, wording=wording, zip=zip, EDGES=edges, LEVELS=names)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment
 

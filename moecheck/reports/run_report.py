@@ -24,6 +24,7 @@ class RunReport:
     libraries: dict[str, str | None] = field(default_factory=dict)
     heat_map: HeatMap | None = None
     baseline_from_here: str | None = None  # the way from the run's folder, if the baseline was named by a full path
+    uncommitted: bool = False  # the code differed from `commit`
 
     def encode(self) -> bytes:
         extras = {name: value for name, value in asdict(self).items() if name != "verdict"}
@@ -33,8 +34,9 @@ class RunReport:
 
 def for_sharing(verdict: Verdict) -> RunReport:
     """With this command, and with no path that tells where files lie."""
-    baseline, reference = portable_arguments([verdict.baseline or "", verdict.reference or ""])
-    shared = replace(verdict, baseline=baseline or None, reference=reference or None, snapshot=None)
+    places = verdict.baseline, verdict.reference, verdict.snapshot
+    baseline, reference, snapshot = (place or None for place in portable_arguments([place or "" for place in places]))
+    shared = replace(verdict, baseline=baseline, reference=reference, snapshot=snapshot)
     return RunReport(shared, shown_command())
 
 

@@ -12,6 +12,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from moecheck.compare.verdict import CheckResult, SideBySide, Table, Verdict
+from moecheck.reports.advice import lead, what_it_is
 from moecheck.reports.text import for_log, plain
 from moecheck.reports.wording import DIVERGENCE_MARK, FINDINGS_SHOWN, Excerpt, excerpts, facts, headline, prompt_end
 
@@ -53,6 +54,7 @@ def render_table(table: Table) -> RichTable:
 
 
 def _lay_out(out: Console, verdict: Verdict) -> None:
+    _print_lead(out, verdict)
     for name, fact in facts(verdict):
         style = "yellow" if name == "unverified" else ""
         out.print(Text.assemble((f"{name:<11}", style or "dim"), plain(fact, style)), soft_wrap=True)
@@ -62,16 +64,28 @@ def _lay_out(out: Console, verdict: Verdict) -> None:
     out.print()
     for note in verdict.notes:
         out.print(plain(note, "yellow"), soft_wrap=True)
+    if any(check.tables or check.texts for check in verdict.checks):  # these scroll the first lines out of sight
+        _print_lead(out, verdict)
     out.print(plain(headline(verdict), STYLES[verdict.outcome]), soft_wrap=True)
+
+
+def _print_lead(out: Console, verdict: Verdict) -> None:
+    lines = lead(verdict)
+    for name, line in lines:
+        _print_line(out, plain(f"{name:<11}", STYLES[verdict.outcome]), plain(line))
+    if lines:
+        out.print()
 
 
 def _print_check(out: Console, check: CheckResult) -> None:
     status = plain(f"{check.status.upper():<9}", STYLES[check.status])
     _print_line(out, status, Text.assemble(plain(check.name, "bold"), "  ", plain(check.summary)))
+    if description := what_it_is(check):
+        _print_line(out, Text("  "), plain(description, "dim"))
     for finding in check.findings[:FINDINGS_SHOWN]:
         _print_line(out, plain("  ✗ ", "red"), plain(finding.message, "red"))
     if (more := len(check.findings) - FINDINGS_SHOWN) > 0:
-        _print_line(out, Text("  "), plain(f"... and {more} more; --json lists all", "red"))
+        _print_line(out, Text("  "), plain(f"... and {more} more; the JSON lists all", "red"))
     for note in check.notes:
         _print_line(out, Text("  "), plain(note, "dim"))
     blocks: list[RenderableType] = [
@@ -82,11 +96,11 @@ def _print_check(out: Console, check: CheckResult) -> None:
         out.print(Padding.indent(block, 2))
 
 
-def _print_line(out: Console, lead: Text, rest: Text) -> None:
+def _print_line(out: Console, label: Text, rest: Text) -> None:
     """In a log it stays one line, for grep. A terminal would break it in mid-word."""
-    lines = rest.wrap(out, max(out.width - len(lead), 20), overflow="fold") if out.is_terminal else [rest]
+    lines = rest.wrap(out, max(out.width - len(label), 20), overflow="fold") if out.is_terminal else [rest]
     for number, line in enumerate(lines):
-        out.print(Text.assemble(" " * len(lead) if number else lead, line), soft_wrap=True)
+        out.print(Text.assemble(" " * len(label) if number else label, line), soft_wrap=True)
 
 
 def _side_by_side(texts: Sequence[SideBySide]) -> RichTable:

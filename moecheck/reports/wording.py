@@ -6,6 +6,7 @@ from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 from moecheck.compare.verdict import SideBySide, Verdict, named
+from moecheck.reports.command import PLACEHOLDER
 from moecheck.store.ran import Kernel, Ran
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ def facts(verdict: Verdict) -> list[tuple[str, str]]:
         *(("evidence", line) for line in ran.evidence),
         ("unverified", f"no evidence of {', '.join(ran.unverified)}" if ran.unverified else ""),
         ("baseline", verdict.baseline),
+        ("changed", _changed_libraries(verdict)),
         ("reference", verdict.reference),
         ("snapshot", verdict.snapshot),
     ]
@@ -52,8 +54,16 @@ def facts(verdict: Verdict) -> list[tuple[str, str]]:
 
 def origin(report: "RunReport") -> list[tuple[str, str]]:
     libraries = ", ".join(f"{name} {version}" for name, version in report.libraries.items() if version)
-    found = [("commit", (report.commit or "")[:COMMIT_SHOWN]), ("libraries", libraries)]
+    commit = (report.commit or "")[:COMMIT_SHOWN] + (", with uncommitted changes" if report.uncommitted else "")
+    found = [("commit", commit), ("libraries", libraries)]
     return [(name, fact) for name, fact in found if fact]
+
+
+def placeholder_note(report: "RunReport") -> str:
+    places = report.command, report.verdict.baseline, report.verdict.reference, report.verdict.snapshot
+    if any(place and f"{PLACEHOLDER}/" in place for place in places):
+        return f"{PLACEHOLDER} stands for a folder that this report leaves out."
+    return ""
 
 
 def excerpts(pair: SideBySide) -> list[Excerpt]:
@@ -75,6 +85,13 @@ def prompt_end(pair: SideBySide) -> str:
 
 def _shortened(text: str, length: int) -> str:
     return f"{text[:length]}..." if len(text) > length else text
+
+
+def _changed_libraries(verdict: Verdict) -> str:
+    return ", ".join(
+        f"{name} {after or 'absent'} (baseline: {before or 'not listed'})"
+        for name, (before, after) in verdict.changed_libraries.items()
+    )
 
 
 def _model(ran: Ran) -> str:

@@ -52,7 +52,9 @@ def check_destination(folder: Path, replace_baseline: bool) -> None:
 
 def refuse_baseline(folder: Path) -> None:
     if is_snapshot(folder) and read_manifest(folder).role == "baseline":
-        raise UsageError(f"{folder} holds a baseline. Name another folder, or replace it with `record --force`.")
+        raise UsageError(
+            f"{folder} holds a baseline. Name another folder, or replace it with `moecheck record --force`."
+        )
 
 
 def write_baseline(snapshot: Snapshot, folder: Path, replace: bool) -> None:

@@ -223,7 +223,7 @@ class Comparison:
     def _another_model(self, what: str) -> UsageError:
         return UsageError(
             f"{self._original.name} is not the original of {self._checkpoint.name}: they differ in "
-            f"{what}. Give --original the model that was quantized."
+            f"{what}. Name as the original the model that was quantized."
         )
 
 

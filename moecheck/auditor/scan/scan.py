@@ -49,7 +49,7 @@ class Scanner:
             self._scan_others(advance)
         report = self._report
         if self._guesses and any(found.cause in MAY_BE_TRAINED_SO for found in report.deviations):
-            report.notes.append("If the model was trained so, give --original, and the comparison decides.")
+            report.notes.append("If the model was trained so, `moecheck scan --original MODEL` can tell.")
         if self._comparison:
             self._conclude(self._comparison)
         self._warn()

@@ -46,7 +46,7 @@ def judge_logprobs(result: CheckResult, replies: list[Reply], budget: float | No
     if finding := _not_greedy(replies, own_limits["tie"]):
         result.findings.append(finding)
     shown = [name for name in (other_name, "prefill") if name in distances]
-    if figures := [f"{_worst(distances[name])['mean_kl']:.2g} against {name}" for name in shown]:
+    if figures := [f"{_worst(distances[name])['mean_kl']:.2g} nats against {name}" for name in shown]:
         result.summary += f"; mean top-{GATE.top_k} KL {', '.join(figures)}"
 
     unrelated = _distances(replies, [unrelated_to(reply) for reply in replies], other_name, other)
@@ -69,9 +69,8 @@ def _not_greedy(replies: list[Reply], tie: Limit) -> Finding | None:
     margin = max(float((reply.decode.top[:, 0] - reply.decode.chosen).max()) for reply in replies)
     if margin <= tie.value:
         return None
-    return Finding(
-        f"A token was written that is not the likeliest: a margin of {margin:.2g} is over {tie}.", Cause.NOT_GREEDY
-    )
+    excess = f"a margin of {margin:.2g} nats is over {tie.shown('tie')}"
+    return Finding(f"A token was written that is not the likeliest: {excess}.", Cause.NOT_GREEDY)
 
 
 def _own_limits(context: JudgeContext) -> Limits:

@@ -8,6 +8,7 @@ import numpy as np
 from moecheck.causes import Cause
 from moecheck.checks.tasks.comparison import Comparison, score_column
 from moecheck.checks.tasks.gated_metrics import Directions, short_name, unknown_direction
+from moecheck.checks.tasks.known_metrics import is_fraction
 from moecheck.checks.tasks.replies import Pair, show
 from moecheck.compare import paired
 from moecheck.compare.verdict import CheckResult, Finding
@@ -107,8 +108,11 @@ def _describe_power(result: CheckResult, lead: Comparison, comparisons: Sequence
         result.notes.insert(0, f"Underpowered: {reason}.")
         return
     visible = lead.figures["smallest_visible_drop"]
-    if visible > lead.allowed_drop:
-        result.notes.append(f"The smallest drop that {count} items would show, 4 times in 5, is {visible:.4f}.")
+    if visible >= lead.largest_drop:
+        result.notes.append(f"On {count} items, only a collapse of the score is sure to show. Use more items.")
+    elif visible > lead.allowed_drop:
+        scale = " on a scale of 0 to 1" if is_fraction(lead.key) else ""
+        result.notes.append(f"The smallest drop that {count} items would show, 4 times in 5, is {visible:.4f}{scale}.")
     else:
         result.notes.append(f"The smallest drop that would show is any on {fewest} or more of the {count} items.")
     if weak := [each.key for each in comparisons if each.is_underpowered]:

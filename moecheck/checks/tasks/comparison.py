@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from moecheck.checks.tasks.known_metrics import is_fraction
 from moecheck.checks.tasks.replies import Pair, Record
 from moecheck.compare import paired
 
@@ -67,6 +68,8 @@ class Comparison:
     def fall(self, is_complete: bool) -> str | None:
         """How the score fell and why that is no chance, or None if it did not."""
         change = f"went from {self.baseline.mean():.4f} to {self.candidate.mean():.4f}"
+        if is_fraction(self.key):
+            change += " on a scale of 0 to 1"
         if self.allowed_drop:
             change += f", beyond the allowed drop of {self.allowed_drop:g}"
         is_bounded = paired.is_bounded(self._both)
@@ -104,9 +107,22 @@ class Comparison:
             "p_value": self.p_value,
             "lost": self._ids(self.losses > 0),
             "gained": self._ids(self.losses < 0),
-            "smallest_visible_drop": self.allowed_drop + paired.smallest_visible_drop(self.losses, self.limit, binary),
+            "smallest_visible_drop": min(self._estimated_visible_drop, self.largest_drop),
             "underpowered": self.is_underpowered,
         }
+
+    @cached_property
+    def largest_drop(self) -> float:
+        """To the worst score on every item. Where even that would pass, the whole scale stands for "none shows"."""
+        worst = paired.worst_score(self._both, self.higher_is_better)
+        if self.is_underpowered:
+            return 1.0 if paired.is_bounded(self._both) else math.inf
+        return math.inf if worst is None else float(self._losses_to(worst).mean())
+
+    @property
+    def _estimated_visible_drop(self) -> float:
+        """An approximation, which on few items can exceed all that there is to lose."""
+        return self.allowed_drop + paired.smallest_visible_drop(self.losses, self.limit, paired.is_binary(self._both))
 
     @property
     def _both(self) -> np.ndarray:

@@ -39,7 +39,9 @@ def load_tasks(name: str, settings: TaskSettings, allow_unsafe_code: bool = Fals
     except UsageError:
         raise
     except Exception as error:  # task files run code of their own, and fetch data
-        remedy = f"Check the fields in {settings.data}" if settings.data else f"With no hub, pass --data {name}=PATH"
+        remedy = f"With no hub, give local files, as in `moecheck run --data {name}=PATH`"
+        if settings.data:
+            remedy = f"Check the fields in {settings.data}"
         raise UsageError(f"Cannot load task {name} ({describe(error)}). {remedy}.") from error
     # A task that is a Python class may say so only there.
     if not allow_unsafe_code and any(getattr(task, "UNSAFE_CODE", False) for task in tasks):

@@ -79,8 +79,8 @@ def unknown_direction(task: str, key: str) -> UsageError:
     metric = metric_of(key)
     return UsageError(
         f"It is not known whether a higher or a lower {metric} is better in {task}. Say which, or name another metric, "
-        f"with `diff --metric` or the recipe's `metric`: {metric}:higher or {metric}:lower. For lm-eval's samples, "
-        "its results_*.json beside them tells too."
+        f"with `moecheck diff --metric` or the recipe's `metric`: {metric}:higher or {metric}:lower. "
+        "For lm-eval's samples, its results_*.json beside them tells too."
     )
 
 

@@ -30,9 +30,9 @@ def judge_replies(result: CheckResult, pairs: list[Pair], budget: paired.Budget)
             )
             result.metrics[key] = {"baseline": int(before.sum()), "candidate": int(after.sum())}
             result.could_fail |= paired.p_value(1 - before) <= budget.each_reply_test
-            if paired.p_value(after - before) <= budget.each_reply_test:
-                message = f"{after.sum():.0f} replies are {adjective}, against {before.sum():.0f} in the baseline."
-                result.findings.append(Finding(message, cause))
+            if (p := paired.p_value(after - before)) <= budget.each_reply_test:
+                counts = f"{after.sum():.0f} of {len(pairs)} replies are {adjective}, against {before.sum():.0f}"
+                result.findings.append(Finding(f"{counts} in the baseline: {_chance(p, budget)}.", cause))
                 show(result, [pair for pair in pairs if pair[1][key] and not pair[0][key]])
             elif after.sum() > before.sum():
                 result.notes.append(
@@ -48,8 +48,12 @@ def _judge_length(result: CheckResult, pairs: list[Pair], budget: paired.Budget)
     result.metrics["mean_tokens"] = {"baseline": float(before.mean()), "candidate": float(after.mean())}
     p = paired.two_sided_p_value(growth)
     if p <= budget.each_reply_test and abs(growth.mean()) >= MIN_LENGTH_CHANGE:
-        message = f"Replies have {after.mean():.0f} tokens on average, against {before.mean():.0f} in the baseline."
-        result.findings.append(Finding(message, Cause.REPLY_LENGTH_CHANGED))
+        lengths = f"Replies have {after.mean():.0f} tokens on average, against {before.mean():.0f} in the baseline"
+        result.findings.append(Finding(f"{lengths}: {_chance(p, budget)}.", Cause.REPLY_LENGTH_CHANGED))
+
+
+def _chance(p: float, budget: paired.Budget) -> str:
+    return f"p = {p:.2g}, limit {budget.each_reply_test:.2g}"
 
 
 def judge_garbling(result: CheckResult, records: list[Record], allowed: bool) -> None:

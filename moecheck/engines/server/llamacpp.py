@@ -43,7 +43,7 @@ class Llamacpp(Dialect):
     @staticmethod
     def arguments(target: Target) -> list[str]:
         if not Path(target.model).is_file():
-            raise UsageError(f"llama.cpp runs a GGUF file, and {target.model} is no file. Name one with --model.")
+            raise UsageError(f"llama.cpp runs a GGUF file, and {target.model} is no file. Give one as the model.")
         cache = CACHE_TYPES.get(target.dtype or "")
         device = "none" if (target.backend or "").lower() == "cpu" else target.backend
         return flags(

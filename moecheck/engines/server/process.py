@@ -26,7 +26,7 @@ class ServerProcess:
         if not (program := shutil.which(Path(command[0]).expanduser(), path=search_path)):
             raise NoVerdict(
                 f"{command[0]} is not installed, or not on PATH. "
-                "Name it under target.server.command in a recipe, or attach to a running server with --url."
+                "Name it under target.server.command in a recipe, or attach to a running one: `moecheck run --url URL`."
             )
         # A server in another venv looks for its compilers and helpers beside itself.
         environment["PATH"] = f"{Path(program).absolute().parent}{os.pathsep}{search_path}"

@@ -163,7 +163,7 @@ class LocalEngine:
         site = self._injection.fault.site if self._injection else None
         is_in_block = site in ("router", "shared expert")
         if request.layers and (site == "drafter" or (is_in_block and not knows_router(layers[0]))):
-            raise UsageError("That fault lies outside what --layers loads. Drop one flag.")
+            raise UsageError("That fault is outside what --layers loads. Drop one flag.")
         quantizer = deployment.quantizer if deployment.backend.quant else None
         require_cuttable(layers[0], request.expert_tp, quantizer.weight_format if quantizer else None)
         return layers

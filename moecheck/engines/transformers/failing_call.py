@@ -18,8 +18,8 @@ from moecheck.formats.packing import PackedWeights
 
 def files(deployment: Deployment, empty: MoeLayer, failing: FailingCall) -> dict[str, bytes]:
     """`empty` is the skeleton's layer. The weights are saved as they were before the kernel could repack them."""
-    backend, call, layer = deployment.backend.name, failing.call, deployment.pristine(deployment.live(empty.number))
-    backend = Path(backend).name if Path(backend).is_absolute() else backend  # a snapshot holds no absolute path
+    backend = _portable(deployment.backend.name)
+    call, layer = failing.call, deployment.pristine(deployment.live(empty.number))
     used = call.topk_ids[(call.topk_weights != 0) & (call.topk_ids >= 0)].unique()
     tensors = {
         "hidden_states": call.hidden_states,
@@ -56,6 +56,14 @@ def files(deployment: Deployment, empty: MoeLayer, failing: FailingCall) -> dict
         "failing_call.safetensors": save(stored, metadata),
         "reproduce.py": Path(__file__).with_name("reproduce_script.py").read_bytes(),
     }
+
+
+def _portable(backend: str) -> str:
+    """A snapshot holds no absolute path."""
+    path = Path(backend)
+    if not path.is_absolute():
+        return backend
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
 
 
 def _class_of(instance: object) -> str:

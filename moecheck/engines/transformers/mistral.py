@@ -34,7 +34,7 @@ def config_from_params(model: str, params: Mapping[str, Any]) -> Any:
     if not all(params.get(key) for key in ("qk_nope_head_dim", "num_shared_experts", "yarn")) or params.get("dsa"):
         raise UsageError(
             f"{model} has only params.json, and is not built as Mistral Large 3 is, so transformers cannot run it. "
-            "Give its edition with a config.json, or use --engine vllm. `moecheck scan` reads it as it is."
+            "Give a copy that has a config.json, or use --engine vllm. `moecheck scan` reads it as it is."
         )
     yarn = params["yarn"]
     rope = {

@@ -46,6 +46,9 @@ def find_kernel(name: str, about: dict[str, str]) -> Any:
     if place == "<python>":
         print(f"The kernel was given as an object, {function}. Name it: reproduce.py file.py:function", file=sys.stderr)
         sys.exit(2)
+    if place.endswith(".py") and not Path(place).is_file():
+        print(f"There is no {place} here. Give its path: reproduce.py path/to/{name}", file=sys.stderr)
+        sys.exit(2)
     if place:
         return runpy.run_path(place)[function] if place.endswith(".py") else pkgutil.resolve_name(name)
     registered = pkgutil.resolve_name("transformers.integrations.moe:ALL_EXPERTS_FUNCTIONS")

@@ -19,10 +19,12 @@ WIDTH_NAMES = ("intermediate_dim", "intermediate_size", "expert_dim")
 def require_cuttable(layer: MoeLayer, count: int, packed_format: WeightFormat | None) -> None:
     group = (packed_format.block_columns if packed_format else None) or 1
     if count > 1 and getattr(layer.experts, "has_post_expert_norm", False):
-        raise UsageError("These experts end in a norm, so their shards' outputs cannot be added. Drop --expert-tp.")
+        raise UsageError("These experts end in a norm, so their shards' outputs cannot be added. Audit them uncut.")
     if count > 1 and layer.width % (count * group):
         unit = f" in whole groups of {group}" if group > 1 else ""
-        raise UsageError(f"--expert-tp {count} cannot cut experts {layer.width} wide evenly{unit}. Choose a divisor.")
+        raise UsageError(
+            f"Experts {layer.width} wide cannot be cut evenly into {count} shards{unit}. Choose a divisor."
+        )
 
 
 class ShardedExperts:

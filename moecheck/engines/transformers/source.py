@@ -36,7 +36,7 @@ class ModelSource:
         self._has_config = self.files.path("config.json") is not None
         path = self.files.path("config.json" if self._has_config else "params.json")
         if path is None:
-            raise UsageError(f"{self.name} has no config.json. --model takes a model in transformers' format.")
+            raise UsageError(f"{self.name} has no config.json. Give a model in transformers' format.")
         self.folder = path.parent
         self.revision = None if target.is_local else self.files.revision
         self.family = family_of(self.name, self.files.quantization)
@@ -179,7 +179,7 @@ class ModelSource:
             reason = " ".join(describe(error).split())[:300]
             raise UsageError(
                 f"Cannot read the {part} of {self.name} ({reason}). "
-                "--model takes a hub id that you can reach, or a folder with config.json and safetensors weights."
+                "Give a hub id that you can reach, or a folder with config.json and safetensors weights."
             ) from error
 
 

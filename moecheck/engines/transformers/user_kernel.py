@@ -43,7 +43,7 @@ def import_kernel(name: str) -> Kernel:
     except (Exception, SystemExit) as error:
         if lacks_library(error):
             raise not_installed(name, error) from error
-        raise UsageError(f"Importing {place} failed ({describe(error)}). Mend it and run again.") from error
+        raise UsageError(f"Importing {place} failed ({describe(error)}). Fix it and run again.") from error
     kernel = getattr(module, function, None)
     if not callable(kernel):
         functions = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]

@@ -9,8 +9,9 @@ from moecheck.checks.registry import read_snapshot
 from moecheck.compare.precision import precision
 from moecheck.config.files import SHIPPED
 from moecheck.errors import UsageError
-from moecheck.pipeline.accepting.proposal import Proposal, promote, require_fit, widen
+from moecheck.pipeline.accepting.proposal import Proposal, failures_against, promote, require_fit, widen
 from moecheck.pipeline.baselines import keep_first
+from moecheck.reports.command import PLACEHOLDER
 from moecheck.reports.files import stored_report
 from moecheck.reports.run_report import RunReport
 from moecheck.store import places
@@ -53,6 +54,7 @@ def accept(
             proposal = widen(old, snapshot)
         else:
             raise UsageError(f"There is no baseline in {destination} to widen. Record one, or name it with --baseline.")
+        proposal.still_fails = failures_against(proposal.baseline, snapshot)
         proposal.verdict.baseline = places.shown(source) if source else None
         proposal.verdict.snapshot = str(run)
         if show:
@@ -71,7 +73,7 @@ def _baseline_of(run: Path, manifest: Manifest, report: RunReport | None) -> Pat
     if not (report and named) or named.endswith(places.IN_THE_PACKAGE) or Path(named) == usual:
         return usual
     ways = [(run / report.baseline_from_here).resolve()] if report.baseline_from_here else []
-    for folder in filter(is_snapshot, [*ways, Path(named)]):
+    for folder in filter(is_snapshot, [*ways, Path(named.removeprefix(f"{PLACEHOLDER}/"))]):
         judged_by = read_manifest(folder)
         if precision(judged_by.ran) != precision(manifest.ran):
             return usual

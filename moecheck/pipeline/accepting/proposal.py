@@ -24,6 +24,7 @@ class Proposal:
     verdict: Verdict  # on the run, against the baseline as it is
     changes: dict[str, str] = field(default_factory=dict)  # by check
     objections: list[str] = field(default_factory=list)  # which --force overrides
+    still_fails: list[str] = field(default_factory=list)  # the checks that the same run would fail next time
 
 
 def comparable_part(baseline: Snapshot, run: Snapshot) -> Snapshot:
@@ -37,6 +38,10 @@ def comparable_part(baseline: Snapshot, run: Snapshot) -> Snapshot:
         if measurement.header.repeats in (None, *part.measurements):
             part.measurements[name] = measurement
     return part
+
+
+def failures_against(baseline: Snapshot, run: Snapshot) -> list[str]:
+    return _failures(judge(baseline, comparable_part(baseline, run)))
 
 
 def require_fit(baseline: Snapshot | None, run: Snapshot) -> None:
@@ -65,7 +70,7 @@ def promote(old: Snapshot | None, run: Snapshot, at_the_time: Verdict | None) ->
         name for name, each in run.measurements.items() if each.header.complete and not each.header.interruption
     ]
     if not finished:
-        raise UsageError("The run finished no check, so there is nothing to accept. Run it again with --keep-going.")
+        raise UsageError("The run finished no check, so there is nothing to accept. Use `moecheck run --keep-going`.")
     for name, measured in run.measurements.items():
         if name not in finished:
             proposal.changes[name] = f"{'kept' if name in earlier else 'left out'}: the run did not finish it"
@@ -109,7 +114,7 @@ def _objections_to(run: Snapshot) -> list[str]:
     if fault := run.manifest.requested.get("inject"):
         objections.append(f"a fault was injected ({fault})")
     if unfinished := [name for name, measurement in run.measurements.items() if not measurement.header.complete]:
-        objections.append(f"it did not finish {', '.join(unfinished)} (`run --keep-going` goes on after a failure)")
+        objections.append(f"it did not finish {', '.join(unfinished)} (`moecheck run --keep-going` would)")
     return objections
 
 

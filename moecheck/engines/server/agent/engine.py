@@ -69,7 +69,7 @@ class AuditableServer(ServerEngine):
     @contextmanager
     def audited_layers(self, request: AuditRequest) -> Iterator[Sequence["EngineLayer"]]:
         if request.expert_tp > 1:
-            raise UsageError("--expert-tp is for the transformers engine. A server has real shards: use --tp.")
+            raise UsageError("Cutting the experts is for the transformers engine. A server has real shards: use --tp.")
         tokens = [token for batch in request.batches for probe in batch for token in probe.tokens]
         forward = partial(self._run_text, tokens[: min(REAL_TOKENS, self.context_length)]) if tokens else None
         with self._naming_version(), self._model.audited(request.layers, forward) as layers:

@@ -31,7 +31,7 @@ class InjectableServer(AuditableServer):
         self._inject()
         ran = super().ran()
         if self._target.inject and self._is_in_audit:
-            note = "This fault is made in the audit's calls, and not in the server, so no other check meets it."
+            note = "This fault is made in the audit's calls, and not in the server, so it reaches no other check."
             return ran.model_copy(update={"notes": [*ran.notes, note]})
         return ran
 

@@ -158,7 +158,7 @@ class ServedLayer:
         if self._kernel_scale != 1 and stored.block is None:
             yield f"The kernel applies the routed scale, x{self._kernel_scale:g}. The block may do so again, unseen."
         if len(self._ranks) > 1 and (self._block_problem or not stored.block or not self._facts.block_is_reduced):
-            yield "The reduction over the ranks is out of the audit's sight: it is not checked."
+            yield "The reduction over the ranks happens outside the audited block: it is not checked."
         if self._ranks[0].description.has_graphs:
             yield "The replay of captured graphs is not covered: the audit calls each kernel directly."
         if not self._real:

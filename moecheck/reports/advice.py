@@ -1,0 +1,169 @@
+"""What a reader who has never heard of moecheck needs first: the cause, the next step, and what each check is."""
+
+import shlex
+from pathlib import PurePath
+
+from moecheck.causes import Cause
+from moecheck.compare.verdict import CheckResult, Finding, Verdict
+
+PURPOSE = "moecheck tests whether a Mixture-of-Experts model computes what it should, on a given kernel and precision."
+CHECKS = {
+    "audit": "Runs each Mixture-of-Experts layer alone, and compares it with an fp32 computation from the checkpoint.",
+    "scan": "Reads the weights and scales that the checkpoint stores, without running the model.",
+    "replay": "Feeds the model fixed texts, and compares its next-token probabilities with the baseline's, a stored "
+    "run that is trusted. KL is their distance: 0 if they are the same.",
+    "golden": "Has the model answer fixed prompts at several batch sizes. It reads the replies for garbling, and "
+    "compares their probabilities with each other and with the baseline's, a stored run that is trusted.",
+    "speculation": "Tests that speculative decoding leaves the output unchanged, and accepts as many drafts as before.",
+    "ran": "Compares the backend, precision and model that really ran with those that were asked for.",
+    "process": "Watches the process that runs the kernel for crashes and hangs.",
+}
+TASK = (
+    "Scores the model's answers to a benchmark, and compares them item by item with the baseline's, a stored run "
+    "that is trusted. p is the chance of such a result from noise alone: it fails at or under its limit."
+)
+# These explain any other check's failure, and the first two say where it lies.
+LEADING = ("audit", "scan", "ran")
+
+IN_THE_CHECKPOINT = "The checkpoint itself is wrong, whatever kernel runs it. Quantize or download it again."
+BY_SOURCE = {
+    "checkpoint": IN_THE_CHECKPOINT,
+    "weights": "The weights in memory are not the checkpoint's. Look at the code that loads or quantizes them.",
+    "router": "Look at the router: how it scores, chooses and weights experts. The experts' kernel is not the cause.",
+    "block": "Look at the code around the kernel: the routed scale, the shared expert and the sum over the ranks.",
+    "inputs": "Look at what runs before that layer's experts: attention, the norms and the embedding.",
+}
+_STEPS = {
+    "Look in the kernel for a scale or a sum over ranks that is applied twice, or not at all.": (
+        Cause.SCALED,
+        Cause.EXPERTS_SCALED,
+        Cause.GLOBAL_SCALE_DROPPED,
+        Cause.WRONG_SCALES,
+    ),
+    "Look at how the kernel maps an expert's id to its weights and its rows.": (
+        Cause.EXPERT_DEAD,
+        Cause.EXPERTS_SWAPPED,
+    ),
+    "Look at the order in which the kernel reads the weights.": (Cause.GATE_UP_SWAPPED, Cause.WRONG_LAYOUT),
+    "Compare the kernel's activation, clamp and biases with the model's config.json.": (
+        Cause.WRONG_ACTIVATION,
+        Cause.BIAS_DROPPED,
+    ),
+    "Look at the kernel's loop bounds, tile edges and padding.": (
+        Cause.INPUTS_DROPPED,
+        Cause.ROWS_DROPPED,
+        Cause.ROWS_REPEATED,
+    ),
+    "Look at where the kernel multiplies by the router's weights.": (
+        Cause.ROUTER_WEIGHT_MISPLACED,
+        Cause.WEIGHTS_NOT_PERMUTED,
+    ),
+    "Look in the kernel for a race, or for a buffer that is read before it is cleared.": (
+        Cause.STALE_ROWS,
+        Cause.NOT_REPEATABLE,
+    ),
+    "Compare the precision that the kernel computes in with the one that it declares.": (
+        Cause.LOW_PRECISION,
+        Cause.ACTIVATIONS_UNQUANTIZED,
+    ),
+    "Look for an overflow, a zero scale, or memory that is never written.": (Cause.NON_FINITE,),
+    "Make the kernel leave its arguments unchanged.": (Cause.INPUTS_CHANGED,),
+    "Fix the kernel where the message points, and run the same command again.": (Cause.KERNEL_RAISES, Cause.CRASH),
+    "Find what the wrong rows have in common: an expert, a position or the call's size.": (Cause.UNEXPLAINED,),
+    "Give the server's log, or remove fail_on_unverified from the recipe.": (Cause.UNVERIFIED,),
+    "Give that check what it lacks, or remove fail_on_skipped from the recipe.": (Cause.SKIPPED,),
+    "Look at what differs between the two paths: the KV cache, captured graphs, or a kernel for few tokens.": (
+        Cause.DECODE_DIFFERS_FROM_PREFILL,
+        Cause.DEPENDS_ON_BATCH_SIZE,
+    ),
+    "Look at the sampler, and turn off any penalty that the server applies by default.": (Cause.NOT_GREEDY,),
+    "Look at the drafter, and at the code that verifies its tokens.": (
+        Cause.NOTHING_ACCEPTED,
+        Cause.SPECULATION_CHANGES_OUTPUT,
+        Cause.ACCEPTANCE_LENGTH_FELL,
+    ),
+    "Two ways of running this model disagree, so one is broken. `moecheck audit` tests one backend alone.": (
+        Cause.BACKENDS_DISAGREE,
+    ),
+}
+BY_CAUSE: dict[str, str] = {cause: step for step, causes in _STEPS.items() for cause in causes}
+NO_VERDICT = "This says nothing for or against the model. Remove that cause, and run the same command again."
+SOMETHING_ELSE_RAN = (
+    "This run did not test what was asked for. Correct the installation or the engine's settings, or ask for what ran."
+)
+
+
+def lead(verdict: Verdict) -> list[tuple[str, str]]:
+    """The cause and the next step, each with its label. A pass has neither."""
+    decisive = [check for check in verdict.checks if check.status == verdict.outcome != "pass"]
+    if not decisive:
+        return []
+    check = next((check for name in LEADING for check in decisive if check.name == name), decisive[0])
+    cause = ("Cause", f"{check.name}: {check.findings[0].message if check.findings else check.summary}")
+    if _is_a_cell(check):
+        return [cause]
+    if not check.findings:
+        return [cause, ("Next step", NO_VERDICT)]
+    steps = [_injection(verdict), _where_to_look(verdict, check, check.findings[0]), _reproduction(verdict, check)]
+    return [cause, ("Next step", " ".join(filter(None, steps)))]
+
+
+def what_it_is(check: CheckResult) -> str:
+    """Empty for a check that did not fail."""
+    if check.status != "fail" or _is_a_cell(check):
+        return ""
+    return CHECKS.get(check.name.removesuffix("-after-load"), TASK)
+
+
+def _is_a_cell(check: CheckResult) -> bool:
+    """A night's checks are whole runs, each with a verdict of its own."""
+    return "night" in check.metrics
+
+
+def _injection(verdict: Verdict) -> str:
+    return "A fault was injected on purpose, so try without it first." if verdict.requested.get("inject") else ""
+
+
+def _where_to_look(verdict: Verdict, check: CheckResult, finding: Finding) -> str:
+    if check.name == "scan":
+        return IN_THE_CHECKPOINT
+    if finding.source in BY_SOURCE:
+        return BY_SOURCE[finding.source]
+    if step := BY_CAUSE.get(Cause.SCALED if finding.factor is not None else finding.cause or ""):
+        return step
+    if check.name == "ran":
+        return SOMETHING_ELSE_RAN
+    return " ".join(filter(None, [_narrowing(verdict), _accepting(verdict)]))
+
+
+def _narrowing(verdict: Verdict) -> str:
+    """For a changed output, which does not tell its cause."""
+    audit = next((check.status for check in verdict.checks if check.name == "audit"), None)
+    if audit == "pass":
+        step = "The audit found the experts correct, so look at the rest: the checkpoint, attention and the sampler."
+    elif audit is None and verdict.ran.engine in ("transformers", "vllm", "sglang"):
+        step = "Run `moecheck audit` on the same target: if a kernel is wrong, it names the layer and the expert."
+    else:
+        step = "Read the replies, and look at what has changed in the weights, the engine or its settings."
+    if verdict.changed_libraries:
+        step += f" The baseline has other versions of {', '.join(verdict.changed_libraries)}."
+    return step
+
+
+def _accepting(verdict: Verdict) -> str:
+    if not (verdict.baseline and verdict.requested) or verdict.requested.get("inject"):
+        return ""
+    return (
+        "If the change is meant, finish a run with `moecheck run --keep-going`, "
+        "then `moecheck accept RUN --force --reason TEXT`."
+    )
+
+
+def _reproduction(verdict: Verdict, check: CheckResult) -> str:
+    files = check.metrics.get("reproduction")
+    if not (files and verdict.snapshot):
+        return ""
+    if "reproduce.py" in files:
+        script = shlex.quote(str(PurePath(verdict.snapshot, "reproduce.py")))
+        return f"`python {script}` repeats the smallest failing call, and shows its wrong rows."
+    return f"The smallest failing call is in {PurePath(verdict.snapshot, files[0])}."
