@@ -1,4 +1,4 @@
-"""Quantized checkpoints, and incident 1: one backend of a format breaks while another stays sound."""
+"""Quantized checkpoints, and incident 1: one backend of a format breaks while another stays correct."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ from compressed_tensors.quantization import fake_quantize, preset_name_to_scheme
 from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 from marks import slow_cases
 from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
 
 from moecheck.config.target import Target
 from moecheck.engines import open_engine
@@ -49,6 +50,32 @@ def audit(moecheck, written):
     )
 
 
+@pytest.fixture
+def stock_loader(monkeypatch):
+    """Makes transformers' loader read `redirect(folder)`, so that no test needs one of its bugs to stay."""
+    load = PreTrainedModel.from_pretrained.__func__
+
+    def change(redirect):
+        def redirected(cls, folder, **options):
+            return load(cls, folder and redirect(folder), **options)
+
+        monkeypatch.setattr(PreTrainedModel, "from_pretrained", classmethod(redirected))
+
+    return change
+
+
+@pytest.fixture
+def loader_drops_global_scales(stock_loader, tmp_path):
+    def without_them(folder):
+        copy = shutil.copytree(folder, tmp_path / "as-loaded", dirs_exist_ok=True)
+        tensors = load_file(copy / "model.safetensors")
+        dropped = [key for key in tensors if ".experts." in key and key.endswith("weight_global_scale")]
+        save_file(tensors | {key: torch.ones_like(tensors[key]) for key in dropped}, copy / "model.safetensors")
+        return copy
+
+    stock_loader(without_them)
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_reference_backend_loads_what_compressed_tensors_decompresses(written, preset):
     folder, expected = written(preset)
@@ -68,12 +95,20 @@ def test_transformers_backends_pass_and_the_verdict_says_who_loaded(audit, prese
     result = audit(preset, "--backend", "grouped_mm")
     ran = result.json["target"]["ran"]
     assert (result.code, ran["quant"], ran["quantization"]) == (0, PRESETS[preset], "simulated"), result.out
-    assert ran["loader"] == ("moecheck" if preset in ("W8A8", "FP8_BLOCK") else "transformers")
+    assert ran["loader"] == "transformers" or preset in ("W8A8", "FP8_BLOCK")  # on which some releases raise
     assert ("transformers' loader raises" in result.out) == (ran["loader"] == "moecheck")
     assert ("activations, which this backend does not use" in result.out) == ("A16" not in preset)
 
 
+def test_a_loader_that_raises_gives_way_to_moechecks(audit, stock_loader):
+    stock_loader(lambda folder: 1 / 0)
+    result = audit("W4A16", "--backend", "grouped_mm")
+    assert (result.code, result.json["target"]["ran"]["loader"]) == (0, "moecheck"), result.out
+    assert "transformers' loader raises" in result.out
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("loader_drops_global_scales")
 def test_incident_1_only_the_broken_backend_fails_on_nvfp4_and_the_cause_is_named(moecheck, written):
     target = ["--model", written("NVFP4A16")[0], "--only", "audit,replay", "--baseline", "sound", "--json"]
     assert moecheck("record", *target, "--backend", "reference").code == 0
@@ -86,6 +121,7 @@ def test_incident_1_only_the_broken_backend_fails_on_nvfp4_and_the_cause_is_name
     assert broken.check("replay")["status"] == "fail"
 
 
+@pytest.mark.usefixtures("loader_drops_global_scales")
 def test_a_loader_that_is_wrong_is_not_the_default_and_records_nothing(moecheck, written, tmp_path):
     target = ["record", "--model", written("NVFP4A16")[0], "--only", "replay", "--json", "--baseline"]
     named = moecheck(*target, "named", "--backend", "grouped_mm")
@@ -167,6 +203,7 @@ def test_a_kernel_is_given_the_zero_points_and_fails_without_them(audit):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["mixtral", "deepseek_v3", "nemotron_h"])
+@pytest.mark.usefixtures("loader_drops_global_scales")
 def test_other_stored_layouts(moecheck, model, tmp_path, architecture):
     checkpoints.quantize(model(architecture), tmp_path / "nvfp4", "NVFP4", skip="attn", ignore=["re:.*attn"])
     audit = ["audit", "--model", "nvfp4", "--json"]

@@ -5,6 +5,7 @@ import re
 import pytest
 from hints import FLAGS, flags_in
 
+from moecheck.auditor.faults.catalogue import FAULTS
 from moecheck.config.files import PACKAGE
 
 ROOT = PACKAGE.parent
@@ -28,3 +29,8 @@ def test_commands_and_links(page):
 
 def test_every_flag_is_listed():
     assert flags_in(" ".join(set().union(*FLAGS.values()))) <= flags_in((ROOT / "docs/commands.md").read_text("utf-8"))
+
+
+def test_every_fault_is_described_once():
+    table = (ROOT / "docs/audit.md").read_text("utf-8").partition("| fault | what it does |")[2].partition("\n\n")[0]
+    assert sorted(re.findall(r"^\| `([^`]+)` \| \w", table, re.MULTILINE)) == sorted(FAULTS)

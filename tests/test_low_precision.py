@@ -55,7 +55,7 @@ def test_quantized_activations_raise_no_alarm(audit, quant, name, seed):
         ("int8", "w8a8_with_a_neighbours_scale", "unexplained", [0, 1, 2, 4, 5, 6, 7]),
         ("int8", "w8a16_declared_as_w8a8", "activations left unquantized", None),
         ("nvfp4", "w4a4_with_a_wrong_scale", "scaled x0.", None),
-        ("nvfp4", "w4a16_without_global_scale", "", None),
+        ("nvfp4", "w4a16_without_global_scale", "global scale dropped", None),
     ],
 )
 def test_a_wrong_scale_fails(audit, quant, name, cause, experts):

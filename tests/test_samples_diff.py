@@ -265,3 +265,17 @@ def test_the_folder_that_lm_eval_itself_writes(moecheck, tmp_path):
     for folder, reply, fallen in (("a", "Well, um, um, yes.", "ums"), ("b", "Well, um, no.", "per-item rules")):
         (finding,) = moecheck("diff", old, evaluate(folder, reply), "--json").check("agree")["findings"]
         assert finding["message"].startswith(fallen)
+
+
+@pytest.mark.parametrize("items", [4, 9, 12, 40])
+def test_the_smallest_visible_drop_is_no_more_than_there_is_to_lose(moecheck, save, items):
+    def with_flips(first):
+        return rows_of(lambda n: {"acc": float(n != first), "f1": 1.0}, items)
+
+    result = moecheck("diff", save("a", with_flips(0)), save("b", with_flips(1)), "--json")
+    if items == 4:
+        assert result.code == 2 and "Underpowered" in result.err
+        return
+    check = result.json["checks"][0]
+    assert all(0 < gated["smallest_visible_drop"] <= 1 for gated in check["metrics"]["gated"].values())
+    assert any(("only a collapse" if items < 40 else "on a scale of 0 to 1") in note for note in check["notes"])

@@ -131,6 +131,8 @@ def _where_to_look(verdict: Verdict, check: CheckResult, finding: Finding) -> st
         return BY_SOURCE[finding.source]
     if step := BY_CAUSE.get(Cause.SCALED if finding.factor is not None else finding.cause or ""):
         return step
+    if check.name == "audit":
+        return "Look in the kernel at the part that the cause names."
     if check.name == "ran":
         return SOMETHING_ELSE_RAN
     return " ".join(filter(None, [_narrowing(verdict), _accepting(verdict)]))
