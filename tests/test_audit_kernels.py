@@ -124,7 +124,7 @@ def test_expert_tp_cuts_each_experts_width(audit):
     assert audit("needs_a_width_of_32").code == audit("repacked", "--expert-tp", "2").code == 0
     assert audit("needs_a_width_of_32", "--expert-tp", "2").code == 1
     refused = audit("repacked", "--expert-tp", "3")
-    assert refused.code == 2 and "cannot cut experts 32 wide" in refused.err
+    assert refused.code == 2 and "Experts 32 wide cannot be cut" in refused.err
 
 
 @pytest.mark.slow

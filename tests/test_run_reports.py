@@ -37,7 +37,7 @@ def test_a_failed_run_reports_in_every_form(moecheck, recipe, baseline, actions,
     result = moecheck("run", recipe(), "--baseline", baseline(), "--inject", fault, "--out", "out", "--json")
     finding = result.check("audit")["findings"][0]["message"]
     markdown = (tmp_path / "out/verdict.md").read_text()
-    command = f"moecheck run recipe.yaml --baseline snapshot --inject {fault} --out out --json"
+    command = f"moecheck run recipe.yaml --baseline PATH_TO/snapshot --inject {fault} --out out --json"
     for expected in ("FAIL: audit, replay, golden", command, "grouped_mm: ", finding, "| Baseline | Candidate |"):
         assert expected in markdown and expected in actions.read_text()
     assert actions.read_text().startswith("an earlier command's\n")

@@ -120,7 +120,7 @@ def test_damage_is_placed(scan, preset, damage, cause, against):
 def test_a_small_fault_needs_the_original(scan, moecheck, preset, damage, cause):
     assert places(scan(preset, damage, against=True)) == [(cause, [1], [5])]
     alone = moecheck("scan", "damaged")
-    assert alone.code == 0 and "only with --original" in alone.out
+    assert alone.code == 0 and "only in `moecheck scan --original" in alone.out
 
 
 def test_a_duplicate_is_named_unless_the_original_has_it_too(scan, original, tmp_path):

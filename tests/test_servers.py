@@ -157,7 +157,7 @@ def test_attached(moecheck, recipe, baseline, running, monkeypatch):
     flags = ["--engine", "vllm", "--url", f"{url}/v1", "--dtype", "fp32", "--baseline", baseline(), "--only", "replay"]
     assert "MOECHECK_API_KEY" in moecheck("run", *flags).err
     monkeypatch.setenv("MOECHECK_API_KEY", "sesame-opens")
-    assert "State it with --dtype" in moecheck("run", *flags[:4], *flags[6:]).err
+    assert "State it with `moecheck run --dtype`" in moecheck("run", *flags[:4], *flags[6:]).err
     blind = moecheck("run", *flags, "--backend", "humming")
     assert blind.code == 0 and "unverified" in blind.out
     assert moecheck("run", recipe(fail_on_unverified=True), *flags, "--json").causes("ran") == ["unverified"]

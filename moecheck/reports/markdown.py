@@ -45,8 +45,7 @@ def code(text: str) -> str:
 
 def with_commands(text: str) -> str:
     """Escape a message, and show as code what it has between backticks."""
-    parts = re.split("`([^`]+)`", text)
-    return " ".join(filter(None, (code(part) if number % 2 else escape(part) for number, part in enumerate(parts))))
+    return re.sub(r"\\`(.+?)\\`", r"<code>\1</code>", escape(text))
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -80,7 +79,7 @@ def verdict_markdown(report: RunReport) -> str:
             *(f"> {escape(note)}" for note in verdict.notes),
             *(block for check in verdict.checks for block in _evidence(check)),
             _folded("Limits and notes", bullets(remarks)),
-            f"<sub>{PURPOSE}</sub>",
+            PURPOSE,
         ]
     )
 
