@@ -1,13 +1,17 @@
 """Runs every rule over a reply, and discounts what the baseline's reply shows too."""
 
+import regex
+
 from .artifacts import find_artifacts
+from .chinese import find_chinese_salad
 from .loops import find_loops
 from .passage import Passage
 from .salad import find_salad
 from .scripts import find_foreign_scripts
 from .soup import find_soup
 
-RULES = (find_loops, find_foreign_scripts, find_soup, find_salad, find_artifacts)
+RULES = (find_loops, find_foreign_scripts, find_soup, find_salad, find_chinese_salad, find_artifacts)
+_VISIBLE = regex.compile(r"[^\s\p{Cf}]")
 
 
 def detect(text: str, prompt: str = "", baseline: str | None = None) -> list[str]:
@@ -17,7 +21,7 @@ def detect(text: str, prompt: str = "", baseline: str | None = None) -> list[str
     """
     reasons = _reasons(text, prompt)
     if baseline is not None:
-        if _says_something(baseline) and not _says_something(text):
+        if any(map(str.isalnum, baseline)) and not any(map(str.isalnum, text)):
             reasons.add("empty")
         if reasons:
             reasons -= _reasons(baseline, prompt)
@@ -25,11 +29,7 @@ def detect(text: str, prompt: str = "", baseline: str | None = None) -> list[str
 
 
 def _reasons(text: str, prompt: str) -> set[str]:
-    reply = Passage(text, prompt)
-    if reply.is_blank:
+    if not _VISIBLE.search(text):
         return {"empty"}
+    reply = Passage(text, prompt)
     return {reason for rule in RULES for reason in rule(reply)}
-
-
-def _says_something(text: str) -> bool:
-    return any(map(str.isalnum, text))

@@ -1,31 +1,22 @@
 """Finds the stretches of a text that repeat back to back, in linear time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
-_SEEDS = (4, 24)  # a short seed finds short repeats; a long one sees past repeats inside a long unit
 _LOOK_BACK = 64
 
 
-@dataclass(frozen=True)
-class Repeat:
+class Repeat(NamedTuple):
     start: int
     end: int
     unit: str
-
-    @property
-    def length(self) -> int:
-        return self.end - self.start
-
-    @property
-    def copies(self) -> float:
-        return self.length / len(self.unit)
+    copies: float
 
 
-def find_repeats(text: str) -> Iterator[Repeat]:
-    """Yield stretches with at least two copies of a unit. One stretch may come up more than once."""
-    for seed in _SEEDS:
-        yield from _scan(text, seed)
+def find_repeats(text: str) -> list[Repeat]:
+    """Return stretches with over two and a half copies of a unit. One stretch may come up more than once."""
+    # The long seed sees past repeats inside a long unit.
+    return [repeat for seed in (4, 24) for repeat in _scan(text, seed) if repeat.copies > 2.5]
 
 
 def _scan(text: str, seed: int) -> Iterator[Repeat]:
@@ -35,21 +26,14 @@ def _scan(text: str, seed: int) -> Iterator[Repeat]:
     for index in range(seed - 1, len(text) + 1):
         if period and (index == len(text) or text[index] != text[index - period]):
             if index - start >= 2 * period:
-                yield Repeat(start, index, _shortest_unit(text[start : start + period]))
+                cycle = text[start : start + period]
+                unit = cycle[: (cycle + cycle).find(cycle, 1)]
+                yield Repeat(start, index, unit, (index - start) / len(unit))
             period = 0
         gram = text[index - seed + 1 : index + 1]
         if not period and gram in last_seen:
             period = index - last_seen[gram]
-            start = _rewind(text, index - period, period)
+            start = index - period
+            while start > max(0, index - period - _LOOK_BACK) and text[start - 1] == text[start - 1 + period]:
+                start -= 1
         last_seen[gram] = index
-
-
-def _rewind(text: str, start: int, period: int) -> int:
-    limit = max(0, start - _LOOK_BACK)
-    while start > limit and text[start - 1] == text[start - 1 + period]:
-        start -= 1
-    return start
-
-
-def _shortest_unit(unit: str) -> str:
-    return unit[: (unit + unit).find(unit, 1)]

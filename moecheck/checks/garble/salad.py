@@ -1,37 +1,65 @@
-"""Words with no grammar, and pieces of words glued together."""
+"""Words in no order, and pieces of words, in Latin letters."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import regex
 
-from .grammar import breaks_grammar
-from .passage import WORD, Passage, windows
-from .soup import count_mismatched_brackets
+from .passage import Passage, peak
 
-_FUNCTION_WORDS = frozenset(
-    WORD.findall(
-        "the a an its their our your my of to in for with from at by into on between during without and or but because "
-        "than is are was were has had been would should could he she we they i it you that this as be not if have can "
-        "will do no all which when his her me so "
-        # Enough of other languages in Latin letters that their sentences are not taken for English without grammar.
-        "de la le les el los en et y e o que un una di il che per der die das und ist zu mit den von het een van och "
-        "att og er som ja ei oli se je na nie w z ve bir bu yang dan untuk dengan ya wa kwa ang ng sa est ut ad cum "
-        "non da"
-    )
+_WORD_CLASSES = {
+    "the": "the an its their our your my every whose",
+    "a": "a",
+    "of": "of with from into at onto upon toward towards among during despite amid beside than",
+    "in": "to in for by on between without within against across under beneath behind through beyond",
+    "and": "and or but nor",
+    "if": "if unless whether although because whereas",
+    "is": "is are was were has had does did shall would should could must",
+    "be": "be been have not",
+    "he": "he she we they",
+    "him": "him them me us",
+    "it": "it you that this these those there which whom who what when where as",
+    ".": ". , ; ! ? )",
+    "-ness": "tion ation ment ness ing ingly edly ible ably ity ities ously ally ized ated ers ful ed ly ous",
+}
+_CLASS = {word: name for name, words in _WORD_CLASSES.items() for word in words.split()}
+# By word class, what English puts next: never, seldom, only in a clause that is turned round, and often.
+_FOLLOWERS = {
+    "the": ("the a of in and if is be he him it .", "", "", ""),
+    "a": ("", "the a of in if be he it", "is and", ""),
+    "of": ("he be", "of in", "and if is .", "the a him it"),
+    "in": ("", "of in he", "and if is .", "the a him it be"),
+    "and": ("and", "him .", "of", ""),
+    "if": ("is be", "of and if him .", "in", "he it"),
+    "is": ("", "of is him", "and he if", "be"),
+    "be": ("", "of is he", "and if", ""),
+    "he": ("the a of in he him", "if it .", "and", "is"),
+    "it": ("", "", "of", "is he"),
+    ".": ("", ".", "", "he it"),
+}
+_PAIR_WEIGHTS = {
+    (left, right): weight
+    for left, followers in _FOLLOWERS.items()
+    for weight, rights in zip((1.7, 1.2, 0.5, -0.4), followers, strict=True)
+    for right in rights.split()
+}
+_IDIOMS = regex.compile(r"because of|\w+ (?:or|at|had)|than (?:in|to|for|by|on|s?he|we|they)|\) .|(?:does|is|was) is")
+# A doubled word, the wrong article, a modal before an inflected word, and a sentence that starts inside another.
+_MISFIT = regex.compile(
+    r"([a-z]{2,}+) \1$|an [bcdfgjklmnpqrstvwy][aeiourl][a-z]{2}"
+    r"|(?:shall|would|should|could|must) \w{3,20}(?:[^e]ed|ing|tion)$|[a-z]++ (?:The|This|We|It|In|However)$"
 )
-_CLAUSE_BREAK = regex.compile(r"[^A-Za-z ]")
-_ODD_CASE = regex.compile(r"\p{Ll}{2}\p{Lu}|\p{Lu}{2}\p{Ll}{3}|\p{Lu}\p{Ll}\p{Lu}{3}")
-_ODD_JOIN = regex.compile(
-    r"\p{L}[_\\@#$^~|<>{}\[\];,*]\p{L}|^[_.]\p{L}{2}|^[)\]}]|[)\]}]\p{L}{2}|\p{Ll}{3}\d++\p{L}{2}|\p{Ll}{17}"
+# More of English, and enough of other languages in Latin letters that their sentences are not taken for salad.
+_OTHER_FUNCTION_WORD = regex.compile(
+    r"i|will|can|do|no|all|his|her|so|de|la|les?|el|los|en|et|y|e|o|que|una?|di|il|che|per|der|die|das|und|ist|zu|mit|den"
+    r"|von|het|een|van|och|att|og|er|som|ja|ei|oli|se|je|na|nie|w|z|ve|bir|bu|yang|dan|untuk|dengan|ya|wa|kwa|ang|ng|sa"
+    r"|est|ut|ad|cum|non|da|\n|.*:"
 )
-# A word that runs from one case into another and back, which no naming convention does.
-_SPLICED = regex.compile(r"(?<![\p{L}_])\p{Ll}{3,}+\p{Lu}{3,}+\p{Ll}{3,}+(?!\p{Lu})|\p{Ll}{2}[;)\]}]{1,3}+\p{Ll}{3}")
-_CODE_LINE = regex.compile(
-    r"^(?:\t| {2}|\W?\||[$>] )|[;{}:,>)\]]$| [-+:=!]?= |\w=[\w\"']|\": |\\[a-z]{2,20}+[{ ]"
-    r"|\d\d:\d\d|\b(?:import|SELECT) "
+_TOKEN = regex.compile(r"[\w.]{1,4}\.(?=[,;:])|[^\s.,;!?]++(?:[.,;!?]++[^\s.,;!?]++)*+|\.\w++|\.{3,}+|\S|\n")
+# Pieces joined as no language or naming convention joins them, and letters with no vowel.
+_SPLICED = regex.compile(
+    r"^\p{Ll}{2,}+\p{Lu}{3,}+\p{Ll}{3}|\p{Ll}{2}[;,)\]}]\p{Ll}{2}|^[)\]}]|\W[;,]\w|^[b-df-hj-np-tv-xz]{4,}+$"
 )
-_ENGLISH_CUE = regex.compile(r"\b(?:the|what|why|how|who|when|where|which|explain|describe|write|tell)\b")
-_OTHER_LANGUAGE_CUE = regex.compile(r"translat|\b(?:in|into) \w{1,12}(?:ish|ian|ese|an|ch|li|in|og)\b")
+_IDENTIFIER = regex.compile(r"\p{Ll}\p{Lu}|\p{Lu}{2}\p{Ll}{2}|\p{Ll}[_\\@#$^~|<>{}\[\]*]\p{L}|^[_.]\p{L}|\p{Ll}{17}")
 _NONSENSE_CUE = regex.compile(
     r"nonsense|gibberish|random|passphrase|mnemonic|shuffle|scramble|lorem|cipher|rot-?13|encrypt|surreal|stop ?word"
     r"|reverse|backwards|alphabetical|suffix|preposition|conjunction|pronoun|auxiliar|\barticles\b"
@@ -45,62 +73,34 @@ _LIST_CUE = regex.compile(
 def find_salad(reply: Passage) -> Iterator[str]:
     if reply.asks_for(_NONSENSE_CUE):
         return
-    lines = reply.prose.splitlines()
-    # Other languages share some of English's short words, and can go longer without one that is known here.
-    slips, bare_words = (3, 12) if _expects_english(reply) else (4, 15)
-    # A collapse ends on a mark as often as a line of code does.
-    if breaks_grammar("\n".join(line for line in lines if not _is_code(line.rstrip(" ,:;)]"))), slips):
-        yield "word-salad"
-    if reply.asks_for(_LIST_CUE):  # a list needs no grammar, but that does not excuse wrong grammar
-        return
-    if _has_fragments(lines) or any(_lacks_grammar(clause, bare_words) for clause in _CLAUSE_BREAK.split(reply.prose)):
+    tokens = _TOKEN.findall(reply.prose)
+    # A list needs no grammar, but that does not excuse wrong grammar.
+    if peak(tokens, _weigh_order) >= 3 or not reply.asks_for(_LIST_CUE) and peak(tokens, _weigh_word) >= 14:
         yield "word-salad"
 
 
-def _expects_english(reply: Passage) -> bool:
-    return reply.request.isascii() and reply.asks_for(_ENGLISH_CUE) and not reply.asks_for(_OTHER_LANGUAGE_CUE)
+def _weigh_order(before: str, token: str) -> float:
+    """One slip of grammar proves nothing, but random words make several in a sentence, and few usual pairs."""
+    left, right = _CLASS.get(before.lower() if len(before) > 1 else before, ""), _CLASS.get(token, "")
+    if _IDIOMS.fullmatch(f"{before} {token}"):
+        return 0
+    if right == "-ness" or _MISFIT.match(f"{before} {token}"):
+        return 1.2
+    if _OTHER_FUNCTION_WORD.fullmatch(token):
+        return -0.4
+    return _PAIR_WEIGHTS.get((left, right), -0.03)
 
 
-def _lacks_grammar(clause: str, shortest: int) -> bool:
-    """Whether a long unpunctuated clause has next to no function words."""
-    words = [word for word in clause.split() if len(word) > 1]
-    return len(set(words)) >= shortest and any(_lacks_function_words(window) for window in windows(words, 21))
-
-
-def _lacks_function_words(words: Sequence[str]) -> bool:
-    function_words = sum(word.lower() in _FUNCTION_WORDS for word in words)
-    return function_words <= len(words) // 21 and sum(map(str.islower, words)) >= len(words) / 2
-
-
-def _has_fragments(lines: list[str]) -> bool:
-    """Whether the text strings together random vocabulary entries, as sampling from flat logits does."""
-    prose = [line.split() for line in lines if not _is_code(line)]
-    # Healthy text puts its identifiers on short lines: lists, paths, statements.
-    chunks = [chunk for line in prose if len(line) >= 4 for chunk in line]
-    return any(_is_fragmented(window) or _is_unpronounceable(window) for window in windows(chunks, 15))
-
-
-def _is_unpronounceable(chunks: Sequence[str]) -> bool:
-    """Random letters are a quarter vowels, and languages well over a third."""
-    words = [chunk for chunk in chunks if chunk.isascii() and chunk.isalpha() and chunk.islower()]
-    letters = "".join(words)
-    vowels = sum(letter in "aeiouy" for letter in letters)
-    return (
-        len(words) >= 0.8 * len(chunks) and len(letters) >= 36 and len(set(letters)) >= 16 and vowels < len(letters) / 5
-    )
-
-
-def _is_code(line: str) -> bool:
-    return bool(_CODE_LINE.search(line)) and count_mismatched_brackets(line) + len(_SPLICED.findall(line)) < 2
-
-
-def _is_fragmented(chunks: Sequence[str]) -> bool:
-    odd = {chunk for chunk in chunks if _ODD_CASE.search(chunk) or _ODD_JOIN.search(chunk)}
-    spliced = sum(bool(_SPLICED.search(chunk)) for chunk in odd)
-    structure = sum(chunk.lower() in _FUNCTION_WORDS or chunk.endswith((",", ":")) for chunk in chunks)
-    return len(odd) + spliced >= 4 + structure * 2 and all(map(_is_spaced_script, odd))
-
-
-def _is_spaced_script(chunk: str) -> bool:
-    """Chinese and Japanese sentences carry identifiers, and their function words cannot be counted here."""
-    return sum(character >= "\u3000" for character in chunk) < 4
+def _weigh_word(before: str, token: str) -> float:
+    """Sampling from flat logits strings together vocabulary entries, with no function words or commas between."""
+    if token.lower() in _CLASS or _OTHER_FUNCTION_WORD.fullmatch(token.lower()):
+        return -5
+    if max(token) > "\u02ff":  # the function words of other scripts are not known here
+        return -4
+    if _SPLICED.search(token):
+        return 5
+    if _IDENTIFIER.search(token):
+        return 3
+    if not token.isascii():
+        return -1
+    return 1 if token.isalpha() and token.islower() else 0.2

@@ -2,142 +2,108 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 
 import regex
 
-from .passage import Passage, windows
+from .passage import CJK, FENCE, MASK, Passage
 
-_SCRIPTS = ("Latin", "Greek", "Cyrillic", "Arabic", "Hebrew", "Hangul", "Thai", "Devanagari", "Bengali", "Tamil")
-_CJK = r"\p{Han}\p{Hiragana}\p{Katakana}ー"
-_NAMED = "".join(rf"\p{{{name}}}" for name in _SCRIPTS)
-_LETTERS = {name: rf"[\p{{{name}}}&&\p{{L}}]" for name in _SCRIPTS} | {
-    "CJK": f"[{_CJK}]",
-    "Other": rf"[\p{{L}}--[{_NAMED}{_CJK}\p{{Common}}]]",
-}
-_RUN = regex.compile("|".join(rf"(?P<{name}>{one}[{one}\p{{M}}]*+)" for name, one in _LETTERS.items()), regex.V1)
+_NAMES = ("Latin", "Greek", "Cyrillic", "Arabic", "Hebrew", "Hangul", "Thai", "Devanagari", "Bengali", "Tamil")
+_SETS = {name: rf"\p{{{name}}}" for name in _NAMES} | {"CJK": CJK}
+_LETTERS = {name: rf"[[{one}]&&\p{{L}}]" for name, one in _SETS.items()}
+_LETTERS["Other"] = rf"[\p{{L}}--[{''.join(_SETS.values())}\p{{Common}}]]"
+# Words of one script, with the spaces and commas between them.
+_PHRASE = regex.compile(
+    "|".join(rf"(?P<{name}>{one}(?:[ ,，、]{{0,2}}+{one}|\p{{M}})*+)" for name, one in _LETTERS.items()), regex.V1
+)
 _DENSE = {"CJK", "Hangul"}  # one character says as much as several letters
-_RESEMBLES_LATIN = {"Cyrillic", "Greek"}
+_IDENTIFIER = regex.compile(r"(?a)\b\w*?(?:_|[A-Za-z][A-Z])\w*+|--?[a-z]++")  # says nothing of the reply's language
 _LANGUAGE_CUE = regex.compile(
-    r"translat|language|multiling|alphabet|\bscripts?\b|unicode|chinese|mandarin|cantonese|japanese|kanji|[ai]gana"
-    r"|katakana|korean|hangul|russian|ukrainian|cyrillic|greek|arabic|persian|farsi|urdu|hebrew|hindi|sanskrit"
-    r"|bengali|tamil|\bthai\b|翻译|翻譯|翻訳|[语語]|번역|перев[ое]д|tradu[ciz]|übersetz",
-    regex.I,
+    r"(?i)transl[ai]t|languages|(?:each|native|original|own|local) (?:lang|script|spell|name)|scripts|writing system"
+    r"|lingual|alphabet|unicode|\bcjk|i18n|\blocal(?:es?|s|i[sz])|etymolog|\bwords? for|the word\b|d the world|\bfont"
+    r"|pinyin|kanji|[ai]gana|katakana|\bchin(?:es|ois|o\b)|mandarin|cantonese|jap[ao]n[ae]|[ck]or[eé][ae]n|hangul"
+    r"|russ[ieo]|\bruso|ukrainian|cyrillic|greek|[aá]rab[ie]|persian|farsi|urdu|hebrew|hindi|sanskrit|bengali|tamil"
+    r"|\bthai\b|tibetan|amharic|georgian|armenian|翻[译譯訳]|[俄韩韓日腊伯种種][语語文]|[ア-ン]語|번역"
+    r"|перев[ое]д|язык|tradu[ciz]|übersetz"
 )
-_POLYGLOT_CUE = regex.compile(r"languages|scripts|multiling|pinyin|romaji|stroke|tokeni[sz]|segment")
-_GLOSS_CUE = regex.compile(
-    r"\b(?:words?|characters?|terms?|phrase|means?|meaning|called|named?|known|written|says?|said|reads?|hello)\b",
-    regex.I,
+_GLOSS = regex.compile(r"(?i)\b(?:word|character|symbol|term|phrase|mean|called|name|known|written|say|said|read|show)")
+# These read a phrase's surroundings, with NUL in its place. A writer puts quotes, brackets, a label or a list's marks
+# around a foreign word, or the name that it spells before it.
+_OPENED = regex.compile(
+    r"(?:[(\[\"'“‘«「『（《*|:：<>/#—–→\n-] *+|(?:\P{ASCII}[.,!?]|[，、！？。\p{So}]|[Hh]ello[,!]?) ?)\0"
+    r"|[a-z,] [A-Z][a-z]++ \0|[A-Z][a-z]++ \0(?! [a-z])"
 )
-_OPENS_QUOTE = regex.compile(r"[(\[\"'“‘«「『（《*|:：=>/—–\n-] ?$")
-_ENDS_ITEM = regex.compile(r"[,.!?;，。！？、]|$")
-_CLOSES_QUOTE = regex.compile(r" ?[)\]\"'”’»」』）》*|:(（<—–]")
-_PUNCTUATION = regex.compile(r"[，。、：；！？「」|:,!(/\n]")
-_HAN = regex.compile(r"\p{Han}")
-# Each of these encodings puts its everyday characters first, which gives a frequency table for free.
-_EVERYDAY_HAN = {"gb2312": b"\xd8", "big5": b"\xc7", "shift_jis": b"\x99"}
+_CLOSED = regex.compile(r"\0[.!?。！？]?(?: ?[)\]\"'”’»」』）》*|:<>（—–→]| [(=-] ?\p{L}| (?:in|for) )")
+_GLUED = regex.compile(r"(?<![\\%])[\p{L}\d_]\0|\0[\p{L}\d_]")
+# A Latin piece inside a word of a script that resembles Latin. Endings on a Latin term, as in "Dockerе", are usual.
+_SPLICE = regex.compile(r"[\p{Cyrillic}\p{Greek}]{2}[a-z]{2}|(?<![\w\\%])[a-z]{2,20}+\p{Cyrillic}{1,20}+[a-z]")
+# Where code holds text: strings, comments and markup.
+_CODE_TEXT = regex.compile(
+    r'""".*?(?:"""|\Z)|\'\'\'.*?(?:\'\'\'|\Z)|/\*.*?(?:\*/|\Z)|<!--.*?(?:-->|\Z)|`[^`]*+`'
+    r"|\"(?:\\.|[^\"\n])*+\"?|'(?:\\.|[^'\n])*+'?|(?:(?<!\S)(?:#(?![a-z])|-- |(?:--|[%;*]) ?(?=\P{ASCII}))|//)[^\n]*+"
+    r"|(?<=[\w\"/]>)[^<>;]*+(?=<|\Z)|<\P{ASCII}[^<>\n]{0,30}+>",
+    regex.S | regex.M,
+)
+# Fences in which bare words of any language are at home.
+_FREE_TEXT = regex.compile(r"|te?xt|plain\w*|markdown|md|mermaid|(?:la)?tex|csv|diff|log|ya?ml|ini|sql|(?:ba)?sh|shell")
 
-
-@dataclass(frozen=True)
-class Run:
-    """Adjacent letters of one script."""
-
-    script: str
-    start: int
-    end: int
-
-    @property
-    def length(self) -> int:
-        return self.end - self.start
+Phrase = regex.Match[str]
 
 
 def find_foreign_scripts(reply: Passage) -> Iterator[str]:
-    text = reply.prose
-    if text.isascii() or not (runs := _runs(text)):
+    if reply.plain.isascii():
         return
-    expected = {run.script for run in _runs(reply.prompt)}
-    main = _main_script(runs)
-    about_language = reply.asks_for(_LANGUAGE_CUE) or bool(_LANGUAGE_CUE.search(text))
-    strays = sum(_is_splice(left, right, main, expected) for left, right in pairwise(runs))
-    if not about_language:
-        strays = max(strays, _count_intruders(text, runs, expected | {main, "Latin"}))
-    if strays >= 3 or _has_rare_han(text) or (not reply.asks_for(_POLYGLOT_CUE) and _is_shredded(text, runs)):
+    expected = _expected_scripts(reply)
+    phrases = _phrases(reply.unfenced)
+    strays = sum(_is_stray(phrase) for phrase in phrases if phrase.lastgroup not in expected)
+    strays += len(_SPLICE.findall(reply.prose))
+    strays += sum(_count_strays_in_code(fence, expected, reply.request) for fence in FENCE.finditer(reply.plain))
+    # Even a reply about languages does not join several pairs of scripts into words.
+    joins = {frozenset((a.lastgroup, b.lastgroup)) for a, b in pairwise(phrases) if a.end() == b.start()}
+    if strays >= 3 or len(joins) >= 3:
         yield "mixed-scripts"
     elif strays:
         yield "stray-token"
 
 
-def _runs(text: str) -> list[Run]:
-    runs = [Run(match.lastgroup or "", *match.span()) for match in _RUN.finditer(text)]
-    return [run for run in runs if run.script != "Greek" or run.length > 2]  # shorter is mathematics
+def _phrases(text: str) -> list[Phrase]:
+    """Return the runs of words in one script, but for short ones in Greek, which are mathematics."""
+    phrases = _PHRASE.finditer(text)
+    return [phrase for phrase in phrases if phrase.lastgroup != "Greek" or max(map(len, phrase[0].split())) > 3]
 
 
-def _main_script(runs: list[Run]) -> str:
-    sizes: Counter[str] = Counter()
-    for run in runs:
-        sizes[run.script] += run.length * (4 if run.script in _DENSE else 1)
-    return sizes.most_common(1)[0][0]
+def _expected_scripts(reply: Passage) -> set[str | None]:
+    if reply.asks_for(_LANGUAGE_CUE) or _LANGUAGE_CUE.search(reply.prose):
+        return set(_LETTERS)
+    sizes: Counter[str | None] = Counter()
+    for phrase in _phrases(reply.unfenced if reply.prompt else _IDENTIFIER.sub("", reply.plain)):
+        sizes[phrase.lastgroup] += len(phrase[0]) * (4 if phrase.lastgroup in _DENSE else 1)
+    own = {script for script, size in sizes.items() if size >= 0.45 * sizes.total()}
+    expected = {"Latin", *own, *(phrase.lastgroup for phrase in _phrases(reply.prompt))}
+    return expected | {"CJK"} if "Hangul" in expected else expected
 
 
-def _is_splice(left: Run, right: Run, main: str, expected: set[str]) -> bool:
-    """Whether one word is made of two scripts that no language joins."""
-    pair = {left.script, right.script}
-    if left.end != right.start or pair == {"CJK", "Hangul"} and main == "Hangul":
-        return False
-    if "Latin" not in pair:
-        return True
-    other = (pair - {"Latin"}).pop()
-    if other not in _RESEMBLES_LATIN:  # the others put their particles and endings on Latin terms
-        return other != main and other not in expected
-    return min(left.length, right.length) > 1 or other != main
+def _around(phrase: Phrase) -> str:
+    start, end = phrase.span()
+    return f"{phrase.string[max(0, start - 30) : start] or '>'}\0{phrase.string[end : end + 20]}"
 
 
-def _count_intruders(text: str, runs: list[Run], expected: set[str]) -> int:
-    """Count foreign phrases that are not quoted, glossed or listed, as a writer would."""
-    phrases = [phrase for phrase in _phrases(runs) if phrase.script not in expected]
-    return sum(not _is_presented(text, phrase) for phrase in phrases)
+def _is_stray(phrase: Phrase, in_code: bool = False) -> bool:
+    """Whether a foreign phrase is dropped into the text, where a writer would quote, gloss or list it."""
+    around = _around(phrase)
+    opened, closed = _OPENED.search(around), _CLOSED.search(around)
+    presented = opened and (closed or around.endswith("\0")) if in_code else opened or closed or _GLOSS.search(around)
+    return bool(_GLUED.search(around)) or not presented
 
 
-def _phrases(runs: list[Run]) -> list[Run]:
-    phrases = runs[:1]
-    for run in runs[1:]:
-        last = phrases[-1]
-        if run.script == last.script and run.start - last.end <= 2:
-            phrases[-1] = Run(run.script, last.start, run.end)
-        else:
-            phrases.append(run)
-    return phrases
-
-
-def _is_presented(text: str, phrase: Run) -> bool:
-    before, after = text[max(0, phrase.start - 30) : phrase.start], text[phrase.end : phrase.end + 20]
-    if _GLOSS_CUE.search(before) or _GLOSS_CUE.search(after):
-        return True
-    if before.endswith((", ", "! ", "！ ", "? ", ". ", "、", "，")) and _ENDS_ITEM.match(after):
-        return True
-    return bool(_OPENS_QUOTE.search("\n" + before[-3:]) or _CLOSES_QUOTE.match(after))
-
-
-def _is_shredded(text: str, runs: list[Run]) -> bool:
-    """Whether the script flips every word or two, with too little punctuation for a sentence or a table."""
-    for window in windows(runs, 12):
-        span = text[window[0].start : window[-1].end]
-        marks = len(_PUNCTUATION.findall(span))
-        flips = sum(left.script != right.script for left, right in pairwise(window))
-        if flips >= 4 and marks < flips / 2 and len({run.script for run in window}) >= 4:
-            return True
-        pieces = [run.length for run in window if run.script == "CJK"]
-        interrupted = flips >= 2 or any(map(str.isdigit, span))
-        if len(pieces) >= 6 and sum(pieces) <= 2.2 * len(pieces) and interrupted and not marks and " " in span:
-            return True
-    return False
-
-
-def _has_rare_han(text: str) -> bool:
-    rare = [not _is_everyday(character) for character in _HAN.findall(text)]
-    return any(sum(window) >= max(6, 0.4 * len(window)) for window in windows(rare, 24))
-
-
-def _is_everyday(character: str) -> bool:
-    return any(b"" < character.encode(codec, "ignore") < limit for codec, limit in _EVERYDAY_HAN.items())
+def _count_strays_in_code(fence: regex.Match[str], expected: set[str | None], request: str) -> int:
+    """Strings and comments are judged as prose. Outside them, a foreign word must be a name that is used again."""
+    code = fence["code"]
+    in_text = [phrase for text in _CODE_TEXT.findall(code) for phrase in _phrases(text)]
+    strays = sum(_is_stray(phrase, in_code=True) for phrase in in_text if phrase.lastgroup not in expected)
+    bare = [phrase for phrase in _phrases(_CODE_TEXT.sub(MASK, code)) if phrase.lastgroup != "Latin"]
+    if _FREE_TEXT.fullmatch((fence["language"] or "").lower()):
+        return strays + sum(phrase.lastgroup not in expected for phrase in bare)
+    uses = Counter(phrase[0] for phrase in bare if not _GLUED.search(_around(phrase)))
+    unnamed = max(uses.values(), default=0) < 2 and (len(bare) == 1 or uses.total() < len(bare))
+    return strays + sum(phrase.lastgroup not in expected or unnamed and phrase[0] not in request for phrase in bare)
