@@ -3,15 +3,17 @@
 import base64
 import json
 import random
+import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moecheck.checks.garble import detect
+from moecheck.checks.garble import LOOPS, detect
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "../shared/data"
@@ -68,7 +70,7 @@ GARBLED = {
     ],
 }
 
-SOUND = [
+HEALTHY = [
     "Yes",
     "42",
     "-0.5",
@@ -131,7 +133,7 @@ SHORT_COLLAPSES = [
     ("word-salad", "Ice the when is of harbour a too much rope the and boats over it."),
     ("word-salad", "spoon unless were gladly into of candle, than marble been whose by window."),
 ]
-SOUND_NEAR_MISSES = [
+HEALTHY_NEAR_MISSES = [
     "Try 4 8 15 16 23 42, or 3 9 12 20 31 44.",
     "Call +44 20 7946 0958 or +1 (555) 010-4477.",
     "She won 6-4 3-6 7-6 (7-5) 4-6 6-2.",
@@ -153,6 +155,10 @@ EXPECTED_BY_PROMPT = [
     ("Why do I see \ufffd here?", "A \ufffd stands for a bad byte."),
     ("Give 2**40 in binary.", "1" + "0" * 40),
     ("print(max(1, 2", "))"),
+    ("Dump 32 bytes of erased flash.", "FF " * 32),
+    ("Give me eight log lines for a fixture.", "INFO heartbeat ok\n" * 8),
+    ("把“我会按时交作业”抄写六遍", "我会按时交作业。" * 6),
+    ("Use a Mandarin word in a sentence.", "I poured some 绿茶 and sat down."),
 ]
 
 
@@ -162,12 +168,12 @@ def test_names_each_kind_of_garbling(reason, text):
 
 
 @pytest.mark.parametrize("reason", sorted(GARBLED.keys() - {"empty", "stray-token"}))
-def test_a_sound_start_does_not_hide_a_collapse(reason):
+def test_a_healthy_start_does_not_hide_a_collapse(reason):
     assert reason in detect(f"{START} {GARBLED[reason][0] * 2}")
 
 
-@pytest.mark.parametrize("text", SOUND, ids=lambda text: ascii(text[:30]))
-def test_passes_awkward_but_sound_text(text):
+@pytest.mark.parametrize("text", HEALTHY, ids=lambda text: ascii(text[:30]))
+def test_passes_awkward_but_healthy_text(text):
     assert detect(text) == []
 
 
@@ -177,8 +183,45 @@ def test_the_prompt_accounts_for_what_it_holds_or_asks_for(prompt, text):
     assert detect(text, prompt) == []
 
 
-def test_a_request_to_repeat_excuses_only_what_it_names():
-    assert detect("!" * 50, "Write the word rain 20 times.") == ["repeated-character"]
+@pytest.mark.parametrize(
+    ("prompt", "text", "reason"),
+    [
+        ("Write the word rain 20 times.", "!" * 50, "repeated-character"),
+        ("Write the word rain 5 times.", "rain " * 60, "token-loop"),
+        ("Write 50 words on rain.", "!" * 50, "repeated-character"),
+        ("Show a hex dump.", "the file " * 12, "token-loop"),
+        ("Show a hex dump.", "0" * 90, "repeated-character"),
+        ("Did it open in 2019?", "2020 " * 20, "token-loop"),
+        ("Write a function that reads lines.", "Open the file first.\n" * 9, "phrase-loop"),
+        ("Write " + "9" * 400, "rain " * 60, "token-loop"),
+        ("Translate it to Russian.", "река的 командtable 있는يمكن", "mixed-scripts"),
+    ],
+    ids=lambda text: ascii(text[:20]),
+)
+def test_a_request_excuses_only_what_it_asks_for(prompt, text, reason):
+    assert detect(text, prompt) == [reason]
+
+
+@pytest.mark.parametrize("unit", ["again ", "ships carry cargo north ", "of the to a ", "长江大桥"])
+def test_a_loop_is_only_a_loop(unit):
+    """Healthy small models loop, so the checks forgive these reasons and no others."""
+    assert set() < set(detect(unit * 30, QUESTION)) <= LOOPS
+
+
+CODE = 'def wait(tries):\n    # back off a little\n    log("still waiting")\n    return 0.5 * tries'
+
+
+@pytest.mark.parametrize("fence", ["```python", "```", "~~~"])
+def test_a_chinese_token_is_stray_at_any_word_of_fenced_code(fence):
+    assert detect(f"{fence}\n{CODE}\n", "Write a helper.") == []
+    for border in re.finditer(r"\b", CODE):
+        damaged = f"{fence}\n{CODE[: border.start()]}厨房{CODE[border.start() :]}\n"
+        assert detect(damaged, "Write a helper.") == ["stray-token"], damaged
+
+
+def test_a_chinese_prompt_accounts_for_comments_and_strings_but_not_for_code():
+    assert detect('```python\nwait(3)  # 等待3秒\nlog("已完成retry")\n```', "写一个函数") == []
+    assert detect("```python\nwait(极3, 极tries)  # 等待3秒\n```", "写一个函数") == ["stray-token"]
 
 
 def test_only_garbling_that_the_baseline_lacks_counts():
@@ -198,14 +241,14 @@ def test_a_short_answer_is_not_empty_beside_a_long_one(text):
     assert detect(text, baseline=START) == []
 
 
-@pytest.mark.parametrize("start", ["", f"{START} "], ids=["alone", "after a sound start"])
+@pytest.mark.parametrize("start", ["", f"{START} "], ids=["alone", "after a healthy start"])
 @pytest.mark.parametrize(("reason", "text"), SHORT_COLLAPSES)
 def test_a_short_collapse_is_enough(reason, text, start):
     assert reason in detect(start + text, QUESTION)
 
 
-@pytest.mark.parametrize("text", SOUND_NEAR_MISSES)
-def test_passes_sound_text_that_resembles_a_short_collapse(text):
+@pytest.mark.parametrize("text", HEALTHY_NEAR_MISSES)
+def test_passes_healthy_text_that_resembles_a_short_collapse(text):
     assert detect(text) == detect(text, QUESTION) == []
 
 
@@ -249,11 +292,11 @@ def test_any_unit_repeated_for_long_is_flagged(unit):
 
 @seeded
 @given(st.integers(1, len(START)))
-def test_sound_text_may_be_cut_anywhere(length):
+def test_healthy_text_may_be_cut_anywhere(length):
     assert detect(START[:length]) == []
 
 
-def test_base64_is_sound():
+def test_base64_is_healthy():
     source = random.Random(0)
     assert not any(detect(base64.b64encode(source.randbytes(size)).decode()) for size in range(12, 200))
 
@@ -261,6 +304,15 @@ def test_base64_is_sound():
 def test_imports_stay_light():
     code = "import sys, moecheck.checks.garble; sys.exit('torch' in sys.modules or 'numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
+
+
+def test_rates_on_each_kind_of_model_written_text():
+    with (ROOT / "tests/garble_texts.jsonl").open(encoding="utf-8") as lines:
+        rows = [json.loads(line) for line in lines]
+    wrong = [row for row in rows if bool(detect(row["text"], row["prompt"])) != row["garbled"]]
+    totals = Counter(row["kind"] for row in rows)
+    assert all(count <= 0.1 * totals[kind] for kind, count in Counter(row["kind"] for row in wrong).items()), wrong
+    assert sum(not row["garbled"] for row in wrong) <= 0.03 * sum(not row["garbled"] for row in rows), wrong
 
 
 def shared_rows(name):
@@ -276,6 +328,6 @@ def test_rates_on_written_texts(garbled, lowest, highest):
     assert lowest <= sum(bool(detect(row["text"], row["prompt"])) for row in rows) / len(rows) <= highest
 
 
-def test_gsm8k_reference_answers_are_sound():
+def test_gsm8k_reference_answers_are_healthy():
     rows = shared_rows("gsm8k/test.jsonl")
     assert sum(bool(detect(row["answer"], row["question"])) for row in rows) <= 0.002 * len(rows)

@@ -15,7 +15,7 @@ FENCE = regex.compile(r"(```|^~~~)(?P<language>[\w+#]*+(?=\s))?(?P<code>.*?)(?:\
 # A URL, a UUID, a row of a hex dump with its characters, a range in a character class, and base64 or a hash.
 _OPAQUE = regex.compile(
     r"(?:https?|ftp)://[!-~]++|\b\p{AHex}{8}(?:-\p{AHex}{4}){3}-\p{AHex}{12}\b"
-    r"|^(?:0x)?\p{AHex}{4,16}+:?(?: {1,3}+(?:\p{AHex}{2}){1,2}+\b){4,32}+.{0,60}+"
+    r"|^(?:0x)?\p{AHex}{4,16}+(?::|(?=  ))(?: {1,3}+(?:\p{AHex}{2}){1,2}+\b){4,32}+.{0,60}+"
     r"|\P{ASCII}-\P{ASCII}(?=[^\s\[\]]{0,30}+\])|(?<![A-Za-z0-9+/])(?P<encoded>[A-Za-z0-9+/]{24,}+)",
     regex.M,
 )

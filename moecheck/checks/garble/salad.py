@@ -42,7 +42,7 @@ _PAIR_WEIGHTS = {
     for weight, rights in zip((1.7, 1.2, 0.5, -0.4), followers, strict=True)
     for right in rights.split()
 }
-_IDIOMS = regex.compile(r"because of|\w+ (?:or|at|had)|than (?:in|to|for|by|on|s?he|we|they)|\) .|(?:does|is|was) is")
+_IDIOMS = regex.compile(r"because of|\w+ (?:or|at|had)|than (?:in|to|for|by|on|s?he|we|they)|\) .|(?:doe|ha|i|wa)s is")
 # A doubled word, the wrong article, a modal before an inflected word, and a sentence that starts inside another.
 _MISFIT = regex.compile(
     r"([a-z]{2,}+) \1$|an [bcdfgjklmnpqrstvwy][aeiourl][a-z]{2}"

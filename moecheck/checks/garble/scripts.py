@@ -24,14 +24,14 @@ _LANGUAGE_CUE = regex.compile(
     r"|pinyin|kanji|[ai]gana|katakana|\bchin(?:es|ois|o\b)|mandarin|cantonese|jap[ao]n[ae]|[ck]or[eé][ae]n|hangul"
     r"|russ[ieo]|\bruso|ukrainian|cyrillic|greek|[aá]rab[ie]|persian|farsi|urdu|hebrew|hindi|sanskrit|bengali|tamil"
     r"|\bthai\b|tibetan|amharic|georgian|armenian|翻[译譯訳]|[俄韩韓日腊伯种種][语語文]|[ア-ン]語|번역"
-    r"|перев[ое]д|язык|tradu[ciz]|übersetz"
+    r"|перев[ое]д|язык|tradu[ciz]|übersetz|\bspell(?:ed|t|ing)?\b|(?:how|what) do [\w ]{1,30} (?:say|call)\b"
 )
 _GLOSS = regex.compile(r"(?i)\b(?:word|character|symbol|term|phrase|mean|called|name|known|written|say|said|read|show)")
 # These read a phrase's surroundings, with NUL in its place. A writer puts quotes, brackets, a label or a list's marks
 # around a foreign word, or the name that it spells before it.
 _OPENED = regex.compile(
     r"(?:[(\[\"'“‘«「『（《*|:：<>/#—–→\n-] *+|(?:\P{ASCII}[.,!?]|[，、！？。\p{So}]|[Hh]ello[,!]?) ?)\0"
-    r"|[a-z,] [A-Z][a-z]++ \0|[A-Z][a-z]++ \0(?! [a-z])"
+    r"|[a-z,] [A-Z][a-z]++ \0|[A-Z][a-z]++ \0(?! [a-z])|, \0(?:[,.]| and | or )"
 )
 _CLOSED = regex.compile(r"\0[.!?。！？]?(?: ?[)\]\"'”’»」』）》*|:<>（—–→]| [(=-] ?\p{L}| (?:in|for) )")
 _GLUED = regex.compile(r"(?<![\\%])[\p{L}\d_]\0|\0[\p{L}\d_]")
