@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from moecheck.compare.verdict import giving_up
 from moecheck.engines.server.redaction import Redactor
@@ -34,5 +35,13 @@ def run_isolated(work: Work, cell: Cell, fork: bool) -> Outcome:
     environment = describe_environment()
     versions = environment["libraries"] | outcome.fields.get("versions", {})
     seconds = round(time.monotonic() - started, 1)
-    outcome.fields |= {"versions": versions, "commit": environment["git_commit"], "seconds": seconds}
+    outcome.fields |= {"versions": versions, "seconds": seconds}
+    return with_commit(outcome, environment)
+
+
+def with_commit(outcome: Outcome, environment: Mapping[str, Any]) -> Outcome:
+    uncommitted = bool(environment.get("git_uncommitted"))
+    outcome.fields |= {"commit": environment["git_commit"], "uncommitted": uncommitted}
+    if outcome.snapshot and uncommitted:  # a Ray node is told the commit, and cannot see the changes
+        outcome.snapshot.manifest.environment["git_uncommitted"] = True
     return outcome

@@ -1,5 +1,7 @@
 """One night from start to end."""
 
+import json
+import shlex
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -14,9 +16,13 @@ from moecheck.nightly.work import Outcome, check_cell, record_cell
 from moecheck.pipeline.gate import remove_reports
 from moecheck.pipeline.resuming import loaded_code_of
 from moecheck.progress import say
-from moecheck.reports.files import JUNIT, VERDICT
+from moecheck.reports.command import portable_arguments
+from moecheck.reports.files import JUNIT, MARKDOWN, PAGE, VERDICT
 from moecheck.reports.history.kinds import CANNOT_RUN
 from moecheck.reports.junit import junit
+from moecheck.reports.markdown import verdict_markdown
+from moecheck.reports.page import run_page
+from moecheck.reports.run_report import decode
 from moecheck.reports.text import inert
 from moecheck.store import folder, places
 from moecheck.store.atomic import write_atomically, writing
@@ -40,16 +46,14 @@ def run_cells(cells: Sequence[Cell], run: Run, ledger: Ledger, out: Path) -> Non
         folder.check_destination(out / cell_stem(cell.name), replace_baseline=False)
     with closing(run(check_cell, waiting)) as outcomes:
         for number, (cell, outcome) in enumerate(outcomes, start=done + 1):
-            place = out / cell_stem(cell.name)
-            if outcome.snapshot or folder.is_snapshot(place):  # an earlier night's must not pass for this one's
-                with _unless_failing(outcome.fields["status"]):
-                    folder.write_snapshot(outcome.snapshot or Snapshot(Manifest()), place)
+            _store(outcome, out / cell_stem(cell.name))
             if outcome.snapshot:
                 ledger.note_loaded_code(loaded_code_of(outcome.snapshot))
             if cell.expected_unavailable and outcome.fields.get("kind") == CANNOT_RUN:
                 outcome.fields["status"] = "skipped"
             files = outcome.snapshot.attachments if outcome.snapshot else {}
-            result = ledger.add(cell.name, outcome.fields, files.get(VERDICT))
+            fields = {"judged": {}, "command": shlex.join(["moecheck", *cell.command])} | outcome.fields
+            result = ledger.add(cell.name, fields, files.get(VERDICT))
             _say(f"[{number}/{len(cells)}] {cell.name}: {result.kind or result.status} ({result.seconds:.0f} s)")
 
 
@@ -76,6 +80,34 @@ def record_missing(cells: Sequence[Cell], run: Run) -> list[str]:
     # In the matrix's order, whichever finished first: two engines may need the same baseline.
     notes = [_keep(cell, outcomes[cell.name]) for cell in firsts.values()]
     return list(filter(None, notes))
+
+
+def _store(outcome: Outcome, place: Path) -> None:
+    if not (outcome.snapshot or folder.is_snapshot(place)):  # an earlier night's must not pass for this one's
+        return
+    snapshot = outcome.snapshot or Snapshot(Manifest())
+    with _unless_failing(outcome.fields["status"]):
+        _rewrite_reports(snapshot, *portable_arguments([str(place)]))
+        try:
+            folder.write_snapshot(snapshot, place)
+        except NoVerdict:
+            _rewrite_reports(snapshot, None)  # the history still gets the verdict
+            raise
+
+
+def _rewrite_reports(snapshot: Snapshot, place: str | None) -> None:
+    """They were made in a temporary folder, perhaps on another machine, and must name where the snapshot lies now."""
+    if VERDICT not in snapshot.attachments:
+        return
+    uncommitted = bool(snapshot.manifest.environment.get("git_uncommitted"))
+    document = json.loads(snapshot.attachments[VERDICT]) | {"snapshot": place, "uncommitted": uncommitted}
+    report = decode(json.dumps(document), Path(VERDICT))
+    snapshot.attachments |= {
+        VERDICT: report.encode(),
+        MARKDOWN: verdict_markdown(report).encode(),
+        JUNIT: junit(report.verdict),
+        PAGE: run_page(report).encode(),
+    }
 
 
 def _keep(cell: Cell, outcome: Outcome) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from moecheck.errors import NoVerdict, UsageError, describe
 from moecheck.nightly.cells import Cell
-from moecheck.nightly.isolation import Work, run_isolated
+from moecheck.nightly.isolation import Work, run_isolated, with_commit
 from moecheck.nightly.parcels import Parcel, pack, ready_to_send, under, unpack
 from moecheck.nightly.summary import without_verdict
 from moecheck.nightly.work import Outcome
@@ -41,20 +41,21 @@ def connected(address: str) -> Iterator[None]:
 def run_on_ray(work: Work, cells: Sequence[Cell]) -> Generator[tuple[Cell, Outcome]]:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     parcel = cache(lambda path: ray.put(pack(path)))
-    commit = describe_environment()["git_commit"]
+    environment = describe_environment()
     running, too_large = {}, []
     for cell in cells:
         gpus, cpus = needs(cell, any(node.get("GPU") for node in nodes))
         if any(node.get("GPU", 0) >= gpus and node.get("CPU", 0) >= cpus for node in nodes):
             task = ray.remote(num_gpus=gpus, num_cpus=cpus, max_retries=0, max_calls=1)(_on_worker)
             sent, paths = ready_to_send(cell)
-            running[task.remote(work, sent, Path.cwd(), commit, *map(parcel, paths))] = cell
+            running[task.remote(work, sent, Path.cwd(), environment["git_commit"], *map(parcel, paths))] = cell
         else:  # Ray would wait for ever
             too_large.append((cell, f"It needs {gpus} GPUs and {cpus} CPUs on one node, and no node has them."))
-    yield from ((cell, Outcome(without_verdict(125, CANNOT_RUN, reason))) for cell, reason in too_large)
+    for cell, reason in too_large:
+        yield cell, with_commit(Outcome(without_verdict(125, CANNOT_RUN, reason)), environment)
     while running:
         (done,), _ = ray.wait(list(running))
-        yield running.pop(done), _outcome(done)
+        yield running.pop(done), with_commit(_outcome(done), environment)
 
 
 def needs(cell: Cell, cluster_has_gpus: bool) -> tuple[int, int]:

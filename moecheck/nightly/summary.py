@@ -1,14 +1,28 @@
-"""What history keeps of a verdict in one line: the kind of failure, its first reason, and the figures to follow."""
+"""What history keeps of a verdict in one line: what was judged, what was wrong, and the figures to follow."""
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from moecheck.auditor.report import ranges
 from moecheck.causes import Cause
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
-from moecheck.reports.history.kinds import CANNOT_RUN, KERNEL_RAISED, KINDS, NUMERICS, OTHER_RAN, QUALITY
+from moecheck.pipeline.trail import STOPPED
+from moecheck.reports.history.kinds import (
+    CANNOT_RUN,
+    CRASHED,
+    KERNEL_RAISED,
+    LOCATING_CHECKS,
+    MAX_PROBLEMS,
+    NUMERICS,
+    OTHER_RAN,
+    QUALITY,
+    TIMED_OUT,
+    gravity,
+)
 from moecheck.reports.text import inert
-from moecheck.store.history import Figure
+from moecheck.store.history import Figure, Problem
+from moecheck.store.snapshot import Snapshot
 
 MAX_REASON_LENGTH = 600
 # Causes that a user of the model would notice. Any other is a change in numbers, which may or may not matter.
@@ -38,18 +52,27 @@ def summarize(verdict: Verdict) -> dict[str, Any]:
         "figures": figures_of(verdict.checks),
     }
     if verdict.outcome == "error":
-        check = next((check for check in verdict.checks if check.status == "error"), verdict.checks[0])
-        return fields | without_verdict(verdict.exit_code, CANNOT_RUN, f"{check.name}: {check.summary}")
-    found = [(_kind(check, finding), finding) for check in verdict.checks for finding in check.findings]
-    if found:
-        kind, finding = min(found, key=lambda pair: list(KINDS).index(pair[0]))
-        fields |= {"kind": kind, "reason": _shortened(finding.message)}
-    return fields
+        return fields | _described([_lack_of_verdict(verdict.checks)])
+    problems = [problem for check in verdict.checks for problem in _problems(check)]
+    return fields | _described(sorted(problems, key=lambda problem: gravity(problem.kind)))
+
+
+def judged_checks(verdict: Verdict, run: Snapshot) -> dict[str, int]:
+    """Those that finished and could have failed, each with its items if it is a task."""
+    judged = {}
+    for check in verdict.checks:
+        measured = run.measurements.get(check.name)
+        if not measured or not measured.header.complete or measured.header.interruption:
+            continue
+        # The scan is no evidence for a kernel, but it is for the checkpoint.
+        if check.status == "fail" or check.is_evidence or (check.name, check.status) == ("scan", "pass"):
+            judged[check.name] = len(measured.records) if measured.header.kind == "task" else 0
+    return judged
 
 
 def without_verdict(exit_code: int, kind: str, reason: str) -> dict[str, Any]:
     status = "fail" if exit_code == 1 else "error"
-    return {"status": status, "exit_code": exit_code, "kind": kind, "reason": _shortened(reason)}
+    return {"status": status, "exit_code": exit_code} | _described([Problem(kind=kind, reason=_shortened(reason))])
 
 
 def figures_of(checks: Sequence[CheckResult]) -> dict[str, Figure]:
@@ -65,8 +88,7 @@ def _figures(check: CheckResult) -> Iterator[tuple[str, float, float | None, flo
     metrics = check.metrics
     limit = metrics.get("limits", {}).get("mean_kl", {}).get("value")
     if "worst_error" in metrics:
-        errors = [finding.error for finding in check.findings if finding.error is not None]
-        yield "worst error", max([metrics["worst_error"], *errors]), None, metrics["limit"]
+        yield from _worst_error(check)
     if limit and "mean_kl" in (distance := metrics.get("against_baseline", metrics)):
         yield "mean KL", distance["mean_kl"], None, limit
     for key, figures in metrics.get("gated", {}).items():
@@ -77,13 +99,63 @@ def _figures(check: CheckResult) -> Iterator[tuple[str, float, float | None, flo
         yield "acceptance length", metrics["acceptance_length"], None, None
 
 
+def _worst_error(audit: CheckResult) -> Iterator[tuple[str, float, None, float]]:
+    """Nothing for a failure that no error describes: `worst_error` is of the rows that passed, and looks healthy."""
+    metrics, findings = audit.metrics, audit.findings
+    if metrics.get("max_error", 0) is None or any(finding.cause == Cause.NON_FINITE for finding in findings):
+        return
+    errors = [finding.error for finding in findings if finding.error is not None]
+    if errors or not findings:
+        limit = metrics.get("row_limit") or metrics["limit"]
+        yield "worst error", max([metrics.get("max_error", metrics["worst_error"]), *errors]), None, limit
+
+
+def _described(problems: list[Problem]) -> dict[str, Any]:
+    return {"kind": problems[0].kind, "reason": problems[0].reason, "problems": problems} if problems else {}
+
+
+def _lack_of_verdict(checks: Sequence[CheckResult]) -> Problem:
+    """A cell that was cut short has a kind of its own, which `expect_unavailable` does not excuse."""
+    if stopped := next((check for check in checks if STOPPED in check.metrics), None):
+        kind = TIMED_OUT if stopped.metrics[STOPPED] == TIMED_OUT else CRASHED
+        return Problem(check=_name(stopped), kind=kind, reason=_shortened(stopped.summary))
+    check = next((check for check in checks if check.status == "error"), checks[0])
+    return Problem(check=_name(check), kind=CANNOT_RUN, reason=_shortened(f"{check.name}: {check.summary}"))
+
+
+def _problems(check: CheckResult) -> list[Problem]:
+    problems: dict[tuple[str, str], Problem] = {}
+    for finding in check.findings:
+        kind = _kind(check, finding)
+        signature = _signature(check, finding, kind)
+        problem = Problem(check=_name(check), kind=kind, signature=signature, reason=_shortened(finding.message))
+        problems.setdefault((kind, signature), problem)
+    return sorted(problems.values(), key=lambda problem: gravity(problem.kind))[:MAX_PROBLEMS]
+
+
+def _signature(check: CheckResult, finding: Finding, kind: str) -> str:
+    """It leaves out what differs between two nights of one fault: sizes, and the check that met a crash first."""
+    if kind in (CRASHED, KERNEL_RAISED):
+        return ""
+    if check.name in LOCATING_CHECKS:
+        cause = finding.cause if finding.factor is None else Cause.SCALED
+        return f"{check.name}: {cause}; layers {ranges(finding.layers or [])}; experts {ranges(finding.experts or [])}"
+    return f"{check.name}: {finding.cause}" if kind == OTHER_RAN else check.name
+
+
+def _name(check: CheckResult) -> str:
+    return "" if check.name == "process" else check.name
+
+
 def _kind(check: CheckResult, finding: Finding) -> str:
+    if finding.cause == Cause.CRASH:
+        return CRASHED
     if check.name == "ran":
         return OTHER_RAN
     if finding.cause == Cause.KERNEL_RAISES:
         return KERNEL_RAISED
     # The audit and the scan look at every expert, so what they find may never reach a reply.
-    return QUALITY if finding.cause in QUALITY_CAUSES and check.name not in ("audit", "scan") else NUMERICS
+    return QUALITY if finding.cause in QUALITY_CAUSES and check.name not in LOCATING_CHECKS else NUMERICS
 
 
 def _shortened(reason: str) -> str:

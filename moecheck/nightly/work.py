@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from moecheck.causes import Cause
 from moecheck.checks.judging import judge
 from moecheck.checks.registry import read_snapshot
 from moecheck.compare.verdict import CheckResult, Verdict
@@ -14,14 +13,13 @@ from moecheck.config.recipe import Recipe
 from moecheck.engines import open_engine
 from moecheck.errors import UsageError
 from moecheck.nightly.cells import Cell
-from moecheck.nightly.summary import figures_of, summarize, without_verdict
+from moecheck.nightly.summary import figures_of, judged_checks, summarize
 from moecheck.pipeline import gate, runner
 from moecheck.pipeline.accepting.proposal import comparable_part
 from moecheck.pipeline.baselines import find_baseline
 from moecheck.pipeline.planning import plan_checks
-from moecheck.pipeline.trail import STOPPED, Trail
+from moecheck.pipeline.trail import Trail
 from moecheck.reports.command import invoked_as
-from moecheck.reports.history.kinds import CRASHED, TIMED_OUT
 from moecheck.reports.text import inert
 from moecheck.store import folder, places
 from moecheck.store.places import first_folder
@@ -43,7 +41,7 @@ def check_cell(cell: Cell, out: Path, supervisor: Supervisor) -> Outcome:
     with invoked_as(cell.command):
         verdict = gate.run(cell.recipe, out=out, keep_going=True, in_a_night=True, supervisor=supervisor)
     run = with_all_files(out)
-    fields = _summarize(verdict)
+    fields = summarize(verdict) | {"judged": judged_checks(verdict, run)}
     if verdict.baseline:
         baseline = find_baseline(cell.recipe.name, verdict.ran)
         manifest = folder.read_manifest(baseline)
@@ -61,7 +59,7 @@ def record_cell(cell: Cell, out: Path, supervisor: Supervisor) -> Outcome:
         snapshot, verdict = gate.supervised(partial(_record_if_missing, cell.recipe), Trail(cell.recipe), supervisor)
     except _HasBaseline:
         return Outcome()
-    return Outcome(_summarize(verdict), snapshot if verdict.outcome == "pass" else None)
+    return Outcome(summarize(verdict), snapshot if verdict.outcome == "pass" else None)
 
 
 def with_all_files(out: Path) -> Snapshot:
@@ -75,18 +73,6 @@ def _record_if_missing(recipe: Recipe, send: Send) -> gate.Judged:
         if places.look_for_baseline(recipe.name, engine.ran()):
             raise _HasBaseline
         return runner.record(recipe, engine, plan_checks(recipe, engine), send)
-
-
-def _summarize(verdict: Verdict) -> dict[str, Any]:
-    """A cell that was cut short has a kind of its own, which `expect_unavailable` does not excuse."""
-    fields = summarize(verdict)
-    for check in verdict.checks:
-        if check.findings and check.findings[0].cause == Cause.CRASH:
-            return fields | without_verdict(1, CRASHED, check.findings[0].message)
-        if STOPPED in check.metrics and verdict.outcome == "error":
-            kind = TIMED_OUT if check.metrics[STOPPED] == TIMED_OUT else CRASHED
-            return fields | without_verdict(125, kind, check.summary)
-    return fields
 
 
 def _add_drift(fields: dict[str, Any], verdict: Verdict, against_first: list[CheckResult]) -> None:

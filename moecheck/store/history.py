@@ -28,6 +28,19 @@ class Figure(BaseModel):
     def is_distance(self) -> bool:
         return self.low is None and self.high is not None
 
+    @property
+    def is_beyond_limits(self) -> bool:
+        return (self.low is not None and self.value < self.low) or (self.high is not None and self.value > self.high)
+
+
+class Problem(BaseModel):
+    """One thing that was wrong with a cell on one night."""
+
+    check: str = ""  # empty: outside any check
+    kind: str
+    signature: str = ""  # with the kind, it is the same on each night that has this problem
+    reason: str
+
 
 class Result(BaseModel):
     """One cell on one night."""
@@ -58,6 +71,11 @@ class Result(BaseModel):
     commit: str | None = None
     versions: dict[str, str] = {}  # of libraries, the engine, the model, the device and the baseline
     figures: dict[str, Figure] = {}
+    # Nights of release 1 lack the rest.
+    uncommitted: bool = False  # the code differed from `commit`
+    command: str = ""  # that runs the cell alone
+    judged: dict[str, int] | None = None  # the checks that finished and could have failed, with a task's items
+    problems: list[Problem] = []  # the gravest first
 
     @property
     def is_broken(self) -> bool:

@@ -3,18 +3,29 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, timedelta
 
 from moecheck.config.matrix import AXES
 from moecheck.reports.history.drift import slow_drift
+from moecheck.reports.history.episodes import ABANDONED_AFTER, Episode
 from moecheck.reports.history.kinds import KINDS
-from moecheck.reports.history.standing import FIXED, NEWLY_BROKEN, NOT_RUN, PASSING, STATES, STILL_BROKEN, Standing
-from moecheck.reports.wording import COMMIT_SHOWN
+from moecheck.reports.history.schedule import SAME_NIGHT, Schedule
+from moecheck.reports.history.standing import (
+    FIXED,
+    NEWLY_BROKEN,
+    NOT_RECHECKED,
+    NOT_RUN,
+    PASSING,
+    STATES,
+    STILL_BROKEN,
+    Standing,
+)
+from moecheck.reports.history.story import commit_of
 from moecheck.store.history import Result
 
-# A cell that its job has not planned for this long has left the matrix. A night of a few cells hides no other.
+# A healthy cell that its job has not planned for this long has left the matrix. A broken one is waited for longer.
 RETIRED_AFTER = timedelta(days=3)
-SECTIONS = (NEWLY_BROKEN, STILL_BROKEN, NOT_RUN, FIXED)
+SECTIONS = (NEWLY_BROKEN, STILL_BROKEN, NOT_RECHECKED, NOT_RUN, FIXED)
 GRID_AXES = ("backend", "quant")
 
 
@@ -30,15 +41,17 @@ class Overview:
         by_cell: dict[tuple[str, str], list[Result]] = defaultdict(list)
         for result in results:
             by_cell[result.job, result.cell].append(result)
-        newest = {result.job: result.started for result in results}
-        current = [own for own in by_cell.values() if newest[own[-1].job] - own[-1].started <= RETIRED_AFTER]
         self.latest, self.nights = results[-1], len({result.night for result in results})
-        self._varying = [axis for axis in ("job", *AXES) if len({getattr(own[-1], axis) for own in current}) > 1]
-        labelled = [axis for axis in ("job", *AXES) if axis in (*self._varying, *GRID_AXES)]
-        self.cells = [
-            Standing(own, _words(own[-1], labelled), [*own[-1].drift, *slow_drift(own, len(current))])
-            for own in current
-        ]
+        self.schedule = Schedule(results)
+        everyone = [Standing(own, self.schedule.absence(own[-1])) for own in by_cell.values()]
+        self.retired = [cell for cell in everyone if self._is_retired(cell)]
+        self.cells = [cell for cell in everyone if cell not in self.retired]
+        self._varying = _varying(self.cells)
+        for cells, varying in ((self.cells, self._varying), (self.retired, _varying(everyone))):
+            for cell in cells:
+                cell.label = _words(cell.latest, (axis for axis in ("job", *AXES) if axis in (*varying, *GRID_AXES)))
+        for cell in self.cells:
+            cell.drift = [*cell.latest.drift, *slow_drift(cell.results, len(self.cells))]
 
     def in_state(self, *states: str) -> list[Standing]:
         return [cell for cell in self.cells if cell.state in states]
@@ -53,7 +66,7 @@ class Overview:
 
     @property
     def outcome(self) -> str:
-        statuses = {cell.latest.status for cell in self.cells}
+        statuses = {cell.status for cell in self.cells}
         if "fail" in statuses:
             return "fail"
         return "error" if statuses & {"error", "pending"} or "pass" not in statuses else "pass"
@@ -70,15 +83,39 @@ class Overview:
 
     @property
     def scope(self) -> str:
-        parts = [f"Night {self.latest.night}", _counted(len(self.cells), "cell"), _counted(self.nights, "night")]
-        tonight = (cell.latest for cell in self.cells if cell.latest.started == self.latest.started)
-        commits = {f"commit {result.commit[:COMMIT_SHOWN]}" for result in tonight if result.commit}
+        night, date = f"Night {self.latest.night}", f"{self.latest.started.astimezone(UTC):%Y-%m-%d}"
+        if date not in night:
+            night += f" ({date})"
+        parts = [night, _counted(len(self.cells), "cell"), _counted(self.nights, "night")]
+        tonight = (cell.latest for cell in self.cells if self.latest.started - cell.latest.started < SAME_NIGHT)
+        commits = {f"commit {commit_of(result)}" for result in tonight if result.commit}
         return " · ".join([*parts, *sorted(commits)])
 
+    @property
+    def missed(self) -> dict[str, list[Standing]]:
+        """The cells that were not run and have no problem to tell of, by the reason."""
+        groups = defaultdict(list)
+        for cell in self.in_state(NOT_RUN):
+            if not cell.unresolved:
+                groups[cell.why_unknown].append(cell)
+        return groups
+
+    @property
+    def no_longer_run(self) -> list[tuple[Standing, str]]:
+        """The cells that have left the matrix, and the failing checks that have left a cell. The broken come first."""
+        lines = [(cell, _left_broken(cell.abandoned, "A check")) for cell in self.cells if cell.abandoned]
+        newest_first = sorted(self.retired, key=lambda cell: cell.latest.started, reverse=True)
+        lines += [(cell, _left_broken(cell.unresolved, "The cell")) for cell in newest_first if cell.unresolved]
+        return lines + [
+            (cell, f"Last run on night {cell.latest.night}.") for cell in newest_first if not cell.unresolved
+        ]
+
     def by_kind(self, state: str) -> dict[str, list[Standing]]:
+        """Without the cells in `missed`. Only those that are broken tonight have a kind."""
         kinds: dict[str, list[Standing]] = {kind: [] for kind in KINDS}
         for cell in self.in_state(state):
-            kinds.setdefault(cell.latest.kind, []).append(cell)
+            if state != NOT_RUN or cell.unresolved:
+                kinds.setdefault(cell.latest.kind if state in (NEWLY_BROKEN, STILL_BROKEN) else "", []).append(cell)
         return {kind: cells for kind, cells in kinds.items() if cells}
 
     def grids(self) -> list[Grid]:
@@ -88,6 +125,18 @@ class Overview:
             title, backend, quant = (_words(cell.latest, axes) for axes in (others, ["backend"], ["quant"]))
             groups[title][backend, quant] = cell
         return [_grid(title, cells) for title, cells in groups.items()]
+
+    def _is_retired(self, cell: Standing) -> bool:
+        return self.schedule.behind_its_job(cell.latest) > (ABANDONED_AFTER if cell.unresolved else RETIRED_AFTER)
+
+
+def _varying(cells: Sequence[Standing]) -> list[str]:
+    return [axis for axis in ("job", *AXES) if len({getattr(cell.latest, axis) for cell in cells}) > 1]
+
+
+def _left_broken(episodes: Sequence[Episode], what: str) -> str:
+    episode = max(episodes, key=lambda each: each.last.started)
+    return f"{what} was broken on night {episode.last.night}, and was never rechecked: {episode.problem.reason}"
 
 
 def _grid(title: str, cells: dict[tuple[str, str], Standing]) -> Grid:

@@ -1,47 +1,69 @@
 """Where one cell stands after its latest night."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from moecheck.reports.wording import COMMIT_SHOWN, STATUS_WORDS
+from moecheck.reports.history.episodes import Episode, follow, not_rechecked
+from moecheck.reports.wording import STATUS_WORDS
 from moecheck.store.history import Result
+from moecheck.store.snapshot import digest
 
 NEWLY_BROKEN, STILL_BROKEN, FIXED = "newly broken", "still broken", "fixed"
-NOT_RUN, PASSING, UNAVAILABLE = "not run", "passing", "unavailable, as expected"
-STATES = (NEWLY_BROKEN, STILL_BROKEN, NOT_RUN, FIXED, PASSING, UNAVAILABLE)
+NOT_RECHECKED, NOT_RUN, PASSING, UNAVAILABLE = "not rechecked", "not run", "passing", "unavailable, as expected"
+STATES = (NEWLY_BROKEN, STILL_BROKEN, NOT_RECHECKED, NOT_RUN, FIXED, PASSING, UNAVAILABLE)
 
 
-@dataclass
+@dataclass(eq=False)
 class Standing:
     results: list[Result]  # oldest first
-    label: str
-    drift: list[str]
+    absence: str  # why its latest result is not tonight's
+    label: str = ""
+    drift: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.episodes, self.bad_nights = follow(self.results)
 
     @property
     def latest(self) -> Result:
         return self.results[-1]
 
     @property
+    def anchor(self) -> str:
+        """The same on every night, so that a link keeps its target."""
+        return f"cell-{digest([self.latest.job, self.latest.cell])[:10]}"
+
+    @property
     def word(self) -> str:
-        return word_for(self.latest)
+        return self.state if self.state in (NOT_RUN, NOT_RECHECKED) else word_for(self.latest)
+
+    @property
+    def status(self) -> str:
+        """As a result's, but a result that is old or partial does not pass."""
+        return {NOT_RUN: "pending", NOT_RECHECKED: "error"}.get(self.state, self.latest.status)
 
     @cached_property
     def state(self) -> str:
+        if self.absence or self.latest.status == "pending":
+            return NOT_RUN
         if self.latest.is_broken:
             return NEWLY_BROKEN if self.first_bad is self.latest else STILL_BROKEN
-        if self.latest.status == "pass":
-            return FIXED if self.first_bad else PASSING
-        return NOT_RUN if self.latest.status == "pending" else UNAVAILABLE
+        if self.unresolved:
+            return NOT_RECHECKED
+        if self.latest.status == "skipped":
+            return UNAVAILABLE
+        return FIXED if self.bad_nights and self.resolved_tonight else PASSING
 
     @cached_property
-    def last_good(self) -> Result | None:
-        """Before the latest night."""
-        return next((result for result in reversed(self.results[:-1]) if result.status == "pass"), None)
+    def unresolved(self) -> list[Episode]:
+        return [each for each in self.episodes if not each.gone and not each.is_abandoned_by(self.latest)]
 
-    @cached_property
-    def bad_nights(self) -> list[Result]:
-        good = self.last_good
-        return [result for result in self.results if result.is_broken and (not good or result.started > good.started)]
+    @property
+    def abandoned(self) -> list[Episode]:
+        return [each for each in self.episodes if not each.gone and each.is_abandoned_by(self.latest)]
+
+    @property
+    def resolved_tonight(self) -> list[Episode]:
+        return [each for each in self.episodes if each.gone is self.latest]
 
     @cached_property
     def first_bad(self) -> Result | None:
@@ -49,18 +71,17 @@ class Standing:
         failures = [result for result in self.bad_nights if result.status == "fail"]
         return next(iter(failures or self.bad_nights), None)
 
-    def story(self) -> list[tuple[str, str]]:
-        """When it broke or was mended, and what changed between those nights."""
-        if self.state in (PASSING, UNAVAILABLE) or not self.first_bad:
-            return []
-        if self.state == FIXED:
-            bad = self.bad_nights[-1]
-            span = " to ".join(dict.fromkeys([self.first_bad.night, bad.night]))
-            return [("was broken", f"{span} ({bad.kind})"), *_changes(bad, self.latest)]
-        story = [("first bad night", self.first_bad.night)]
-        if not self.last_good:
-            return [*story, ("last good night", "none in this history")]
-        return [*story, ("last good night", self.last_good.night), *_changes(self.last_good, self.first_bad)]
+    @property
+    def why_unknown(self) -> str:
+        """For a cell that is not run or not rechecked."""
+        if self.state == NOT_RUN:
+            return self.absence or f"Night {self.latest.night} was interrupted, or is still running."
+        if self.state != NOT_RECHECKED:
+            return ""
+        if self.latest.status == "skipped":
+            return "It was broken when it last ran, and is now unavailable."
+        lacking = (name for each in self.unresolved for name in not_rechecked(self.latest, each.problem, each.last))
+        return f"What ran passes, but night {self.latest.night} did not recheck {', '.join(dict.fromkeys(lacking))}."
 
 
 def word_for(result: Result) -> str:
@@ -69,22 +90,3 @@ def word_for(result: Result) -> str:
     if result.unverified:
         words.append("unverified")
     return ", ".join(words)
-
-
-def _changes(before: Result, after: Result) -> list[tuple[str, str]]:
-    old, new = before.versions, after.versions
-    # A cell that measured nothing did not get to tell its model, device or baseline.
-    names = old.keys() | new.keys() if before.figures and after.figures else old.keys() & new.keys()
-    changed = [
-        f"{name} {old.get(name, 'none')} → {new.get(name, 'none')}"
-        for name in sorted(names)
-        if old.get(name) != new.get(name)
-    ]
-    return [*_commits(before.commit, after.commit), ("versions changed", "; ".join(changed) or "none")]
-
-
-def _commits(before: str | None, after: str | None) -> list[tuple[str, str]]:
-    if not (before and after):
-        return []
-    short = before[:COMMIT_SHOWN], after[:COMMIT_SHOWN]
-    return [("commits", f"none: both nights ran {short[0]}" if before == after else "..".join(short))]

@@ -1,7 +1,8 @@
 // Draws a cell's trends when it is first opened. vl-convert bundles this with Vega-Lite, and provides vegaEmbed.
 
-const SMALLEST_DISTANCE = 1e-12; // a log scale has no zero, and the same backend repeats exactly
-const MOST_POINTS = 45; // on more nights than this, only the broken ones get a point
+const MIN_DISTANCE = 1e-12; // a log scale has no zero, and the same backend repeats exactly
+const MAX_POINTS = 45; // on more nights than this, only the broken and the lone ones get a point
+const HEIGHT = 120;
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
@@ -10,33 +11,45 @@ function rowsOf({ nights, failed }, figures) {
   return figures.map((figure, number) => {
     const [value, ...band] = figure ?? [null];
     const isDistance = band.length === 1;
-    const drawn = isDistance ? Math.max(value, SMALLEST_DISTANCE) : value;
-    return { night: nights[number], broken: broken.has(number), isDistance, value, drawn, band, high: band.at(-1) };
+    const drawn = isDistance ? Math.max(value, MIN_DISTANCE) : value;
+    const isLone = !figures[number - 1] && !figures[number + 1]; // no line reaches it
+    const hasPoint = broken.has(number) || isLone || figures.length <= MAX_POINTS;
+    const row = { night: nights[number], broken: broken.has(number), hasPoint, isDistance };
+    return { ...row, value, drawn, band, high: band.at(-1) ?? null };
   });
 }
 
-function chartOf(rows) {
+function chartOf(rows, unit) {
   const isDistance = rows.some((row) => row.isDistance);
   const numbers = rows.flatMap((row) => (row.value === null ? [] : [row.drawn, ...row.band]));
   const [least, most] = [Math.min(...numbers), Math.max(...numbers)];
   const margin = (most - least) / 8 || Math.abs(most) / 20 || 0.05;
   const domain = isDistance ? [least / 10, most * 10] : [least - margin, most + margin];
-  const format = isDistance ? ".0e" : ".3~r";
+  const isPercent = unit === "%";
+  const format = isPercent ? ".3~p" : isDistance ? ".0e" : ".3~r";
   const scale = { type: isDistance ? "log" : "linear", domain, nice: false };
   const y = (field) => ({ field, type: "quantitative", title: null, scale, axis: { format, tickCount: 4 } });
   const labels = { labelAngle: 0, labelOverlap: "greedy", labelSeparation: 16, labelBound: true };
   const tooltip = [
     { field: "night" },
-    { field: "value", type: "quantitative", format: ".4~g" },
+    { field: "value", type: "quantitative", format: isPercent ? ".3~p" : ".4~g" },
     { field: "range", title: isDistance ? "limit" : "band" },
   ];
-  const values = rows.map((row) => ({ ...row, low: isDistance ? domain[0] : row.band[0], range: row.band.join(" to ") }));
+  const shown = (number) => (isPercent ? `${Number((number * 100).toPrecision(3))}%` : number);
+  const values = rows.map((row) => ({
+    ...row,
+    low: isDistance ? domain[0] : row.band[0],
+    range: row.band.map(shown).join(" to "),
+  }));
+  // Left to itself, Vega-Lite would put the nights that have no figure last.
+  const nights = { domain: rows.map((row) => row.night) };
+  const tone = (otherwise) => ({ condition: { test: "datum.broken", value: colour("fail") }, value: colour(otherwise) });
   return {
     width: "container",
-    height: 120,
+    height: HEIGHT,
     background: null,
     data: { values },
-    encoding: { x: { field: "night", type: "ordinal", sort: null, title: null, axis: labels } },
+    encoding: { x: { field: "night", type: "ordinal", scale: nights, title: null, axis: labels } },
     layer: [
       {
         mark: { type: "bar", width: { band: 1 }, fill: colour("band"), stroke: colour("band") },
@@ -44,13 +57,19 @@ function chartOf(rows) {
       },
       { mark: { type: "line", color: colour("line"), strokeWidth: 1.5 }, encoding: { y: y("drawn") } },
       {
-        mark: { type: "circle", size: rows.length > MOST_POINTS ? 24 : 50 },
+        mark: { type: "circle", size: rows.length > MAX_POINTS ? 24 : 50 },
         encoding: {
           y: y("drawn"),
           tooltip,
-          color: { condition: { test: "datum.broken", value: colour("fail") }, value: colour("line") },
-          opacity: { condition: { test: "datum.broken", value: 1 }, value: rows.length > MOST_POINTS ? 0 : 1 },
+          color: tone("line"),
+          opacity: { condition: { test: "datum.hasPoint", value: 1 }, value: 0 },
         },
+      },
+      {
+        name: "missing",
+        transform: [{ filter: "datum.value === null" }],
+        mark: { type: "text", text: "×", y: HEIGHT - 4, fontSize: rows.length > MAX_POINTS ? 11 : 16, fontWeight: "bold" },
+        encoding: { color: tone("muted"), tooltip: [{ field: "night" }] },
       },
     ],
     config: {
@@ -69,10 +88,10 @@ function draw(cell) {
   const [trends, place] = [JSON.parse(source.textContent), source.parentElement];
   source.remove();
   // All are laid out before any is drawn, since a chart takes the width that it finds.
-  const charts = trends.figures.map(([name, figures]) => {
+  const charts = trends.figures.map(([name, figures, unit]) => {
     const figure = place.appendChild(document.createElement("figure"));
-    figure.appendChild(document.createElement("figcaption")).textContent = name;
-    return [figure.appendChild(document.createElement("div")), chartOf(rowsOf(trends, figures))];
+    figure.appendChild(document.createElement("figcaption")).textContent = unit && unit !== "%" ? `${name} (${unit})` : name;
+    return [figure.appendChild(document.createElement("div")), chartOf(rowsOf(trends, figures), unit)];
   });
   // `ast` interprets Vega's expressions, as the page allows no eval.
   for (const [element, chart] of charts) vegaEmbed(element, chart, { actions: false, renderer: "svg", ast: true });
@@ -83,9 +102,13 @@ function openLinked() {
   if (cell instanceof HTMLDetailsElement) cell.open = true;
 }
 
-for (const cell of document.querySelectorAll("details")) {
+for (const cell of document.querySelectorAll("#cells > details")) {
   cell.addEventListener("toggle", () => draw(cell));
   draw(cell);
 }
 addEventListener("hashchange", openLinked);
 openLinked();
+
+// When the job stops, nothing writes a newer page to say so.
+const overdue = document.getElementById("overdue");
+overdue.hidden = Date.now() < Date.parse(overdue.dataset.at);
