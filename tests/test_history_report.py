@@ -1,23 +1,61 @@
 """What `moecheck report` makes of a history. The histories are made up; test_nightly.py has real ones."""
 
 import json
+from datetime import timedelta
 
 import lxml.html
 import numpy as np
 import pandas
 import pytest
-from made_up_history import broken, healthy_figures, result, write
+from made_up_history import (
+    CHECKS,
+    CRASH,
+    DEAD,
+    FELL,
+    FIRST_NIGHT,
+    HOT,
+    broken,
+    healthy_figures,
+    judged,
+    report_of_a_dead_expert,
+    result,
+    write,
+)
 
+from moecheck.compare.verdict import CheckResult, Finding
+from moecheck.nightly.summary import figures_of
 from moecheck.reports.history.overview import Overview
-from moecheck.store.history import Figure
+from moecheck.reports.history.story import story
+from moecheck.reports.history.tables import history_markdown
+from moecheck.store.history import Figure, Problem, read_history, verdict_file
 
+SMALL, LARGE = Figure(value=1e-6, high=1e-4), Figure(value=0.03, high=1e-4)
 FIELDS = {
+    # As release 1 wrote them.
     ".": {},
     "n": broken(),
     "q": broken("quality fell", "gsm8k went from 0.8 to 0.5."),
     "e": broken("cannot run", "Out of memory."),
     "u": {"status": "skipped", "kind": "cannot run"},
     "-": {"status": "pending"},
+    "c": broken("crashed"),
+    "p": {"figures": {"audit: worst error": SMALL, "replay: mean KL": SMALL}},
+    "h": broken() | {"figures": {"audit: worst error": LARGE, "replay: mean KL": SMALL}},
+    "r": {"figures": {"replay: mean KL": SMALL}},
+    "a": {"figures": {"audit: worst error": SMALL}},
+    # With their checks and problems.
+    "P": judged(),
+    "H": judged(HOT),
+    "D": judged(DEAD),
+    "B": judged(HOT, DEAD),
+    "F": judged(FELL),
+    "C": judged(CRASH, checks={}),
+    "T": judged(Problem(check="gsm8k", kind="timed out", reason="Stopped."), checks={"audit": 0, "replay": 0}),
+    "R": judged(checks={"replay": 0}),
+    "A": judged(checks={"audit": 0}),
+    "L": judged(checks=CHECKS | {"gsm8k": 8}),
+    "O": judged(Problem(check="ran", kind="something else ran", signature="ran", reason="It fell back.")),
+    "U": judged() | {"unverified": ["backend"]},
 }
 
 
@@ -34,7 +72,7 @@ def overview(*cells):
     [
         ("...", "passing", None, None),
         ("..n", "newly broken", 3, 2),
-        (".nnq", "still broken", 2, 1),
+        (".nnn", "still broken", 2, 1),
         (".n.n", "newly broken", 4, 3),
         (".en", "newly broken", 3, 1),
         (".nen", "still broken", 2, 1),
@@ -49,12 +87,74 @@ def overview(*cells):
 )
 def test_where_a_cell_stands(pattern, state, first_bad, last_good):
     (cell,) = overview(nights(pattern)).cells
-    story = dict(cell.story())
+    facts = dict(story(cell)[0].facts) if story(cell) else {}
     assert cell.state == state
-    assert story.get("first bad night") == (first_bad and f"2030-01-0{first_bad}")
+    assert facts.get("first bad night") == (first_bad and f"2030-01-0{first_bad}")
     if last_good:
-        assert story["last good night"] == f"2030-01-0{last_good}"
-        assert story["commits"] == f"{last_good - 1:010d}..{first_bad - 1:010d}"
+        assert facts["last good night"] == f"2030-01-0{last_good}"
+        assert facts["commits"] == f"{last_good - 1:010d}..{first_bad - 1:010d}"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "state"),
+    [
+        ("PHR", "not rechecked"),
+        ("PHRR", "not rechecked"),
+        ("PHRH", "still broken"),
+        ("PHRP", "fixed"),
+        ("PHA", "fixed"),
+        ("PFL", "not rechecked"),
+        ("PHL", "fixed"),
+        ("PCR", "not rechecked"),
+        ("PTA", "not rechecked"),
+        ("PHCA", "fixed"),
+        ("PFCA", "not rechecked"),
+        ("POU", "not rechecked"),
+        ("POP", "fixed"),
+        ("PHu", "not rechecked"),
+        ("Peu", "unavailable, as expected"),
+        ("PPR", "passing"),
+        ("phr", "not rechecked"),
+        ("pha", "fixed"),
+        ("phR", "not rechecked"),
+        ("phP", "fixed"),
+        ("phH", "still broken"),
+    ],
+)
+def test_only_a_night_that_could_have_shown_a_problem_clears_it(pattern, state):
+    report = overview(nights(pattern), nights("P" * len(pattern), "other"))
+    assert report.cells[0].state == state
+    assert (report.outcome == "pass") == (state not in ("not rechecked", "still broken"))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "ranges"),
+    [
+        ("PHHCC", [(2, 3), (0, 1)]),
+        (".nncc", [(2, 3), (0, 1)]),
+        (".nnq", [(2, 3), (0, 1)]),
+        ("PHHB", [(0, 1), (2, 3)]),
+        ("PHHD", [(2, 3), (0, 1)]),
+        ("PHCH", [(0, 1)]),
+        ("PHHT", [(2, 3), (0, 1)]),
+        ("PRRH", [(0, 3)]),
+        ("PLF", [(0, 2)]),
+        ("PCH", [(0, 2), (0, 1)]),
+        ("phH", [(0, 1)]),
+    ],
+)
+def test_each_problem_is_dated_to_the_commits_that_may_have_brought_it(pattern, ranges):
+    chapters = story(overview(nights(pattern)).cells[0])
+    assert [dict(each.facts)["commits"] for each in chapters] == [f"{good:010d}..{bad:010d}" for good, bad in ranges]
+
+
+def test_uncommitted_changes_and_another_command_are_not_called_no_change():
+    good = result(0, commit="abc1234", command="moecheck run r.yaml")
+    bad = result(1, commit="abc1234", command="moecheck run r.yaml --limit 9", uncommitted=True, **broken())
+    report = overview([good, bad])
+    facts = dict(story(report.cells[0])[0].facts)
+    assert report.scope.endswith("commit abc1234, with uncommitted changes")
+    assert "uncommitted changes on 2030-01-02" in facts["commits"] and "--limit 9" in facts["command changed"]
 
 
 @pytest.mark.parametrize(("pattern", "outcome"), [(".", "pass"), ("-", "error"), ("e", "error"), ("n", "fail")])
@@ -82,10 +182,60 @@ def test_the_report_keeps_numerics_apart_from_quality_and_names_what_changed(moe
     assert table[table.status == "fail"].backend.value_counts().to_dict() == {"c": 2, "a": 1, "b": 1, "d": 1}
 
 
-def test_a_cell_that_left_the_matrix_leaves_the_report_but_another_jobs_stays():
-    weekly = [result(0, "weekly", job="weekly", **broken())]
-    cells = overview(nights("." * 9), nights("n", "dropped"), nights("." * 7 + "n", "left out once"), weekly).cells
-    assert {cell.latest.backend for cell in cells} == {"eager", "left out once", "weekly"}
+@pytest.mark.parametrize(
+    ("job", "days", "state"),
+    [
+        ("job", [57, 58], "not run"),
+        ("job", [58, 58.6], "passing"),
+        ("other", [3, 4], "not run"),
+        ("other", [4], "not run"),
+        ("other", [56, 57], "not run"),
+        ("other", [57.1, 58.1], "passing"),
+        ("other", [46, 53], "passing"),
+        ("other", [39, 46], "not run"),
+    ],
+)
+def test_a_result_counts_until_the_next_is_overdue(job, days, state):
+    own = [result(int(day), "mine", job=job, started=FIRST_NIGHT + timedelta(days=day)) for day in days]
+    own[-1].night += ".2"
+    report = overview(nights("." * 60), own)
+    states = {cell.latest.backend: cell.state for cell in report.cells}
+    assert states["mine"] == state and (report.outcome == "pass") == (state == states["eager"] == "passing")
+
+
+def test_nothing_leaves_the_report_without_a_word():
+    cells = {"eager": "P" * 40, "healthy": "P" * 30, "broken lately": "P" * 30 + "H", "broken long ago": "PH"}
+    report = overview(*(nights(pattern, name) for name, pattern in cells.items()), nights("PH" + "R" * 38, "no audit"))
+    states = {cell.latest.backend: cell.state for cell in report.cells}
+    assert states == {"eager": "passing", "broken lately": "not run", "no audit": "passing"}
+    left = {cell.latest.backend: HOT.reason in line for cell, line in report.no_longer_run}
+    assert left == {"no audit": True, "broken long ago": True, "healthy": False}
+    assert history_markdown(report).count(HOT.reason) == 3
+
+
+def test_the_markdown_has_the_audits_cause_and_each_broken_cells_command(tmp_path):
+    new = result(0, "new", command="moecheck run r.yaml --backend new", **judged(FELL, HOT))
+    old, lost = result(0, "old", **broken("quality fell", "It fell.")), result(0, "lost", **broken("crashed"))
+    history = write(tmp_path, [new, old, lost])
+    verdict_file(history, old).write_bytes(report_of_a_dead_expert().encode())
+    markdown = history_markdown(Overview(read_history(history)), history)
+    assert f"audit: {HOT.reason}" in markdown and f"audit: {DEAD.reason}" in markdown
+    assert all(f"--backend {name}" in markdown for name in ("new", "dead-expert", "lost"))
+
+
+@pytest.mark.parametrize(
+    ("finding", "metrics", "shown"),
+    [
+        (None, {}, [5e-7]),
+        (Finding("Dead.", "expert dead", error=1.0), {}, [1.0]),
+        (Finding("Dead.", "expert dead", error=1.0), {"max_error": None}, []),
+        (Finding("NaN.", "non-finite"), {}, []),
+        (Finding("It wrote to its input.", "inputs changed"), {"max_error": 5e-7}, []),
+    ],
+)
+def test_a_failed_audit_never_shows_the_error_of_the_rows_that_passed(finding, metrics, shown):
+    audit = CheckResult("audit", "", {"worst_error": 5e-7, "limit": 1e-4} | metrics, [finding] if finding else [])
+    assert [figure.value for figure in figures_of([audit]).values()] == shown
 
 
 def drift_of(values, **band):

@@ -18,8 +18,8 @@ import pytest
 from serving import target, wait_for
 
 from moecheck.cli import invoke
-from moecheck.store.folder import read_manifest
-from moecheck.store.history import read_history
+from moecheck.store.folder import read_attachment, read_manifest
+from moecheck.store.history import read_history, read_verdict
 
 TESTS = Path(__file__).parent
 NIGHT = ["--history", "history"]
@@ -128,6 +128,47 @@ def test_a_cell_that_cannot_run_fails_the_night_unless_that_is_expected(moecheck
     expected = moecheck("nightly", night(backend=["eager", missing], **expecting), *NIGHT, "--json")
     assert (expected.code, cells(expected)["needs_missing_library"]["status"]) == (0, "skipped")
     assert moecheck("nightly", night(backend=missing, **expecting), *NIGHT).code == 2
+
+
+@pytest.mark.slow
+def test_a_crash_and_a_night_with_only_do_not_hide_what_came_before(moecheck, night, tmp_path):
+    path, found = night(backend="mine.py:forward"), []
+    rare = "from user_kernels import expert_3_halved_at_7_tokens as forward"  # which only the audit sees
+    kernels = ["from user_kernels import sound as forward", rare, "import ctypes; ctypes.string_at(0)", rare, rare]
+    for number, (kernel, only) in enumerate(zip(kernels, ["audit,replay"] * 3 + ["replay", "audit"], strict=True)):
+        (tmp_path / "mine.py").write_text(kernel)
+        commit(f"night {number}")
+        ran = moecheck("nightly", path, *NIGHT, "--night", f"night-{number}", "--only", only, "--json")
+        found.append((ran.code, cells(ran)["forward"]))
+    assert [(code, cell["metrics"]["state"]) for code, cell in found] == [
+        (0, "passing"),
+        (1, "newly broken"),
+        (1, "still broken"),
+        (0, "not rechecked"),
+        (1, "still broken"),
+    ]
+    crash, before, command = found[2][1]["notes"]
+    assert "SIGSEGV" in crash and "First bad night: night-2; last night without it: night-1" in crash
+    assert "expert 3" in before and "First bad night: night-1" in before
+    assert command.endswith("moecheck run recipe.yaml --only audit,replay --backend mine.py:forward --keep-going")
+    assert found[4][1]["notes"][0].startswith("First bad night: night-1; last good night: night-0")
+
+
+def test_a_cells_verdict_names_its_snapshot_where_it_lies_or_none(moecheck, night, kernel, tmp_path):
+    def stored():
+        history = tmp_path / "history"
+        return read_verdict(history, read_history(history)[-1])
+
+    arguments = ["nightly", night(backend=kernel("expert_5_dead")), *NIGHT, "--out", "out"]
+    place = cells(moecheck(*arguments, "--json"))["expert_5_dead"]["metrics"]["snapshot"]
+    assert (
+        json.loads(stored())["snapshot"] == place and read_attachment(Path(place), "verdict.json").decode() == stored()
+    )
+    assert all(place in Path(place, name).read_text() for name in ("report.html", "junit.xml"))
+
+    shutil.rmtree("out")
+    Path("out").write_text("a file, so that nothing can be written under it")
+    assert moecheck(*arguments).code == 1 and json.loads(stored())["snapshot"] is None
 
 
 def test_expecting_a_cell_to_be_unavailable_does_not_excuse_its_failure(moecheck, night, kernel):

@@ -6,6 +6,7 @@ from statistics import median_low
 
 import numpy as np
 
+from moecheck.reports.history.units import number, with_unit
 from moecheck.store.history import Figure, Result
 
 FEWEST_NIGHTS = 6
@@ -27,12 +28,13 @@ def slow_drift(results: Sequence[Result], cells: int) -> Iterator[str]:
         sizes = sorted({min(size, len(nights)) for size in WINDOWS}, reverse=True)
         alpha = FALSE_ALARMS / (cells * len(recent[-1].figures) * len(sizes))
         for window in (nights[-size:] for size in sizes):
-            if move := _move(np.array([result.figures[name].value for result in window]), figure, alpha):
-                yield f"{name} {move} over {len(window)} passing nights since {window[0].night}{_against(figure)}."
+            if move := _move(name, np.array([result.figures[name].value for result in window]), figure, alpha):
+                span = f"over {len(window)} passing nights since {window[0].night}"
+                yield f"{name} {move} {span}{_against(name, figure)}."
                 break
 
 
-def _move(values: np.ndarray, figure: Figure, alpha: float) -> str | None:
+def _move(name: str, values: np.ndarray, figure: Figure, alpha: float) -> str | None:
     if len(values) < FEWEST_NIGHTS:
         return None
     early, middle, late = (median_low(third) for third in np.array_split(values, 3))
@@ -44,7 +46,8 @@ def _move(values: np.ndarray, figure: Figure, alpha: float) -> str | None:
 
     if kendalltau(np.arange(len(values)), values).pvalue > alpha:
         return None
-    return f"{'rose' if late > early else 'fell'} from about {early:.3g} to {late:.3g}"
+    span = with_unit(name, f"{number(name, early)} to {number(name, late)}")
+    return f"{'rose' if late > early else 'fell'} from about {span}"
 
 
 def _min_move(figure: Figure) -> float:
@@ -53,5 +56,5 @@ def _min_move(figure: Figure) -> float:
     return SHARE_OF_LIMIT * figure.high if figure.low is None else SHARE_OF_BAND * (figure.high - figure.low) / 2
 
 
-def _against(figure: Figure) -> str:
-    return f"; its limit is {figure.high:.2g}" if figure.is_distance else ""
+def _against(name: str, figure: Figure) -> str:
+    return f"; its limit is {number(name, figure.high or 0)}" if figure.is_distance else ""

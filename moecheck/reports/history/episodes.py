@@ -1,6 +1,6 @@
 """Each problem of a cell, followed from the night that first showed it to one that could have and did not."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -61,7 +61,11 @@ def checks_of(night: Result) -> dict[str, int]:
     """Those that were judged, with a task's items. For a night of release 1, those that left a figure."""
     if night.judged is not None:
         return night.judged
-    return {name.partition(": ")[0]: 0 for name in night.figures}
+    return dict.fromkeys(checks_behind(night.figures), 0)
+
+
+def checks_behind(figures: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(name.partition(": ")[0] for name in figures))
 
 
 def not_rechecked(night: Result, problem: Problem, seen: Result) -> list[str]:
@@ -69,8 +73,10 @@ def not_rechecked(night: Result, problem: Problem, seen: Result) -> list[str]:
     if problem.kind == OTHER_RAN:
         return [f"evidence of {name}" for name in night.unverified if name not in seen.unverified]
     done, needed = checks_of(night), checks_of(seen)
+    if not seen.problems:  # it is known by its figures alone, so compare like with like
+        done = dict.fromkeys(checks_behind(night.figures), 0) | done
     lacking = []
-    for check in _checks_behind(problem, seen):
+    for check in _suspects(problem, seen):
         items = needed.get(check, 0)
         if check not in done:
             lacking.append(check)
@@ -79,13 +85,13 @@ def not_rechecked(night: Result, problem: Problem, seen: Result) -> list[str]:
     return lacking
 
 
-def _checks_behind(problem: Problem, seen: Result) -> list[str]:
+def _suspects(problem: Problem, seen: Result) -> list[str]:
+    """The check that found it. For a night of release 1, those that may have."""
     if seen.problems:
         return [problem.check] if problem.check else []
     if problem.kind in (CRASHED, TIMED_OUT, CANNOT_RUN):  # its figures are of the checks that came before the trouble
         return []
-    beyond = (name.partition(": ")[0] for name, figure in seen.figures.items() if figure.is_beyond_limits)
-    return list(dict.fromkeys(beyond)) or list(checks_of(seen))
+    return checks_behind([name for name, figure in seen.figures.items() if figure.is_beyond_limits] or seen.figures)
 
 
 def _continues(episode: Episode, problem: Problem, night: Result) -> bool:

@@ -42,7 +42,7 @@ class Schedule:
             days = round((self.now - last.started) / timedelta(days=1))
             return (
                 f"Job '{latest.job}' last ran on night {last.night}, {days} days before the latest night. "
-                "If it has ended for good, move its folder out of the history."
+                "Start it again, or move its folder out of the history."
             )
         return ""
 

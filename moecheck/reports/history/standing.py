@@ -75,7 +75,8 @@ class Standing:
     def why_unknown(self) -> str:
         """For a cell that is not run or not rechecked."""
         if self.state == NOT_RUN:
-            return self.absence or f"Night {self.latest.night} was interrupted, or is still running."
+            why = self.absence or f"Night {self.latest.night} was interrupted, or is still running."
+            return f"It was broken when it last ran. {why}" if self.unresolved else why
         if self.state != NOT_RECHECKED:
             return ""
         if self.latest.status == "skipped":

@@ -72,8 +72,10 @@ def _chapter(cell: Standing, episodes: list[Episode]) -> Chapter:
     if before := episode.last_without(cell.results):
         name = "last good night" if before.status == "pass" else "last night without it"
         facts += [(name, before.night), *_changes(before, episode.first)]
+    elif any(night.status == "pass" and night.started < episode.first.started for night in cell.results):
+        facts.append(("last good night", "unknown: the nights that passed tested less"))
     else:
-        facts.append(("last good night", "none in this history that tested as much"))
+        facts.append(("last good night", "none in this history"))
     if episode.last is cell.latest:
         heading = "Also"
     else:

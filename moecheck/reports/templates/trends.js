@@ -19,6 +19,12 @@ function rowsOf({ nights, failed }, figures) {
   });
 }
 
+function powersOfTen(least, most) {
+  const [first, last] = [Math.ceil(Math.log10(least)), Math.floor(Math.log10(most))];
+  const step = Math.ceil((last - first + 1) / 5);
+  return Array.from({ length: Math.floor((last - first) / step) + 1 }, (_, number) => 10 ** (last - number * step));
+}
+
 function chartOf(rows, unit) {
   const isDistance = rows.some((row) => row.isDistance);
   const numbers = rows.flatMap((row) => (row.value === null ? [] : [row.drawn, ...row.band]));
@@ -28,7 +34,8 @@ function chartOf(rows, unit) {
   const isPercent = unit === "%";
   const format = isPercent ? ".3~p" : isDistance ? ".0e" : ".3~r";
   const scale = { type: isDistance ? "log" : "linear", domain, nice: false };
-  const y = (field) => ({ field, type: "quantitative", title: null, scale, axis: { format, tickCount: 4 } });
+  const axis = isDistance ? { format, values: powersOfTen(...domain) } : { format, tickCount: 4 };
+  const y = (field) => ({ field, type: "quantitative", title: null, scale, axis });
   const labels = { labelAngle: 0, labelOverlap: "greedy", labelSeparation: 16, labelBound: true };
   const tooltip = [
     { field: "night" },
