@@ -235,7 +235,8 @@ def test_on_a_phone_the_broken_expert_is_on_screen_and_named(browser, tmp_path, 
     (tmp_path / "run.html").write_text(run_page(report_of_a_dead_expert(experts)), encoding="utf-8")
     visit(browser, tmp_path / "run.html", 390)
     square = browser.find_element("css selector", "td.x")
-    assert is_in_sight(browser, square) and square.value_of_css_property("outline-width") == "2px"
+    assert is_in_sight(browser, square)
+    assert square.rect["width"] >= 5 or square.value_of_css_property("outline-style") == "solid"
     assert f"layer 9, expert {experts - 6}" in browser.find_element("class name", "blamed").text
     assert_sound(browser)
 

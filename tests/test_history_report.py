@@ -22,12 +22,13 @@ from made_up_history import (
     write,
 )
 
-from moecheck.compare.verdict import CheckResult, Finding
-from moecheck.nightly.summary import figures_of
+from moecheck.compare.verdict import CheckResult, Finding, Verdict
+from moecheck.nightly.summary import figures_of, summarize
 from moecheck.reports.history.overview import Overview
 from moecheck.reports.history.story import story
 from moecheck.reports.history.tables import history_markdown
 from moecheck.store.history import Figure, Problem, read_history, verdict_file
+from moecheck.store.ran import Ran
 
 SMALL, LARGE = Figure(value=1e-6, high=1e-4), Figure(value=0.03, high=1e-4)
 FIELDS = {
@@ -55,6 +56,8 @@ FIELDS = {
     "A": judged(checks={"audit": 0}),
     "L": judged(checks=CHECKS | {"gsm8k": 8}),
     "O": judged(Problem(check="ran", kind="something else ran", signature="ran", reason="It fell back.")),
+    "G": summarize(Verdict({}, Ran(), [CheckResult("golden", "", findings=[Finding("Garbled.", "garbled")])])),
+    "X": judged() | {"command": "moecheck run --allow-garbled"},
     "U": judged() | {"unverified": ["backend"]},
 }
 
@@ -111,6 +114,9 @@ def test_where_a_cell_stands(pattern, state, first_bad, last_good):
         ("PFCA", "not rechecked"),
         ("POU", "not rechecked"),
         ("POP", "fixed"),
+        ("PGX", "not rechecked"),
+        ("PGP", "fixed"),
+        ("PHX", "fixed"),
         ("PHu", "not rechecked"),
         ("Peu", "unavailable, as expected"),
         ("PPR", "passing"),

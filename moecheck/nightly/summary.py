@@ -140,7 +140,9 @@ def _signature(check: CheckResult, finding: Finding, kind: str) -> str:
     if check.name in LOCATING_CHECKS:
         cause = finding.cause if finding.factor is None else Cause.SCALED
         return f"{check.name}: {cause}; layers {ranges(finding.layers or [])}; experts {ranges(finding.experts or [])}"
-    return f"{check.name}: {finding.cause}" if kind == OTHER_RAN else check.name
+    if kind == OTHER_RAN or finding.cause == Cause.GARBLED:
+        return f"{check.name}: {finding.cause}"
+    return check.name
 
 
 def _name(check: CheckResult) -> str:

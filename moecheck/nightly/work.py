@@ -41,7 +41,8 @@ def check_cell(cell: Cell, out: Path, supervisor: Supervisor) -> Outcome:
     with invoked_as(cell.command):
         verdict = gate.run(cell.recipe, out=out, keep_going=True, in_a_night=True, supervisor=supervisor)
     run = with_all_files(out)
-    fields = summarize(verdict) | {"judged": judged_checks(verdict, run)}
+    fields = summarize(verdict)
+    fields["judged"] = judged_checks(verdict, run)
     if verdict.baseline:
         baseline = find_baseline(cell.recipe.name, verdict.ran)
         manifest = folder.read_manifest(baseline)

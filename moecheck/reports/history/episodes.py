@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
+from moecheck.causes import Cause
 from moecheck.reports.history.kinds import CANNOT_RUN, CRASHED, MAX_PROBLEMS, OTHER_RAN, TIMED_OUT, gravity
 from moecheck.store.history import Problem, Result
 
 # A problem that no night has looked for in this long went with its check or its cell. It is listed, and not counted.
 ABANDONED_AFTER = timedelta(days=30)
+ALLOW_GARBLED = "--allow-garbled"
 
 
 @dataclass(eq=False)
@@ -76,6 +78,9 @@ def not_rechecked(night: Result, problem: Problem, seen: Result) -> list[str]:
     if not seen.problems:  # it is known by its figures alone, so compare like with like
         done = dict.fromkeys(checks_behind(night.figures), 0) | done
     lacking = []
+    is_excused = ALLOW_GARBLED in night.command and ALLOW_GARBLED not in seen.command
+    if is_excused and problem.signature.endswith(Cause.GARBLED):
+        lacking.append("garbling (which it allowed)")
     for check in _suspects(problem, seen):
         items = needed.get(check, 0)
         if check not in done:
