@@ -87,10 +87,9 @@ def differences_to_note(baseline: Manifest, run: Manifest, has_reference: bool) 
 
 
 def changed_libraries(baseline: Manifest, run: Manifest) -> dict[str, list[str | None]]:
+    """Of those that the baseline lists: an older one lists fewer, and lm-eval's samples none."""
     before, after = _versions(baseline), _versions(run)
-    if not (before and after):  # lm-eval's samples list none
-        return {}
-    return {name: [before.get(name), after.get(name)] for name in before | after if before.get(name) != after.get(name)}
+    return {name: [before[name], after.get(name)] for name in before if after and before[name] != after.get(name)}
 
 
 def _versions(manifest: Manifest) -> dict[str, str]:

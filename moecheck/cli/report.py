@@ -53,6 +53,6 @@ def _of_history(history: Path) -> Formats:
     overview = Overview(results)
     return {
         ".html": lambda: history_page(history, overview),
-        ".md": lambda: history_markdown(overview),
+        ".md": lambda: history_markdown(overview, history),
         ".csv": lambda: history_csv(results),
     }

@@ -17,11 +17,9 @@ from moecheck.pipeline.gate import remove_reports
 from moecheck.pipeline.resuming import loaded_code_of
 from moecheck.progress import say
 from moecheck.reports.command import portable_arguments
-from moecheck.reports.files import JUNIT, MARKDOWN, PAGE, VERDICT
+from moecheck.reports.files import JUNIT, VERDICT, rendered
 from moecheck.reports.history.kinds import CANNOT_RUN
 from moecheck.reports.junit import junit
-from moecheck.reports.markdown import verdict_markdown
-from moecheck.reports.page import run_page
 from moecheck.reports.run_report import decode
 from moecheck.reports.text import inert
 from moecheck.store import folder, places
@@ -101,13 +99,7 @@ def _rewrite_reports(snapshot: Snapshot, place: str | None) -> None:
         return
     uncommitted = bool(snapshot.manifest.environment.get("git_uncommitted"))
     document = json.loads(snapshot.attachments[VERDICT]) | {"snapshot": place, "uncommitted": uncommitted}
-    report = decode(json.dumps(document), Path(VERDICT))
-    snapshot.attachments |= {
-        VERDICT: report.encode(),
-        MARKDOWN: verdict_markdown(report).encode(),
-        JUNIT: junit(report.verdict),
-        PAGE: run_page(report).encode(),
-    }
+    snapshot.attachments |= rendered(decode(json.dumps(document), Path(VERDICT)))
 
 
 def _keep(cell: Cell, outcome: Outcome) -> str | None:

@@ -21,6 +21,10 @@ def report_files(verdict: Verdict, run: Snapshot, baseline: Snapshot | None) -> 
     report.commit, report.libraries = environment.get("git_commit"), environment.get("libraries", {})
     report.uncommitted = bool(environment.get("git_uncommitted"))
     report.baseline_from_here = _way_to_baseline(verdict)
+    return rendered(report)
+
+
+def rendered(report: RunReport) -> dict[str, bytes]:
     return {
         VERDICT: report.encode(),
         MARKDOWN: verdict_markdown(report).encode(),

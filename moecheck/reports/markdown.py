@@ -67,7 +67,7 @@ def verdict_markdown(report: RunReport) -> str:
         [f"{MARKS[check.status]} {STATUS_WORDS[check.status]}", f"**{escape(check.name)}**", escape(check.summary)]
         for check in verdict.checks
     ]
-    remarks = [f"{escape(check.name)}: {escape(note)}" for check in verdict.checks for note in check.notes]
+    remarks = [f"{escape(check.name)}: {with_commands(note)}" for check in verdict.checks for note in check.notes]
     return document(
         [
             f"### {MARKS[verdict.outcome]} moecheck {escape(headline(verdict))}",
@@ -76,7 +76,7 @@ def verdict_markdown(report: RunReport) -> str:
             escape(placeholder_note(report)),
             bullets(f"**{name}:** {escape(fact)}" for name, fact in [*facts(verdict), *origin(report)]),
             table(["Result", "Check", "Measured"], rows),
-            *(f"> {escape(note)}" for note in verdict.notes),
+            *(f"> {with_commands(note)}" for note in verdict.notes),
             *(block for check in verdict.checks for block in _evidence(check)),
             _folded("Limits and notes", bullets(remarks)),
             PURPOSE,

@@ -1,11 +1,12 @@
 """One self-contained HTML page. A run's has no script; a history's adds its charts."""
 
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from moecheck.reports import advice, heat_map, wording
 from moecheck.reports.run_report import RunReport
@@ -36,8 +37,14 @@ def _environment() -> Environment:
     levels = [f"under {edges[0]}", *(f"{edge} or more" for edge in edges)]
     names = {str(number): level for number, level in enumerate(levels)}
     environment.globals.update(advice=advice, wording=wording, zip=zip, EDGES=edges, LEVELS=names)
+    environment.filters["with_commands"] = _with_commands
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment
+
+
+def _with_commands(text: str) -> Markup:
+    """Escape a message, and show as code what it has between backticks."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(inert_lines(text)))))
 
 
 def _as_text(value: Any) -> Any:

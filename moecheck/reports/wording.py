@@ -89,7 +89,7 @@ def _shortened(text: str, length: int) -> str:
 
 def _changed_libraries(verdict: Verdict) -> str:
     return ", ".join(
-        f"{name} {after or 'absent'} (baseline: {before or 'not listed'})"
+        f"{name} {after or 'absent'} (baseline: {before})"
         for name, (before, after) in verdict.changed_libraries.items()
     )
 
