@@ -7,10 +7,11 @@ from .chinese import find_chinese_salad
 from .loops import find_loops
 from .passage import Passage
 from .salad import find_salad
+from .scraps import find_scraps
 from .scripts import find_foreign_scripts
 from .soup import find_soup
 
-RULES = (find_loops, find_foreign_scripts, find_soup, find_salad, find_chinese_salad, find_artifacts)
+RULES = (find_loops, find_foreign_scripts, find_soup, find_scraps, find_salad, find_chinese_salad, find_artifacts)
 _VISIBLE = regex.compile(r"[^\s\p{Cf}]")
 
 

@@ -35,6 +35,7 @@ _LETTERS = regex.compile(r"[\p{Latin}\p{Cyrillic}]{48,}+")
 _IN_STRING = regex.compile(r"(?:^|[\s(\[=,])[rfb]?[\"'][^\"']*+$")
 _REPEAT_CUE = regex.compile(
     r"\brep[eé][até]|\brepit|wiederhol|повтор|重[复複]|繰り返|반복|[\d三四五六七八九十百] ?[遍回次行번]|over and over"
+    r"|\bkeep (?:on )?\w+ing\b|\b(?:just|only|nothing but) the (?:word|phrase|letter)|in a row"
     r"|copies of|\b(?:veces|fois|vezes|volte|раза?)\b|(?:\d |f|n)mal\b|range\(|[\"'] ?\* ?\d"
     r"|(?:\b(?:write|say|print|type|output|copy|echo)\b|[\"”])[^\n]{0,120}\btimes\b(?! as| more)"
 )

@@ -58,8 +58,10 @@ def find_foreign_scripts(reply: Passage) -> Iterator[str]:
     strays = sum(_is_stray(phrase) for phrase in phrases if phrase.lastgroup not in expected)
     strays += len(_SPLICE.findall(reply.prose))
     strays += sum(_count_strays_in_code(fence, expected, reply.request) for fence in FENCE.finditer(reply.plain))
-    # Even a reply about languages does not join several pairs of scripts into words.
+    # Even a reply about languages does not join several pairs of scripts into words, unless its own has no spaces.
     joins = {frozenset((a.lastgroup, b.lastgroup)) for a, b in pairwise(phrases) if a.end() == b.start()}
+    if reply.asks_for(_LANGUAGE_CUE) and regex.search(f"[{CJK}]", reply.request):
+        joins = {pair for pair in joins if "CJK" not in pair}
     if strays >= 3 or len(joins) >= 3:
         yield "mixed-scripts"
     elif strays:

@@ -1,6 +1,5 @@
-"""Marks, digits and capitals with no structure. Tables, formulas and code have as few words, but keep to a grammar."""
+"""Marks and digits with no structure. Tables, formulas and code have as few words, but keep to a grammar."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import regex
@@ -23,16 +22,13 @@ _MARK = regex.compile(r"[!-/:-@\[-`{-~，。、；：！？（）]")
 _NUMBER = regex.compile(r"(?:(?<!\S)[-+$#])?\d++(?:[.,:/-]\d++)*+%?")
 _ADRIFT = regex.compile(r"\s[,;]|\s\.(?!\.)|\s[):/]\s|[,;:-][.,;:]|(?<![\d.,:/-])0\d++(?= \d )")
 _STREAM = regex.compile(r"\d++(?: \d++){10,}+|\d(?:[\d.]| (?<!, )){29,}+")
-_CAPITALS = regex.compile(r"\b(?=\d*+[A-Z])[A-Z\d]++\b")
-_TABULAR = regex.compile(r"[\t=+|→]|\S {2}|^[\W\dA-F]{48}")
-_STUTTER = regex.compile(r"([A-Z]).{0,8}\1")
 _ONLY_PUNCTUATION = regex.compile(r"(?!(?:\[\]|\{\}|\(\))$)[\p{P}|`^~\s]{1,7}+")
-_SYMBOL_CUE = regex.compile(
+SYMBOL_CUE = regex.compile(
     r"regex|regular expression|正则|ascii|brainf|morse|password|punctuation|symbol|operator|character|emoticon|kaomoji"
     r"|\b(?:perl|sed|awk|apl|sign|draw|art|face|smiley|emoji|shrug|swear|censor|keyboard)\b|bracket|parenthes"
 )
 # A prompt with none of these calls for words.
-_NOTATION_CUE = regex.compile(
+NOTATION_CUE = regex.compile(
     r"[\d=+*/\\(\[{<`$数數π]|code|program|function|script|bash|shell|pattern|match|syntax|formula|equation|express"
     r"|latex|json|number|digit|decimal|binary|prime|sequence|fibonacci|count|matri[xc]|table|csv|array|vector|phone"
     r"|coordinate|sudoku|factorial|random|hex|dump|十六|letter|spell|cipher|grade|chord|answers|example|which"
@@ -42,8 +38,8 @@ _NOTATION_CUE = regex.compile(
 
 def find_soup(reply: Passage) -> Iterator[str]:
     stretches = [stretch.strip() for stretch in _WORD.split(reply.prose)]
-    wants_words = bool(reply.prompt) and not reply.asks_for(_NOTATION_CUE)
-    allows_marks = reply.asks_for(_SYMBOL_CUE)
+    wants_words = bool(reply.prompt) and not reply.asks_for(NOTATION_CUE)
+    allows_marks = reply.asks_for(SYMBOL_CUE)
     for index, stretch in enumerate(stretches):
         if len(stretch) < 8:
             continue
@@ -53,8 +49,6 @@ def find_soup(reply: Passage) -> Iterator[str]:
             yield "punctuation-soup"
         if _count_number_faults(stretch) + doubt >= 6:
             yield "digit-soup"
-        if _count_capital_faults(stretch) + doubt >= 6:
-            yield "word-salad"
     if allows_marks:
         return
     # Code that has lost its syntax. One slip can upset every later bracket, so the spans are short.
@@ -85,15 +79,3 @@ def _count_number_faults(stretch: str) -> int:
     if len(gaps) >= 6 and slips:
         return min(slips, 4) + min(sum(map(str.isspace, gaps)), 2) + (len({gap.strip() for gap in gaps}) >= 4)
     return 4 if _STREAM.fullmatch(stretch) else 0
-
-
-def _count_capital_faults(stretch: str) -> int:
-    """Notes, moves and part numbers are each of one shape. Soup sets lone capitals beside runs that reuse a letter."""
-    chunks = _CAPITALS.findall(stretch)
-    separators = Counter(gap.strip() for gap in _CAPITALS.split(stretch)[1:-1] if not gap.isspace())
-    if len(chunks) < 5 or max(separators.values(), default=0) >= 0.4 * len(chunks) or _TABULAR.search(stretch):
-        return 0
-    lone = sum(len(chunk) == 1 for chunk in chunks)
-    stutters = {chunk for chunk in chunks if _STUTTER.search(chunk)}
-    mixed = any(len(chunk) >= 4 and not chunk.isalpha() for chunk in stutters)
-    return min(lone, 3) + min(len(stutters), 2) + mixed
