@@ -41,12 +41,13 @@ def _weigh(weights: dict[str, float], before: str, token: str) -> float:
             return 8 if {before, token} & _PARTICLES else 2 * weights["plain"]
         if token in _PARTICLES and not spaced:
             return 1 if before in _PARTICLES else -4
-        return weights.get(_form(token), weights["plain"])
+        stutter = 5 if token == before and weights["plain"] else 0
+        return stutter + weights.get(_form(token), weights["plain"])
     if _FRAGMENT.match(token):
         return 10
     if token[:1].islower():  # a term follows a verb or a particle, and a stray piece follows anything
-        return 4 if _HAN.match(before) and before not in _PARTICLES else 0
-    return 0 if token[:1].isalnum() else -7
+        return 4 if _HAN.match(before) and before not in _PARTICLES else 2 * (len(token) >= 3)
+    return 0 if token[:1].isalnum() else -10
 
 
 @cache

@@ -113,11 +113,12 @@ def _is_requested(unit: str, copies: float, reply: Passage) -> bool:
         return not unit.isalnum() or set(reply.text.strip()) != {unit}
     asked = WORD.findall(reply.request)
     counts = [int(word) if word.isdecimal() else _NUMERALS.get(word, 0) for word in asked if len(word) < 10]
-    words = WORD.findall(unit.lower() * 3)[1:-1] or [unit.strip()]  # a unit may start in the middle of a word
+    words = WORD.findall(unit.lower() * 3)[1:-1] or [unit.strip().lower()]  # a unit may start in the middle of a word
     quoted = sum(word in reply.request for word in words) >= 0.6 * len(words)
     repeats = reply.asks_for(_REPEAT_CUE)
     if any(abs(copies - count) <= 0.6 + count / 20 for count in counts):
-        return repeats or reply.asks_for(_MAKE_CUE) and (quoted or "\n" in unit or bool(_STROKES.fullmatch(unit)))
+        is_named = quoted or bool(_STROKES.fullmatch(unit))
+        return repeats or is_named and copies >= 10 or reply.asks_for(_MAKE_CUE) and (is_named or "\n" in unit)
     return repeats and quoted and not copies > 2 * max(counts, default=0) > 4  # far past the count, it is stuck
 
 

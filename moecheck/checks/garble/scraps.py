@@ -16,12 +16,15 @@ _STUTTER = regex.compile(r"^(?=\w{2,12}$)(?!\w*[AEIOU][^\WAEIOU\d]+[AEIOU]).*(\p
 _WORD_PIECE = regex.compile(
     r"^\p{Ll}{1,5}\p{Lu}{1,3}$|^[b-df-hj-np-tv-z]{2,4}\d$|^-?(?:ing|ed|ness|ly|[a-z]{0,2}tion\w{0,3})$"
 )
-_MARK_ADRIFT = regex.compile(r"^[,;_')]\w|^\.\p{L}|\w[(,;][,;]$|\w\($|\w\)\w|^[,;)]++$|^\.\.$|^=\w|\d[,;]{2}")
+_MARK_ADRIFT = regex.compile(
+    r"^[,;_')]\w|^\.\p{L}|\w[(,;][,;]$|\w\($|\w\)\w|^[,;)\]}]++$|^\w{1,3}_$|\w\.\.$|^\.\.$|^=\w|\d[.,;][,;]"
+)
 # With their weights. A notation such as chess, chords or part numbers has one or two of these habits. Noise has many.
 _HABITS = {
     regex.compile(r"^[^\P{L}aIx]$"): 1,  # a lone letter
     regex.compile(r"^\d{1,2}\p{Lu}{1,3}\d|\p{Lu}\d{1,3}\p{Lu}"): 1,  # letters and digits in turn
     regex.compile(r"^0(?:\d?$|\p{L})"): 1,  # a zero that leads nothing
+    regex.compile(r"^[b-df-hj-np-tv-xz]{2,4}$"): 1,  # no vowel
     _STUTTER: 1,
     _WORD_PIECE: 2,
     _MARK_ADRIFT: 2,
