@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from moecheck.checks.protocol import SENT_AS
 from moecheck.checks.registry import NEED_NO_BASELINE
 from moecheck.compare.precision import differ_in_dense_layers, gap_between, is_finer, precision
 from moecheck.errors import UsageError
@@ -26,6 +27,7 @@ def require_comparable(baseline: Snapshot, ran: Ran, headers: Mapping[str, Check
             raise UsageError(f"The baseline has no finished '{name}'. Record it again with that check, or use --only.")
         if any(np.isnan(array).any() for array in earlier.arrays.values()):
             raise UsageError(f"The baseline's '{name}' holds NaN, so it can judge nothing. Use a healthy run.")
+        _require_sent_alike(name, earlier.header, header)
         if changes := _changes(earlier.header, header):
             raise UsageError(f"'{name}' cannot be compared with the baseline: {'; '.join(changes)}. {WAY_OUT}")
 
@@ -92,6 +94,16 @@ def _require_same_model(baseline: Ran, candidate: Ran) -> None:
                 f"The baseline is of another model: its {key} is {before}, and this run's {after}. "
                 "Record one for this model."
             )
+
+
+def _require_sent_alike(name: str, baseline: CheckHeader, candidate: CheckHeader) -> None:
+    """A server that is sent text tokenizes it, and applies its chat template, out of sight."""
+    before, after = (side.protocol.settings.get(SENT_AS, "token ids") for side in (baseline, candidate))
+    if before != after:
+        raise UsageError(
+            f"'{name}' cannot be compared with the baseline: its prompts were sent as {before}, and this run's as "
+            f"{after}, so the model may have been given other tokens. Record a baseline with this run's engine and URL."
+        )
 
 
 def _changes(baseline: CheckHeader, candidate: CheckHeader) -> list[str]:

@@ -10,6 +10,8 @@ from moecheck.config.recipe import Recipe
 from moecheck.engines.protocol import Engine
 from moecheck.store.snapshot import CheckHeader, Measurement
 
+SENT_AS = "prompts sent as"  # a key of a protocol's settings, only where they were sent as text
+
 
 @dataclass(frozen=True)
 class JudgeContext:

@@ -20,6 +20,7 @@ from moecheck.engines.protocol import (
     ScoreRequest,
     Served,
     Speculating,
+    TakesText,
     Tokens,
     scoring_unsupported_reason,
 )
@@ -42,6 +43,8 @@ class DraftRecord(Stored):
 
 class SpeculationPlan:
     def __init__(self, recipe: Recipe, engine: Engine) -> None:
+        if isinstance(engine, TakesText):
+            raise Unsupported("the OpenAI API does not count accepted drafts")
         # A server may draft without saying so. If it does not, nothing is accepted, and that fails.
         if not isinstance(engine, Speculating) or not (isinstance(engine, Served) or engine.speculates):
             raise Unsupported("nothing is drafted without --speculative")

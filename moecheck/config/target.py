@@ -12,6 +12,7 @@ from moecheck.errors import UsageError, unknown_name
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SERVED_MODEL = ""  # whichever the server at --url has
 LOCAL_ENGINE = "transformers"
+OPENAI_ENGINE = "openai"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 

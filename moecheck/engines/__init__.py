@@ -13,6 +13,7 @@ ENGINES = {
     "sglang": "moecheck.engines.server.sglang",
     "trtllm": "moecheck.engines.server.trtllm",
     "llamacpp": "moecheck.engines.server.llamacpp",
+    "openai": "moecheck.engines.server.openai",
 }
 
 

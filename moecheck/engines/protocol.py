@@ -57,12 +57,19 @@ class ScoreRequest:
 
 
 @dataclass(frozen=True)
+class ChatPrompt:
+    messages: Sequence[Mapping[str, str]]
+    template_args: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
 class GenerateRequest:
     prompt: Tokens
     max_tokens: int
     stop: tuple[str, ...] = ()
     stop_after: str | None = None  # stop strings count only after this text: the end of a reasoning block
     sampling: Sampling | None = None
+    text: str | ChatPrompt | None = None  # in the place of `prompt`, for an engine that takes text
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,7 @@ class Generation:
     finish: Finish
     finite: bool
     logprobs: Logprobs | None = None
+    token_count: int = 0  # from an engine that takes text
 
 
 class Tokenizer(Protocol):
@@ -142,6 +150,22 @@ class Served(Protocol):
 
     def dry_run(self) -> str:
         """What would be started, as shell commands."""
+
+
+@runtime_checkable
+class TakesText(Protocol):
+    """An engine with no tokenizer in sight.
+
+    A generation's `tokens` are only those at its start that came with logprobs, each as a hash of its text.
+    """
+
+    def takes_chat(self) -> bool: ...
+
+    def takes_raw_text(self) -> bool:
+        """If not, a raw prompt is sent as a user's message."""
+
+    def sent_as(self, is_chat: bool) -> str:
+        """How such a prompt reaches the model, in words. It is stored, and must be the same in a baseline."""
 
 
 def scoring_unsupported_reason(engine: Engine) -> str | None:

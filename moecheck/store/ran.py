@@ -37,6 +37,7 @@ class Ran(Reported):
 
     engine: str | None = None
     engine_version: str | None = None
+    endpoints: list[str] = []  # of a server that was sent text, and no token ids
 
     model: str = ""
     revision: str | None = None  # a hub model's commit

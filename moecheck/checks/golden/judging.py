@@ -7,7 +7,8 @@ import regex
 from moecheck.causes import Cause
 from moecheck.checks.garble import LOOPS, detect, is_broad
 from moecheck.checks.golden.logprobs import judge_logprobs
-from moecheck.checks.golden.replies import Replies, Reply, by_place, diverges_at, key, read_replies
+from moecheck.checks.golden.replies import Replies, Reply, by_place, came_as_text, diverges_at, key, read_replies
+from moecheck.checks.golden.text_judging import judge_as_text
 from moecheck.checks.protocol import JudgeContext
 from moecheck.compare.divergence import is_finite
 from moecheck.compare.verdict import CheckResult, Finding, SideBySide, named
@@ -18,7 +19,7 @@ SECONDS_FOR_A_REGEX = 2
 
 
 def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResult:
-    replies = read_replies(measured)
+    replies = [reply for reply in read_replies(measured) if not (reply.written and reply.written.is_opening)]
     sizes = sorted({reply.batch_size for reply in replies})
     whole = [reply for reply in replies if reply.batch_size == sizes[-1]]
     baseline = by_place(context.baseline)
@@ -27,9 +28,12 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
     if broken := sorted({r.batch_size for r in replies if not _is_finite(r)}):
         result.findings.append(Finding(f"NaN or infinite logprobs at {named('batch size', broken)}.", Cause.NON_FINITE))
     else:
-        sees_logprobs = judge_logprobs(result, replies, measured.header.gate.get("max_mean_kl"), context)
+        if came_as_text(measured):
+            sees_a_change = judge_as_text(result, measured, context)
+        else:
+            sees_a_change = judge_logprobs(result, replies, measured.header.gate.get("max_mean_kl"), context)
         expects = any(_is_binding(reply, baseline, expectations, context) for reply in whole)
-        result.could_fail = sees_logprobs or expects or not context.allow_garbled
+        result.could_fail = sees_a_change or expects or not context.allow_garbled
     _judge_garbling(result, _distinct(replies, whole), baseline, context)
     _judge_expectations(result, whole, baseline, expectations, context)
     _show(result, replies, baseline)

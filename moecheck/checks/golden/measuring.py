@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from itertools import cycle, islice
 
+from moecheck.checks.golden.prompts import builtin_prompts, by_id, expectations
 from moecheck.checks.golden.replies import GATE, TOP_K, between, decode_against_prefill, has_prefill, key, read_replies
 from moecheck.checks.probes import padded_batches
 from moecheck.compare.divergence import to_arrays
-from moecheck.config.files import PACKAGE, read_records
 from moecheck.config.recipe import GoldenPrompt, Recipe
 from moecheck.engines.protocol import (
     Engine,
@@ -27,8 +27,8 @@ class GoldenPlan:
 
     def __init__(self, recipe: Recipe, engine: Engine) -> None:
         self._engine, self._settings = engine, recipe.golden
-        builtin = self._builtin_prompts()
-        self._prompts = _by_id([*builtin, *recipe.golden.prompts])
+        builtin = builtin_prompts(recipe.golden, engine.tokenizer.has_chat_template)
+        self._prompts = by_id([*builtin, *recipe.golden.prompts])
         self._tokens = {id: self._encode(id, prompt, recipe) for id, prompt in self._prompts.items()}
         self._sizes = sorted(set(recipe.golden.batch_sizes), reverse=True)
         self._scored: list[tuple[str, Tokens, Logprobs]] = []
@@ -40,14 +40,9 @@ class GoldenPlan:
             "repeat_tokens": recipe.golden.repeat_tokens,
             "top_k": TOP_K,
         }
-        expectations = {
-            id: {"contains": prompt.contains, "regex": prompt.regex, "builtin": prompt in builtin}
-            for id, prompt in self._prompts.items()
-            if prompt.contains or prompt.regex
-        }
         protocol = CheckProtocol(settings=settings, items={id: digest(tokens) for id, tokens in self._tokens.items()})
         about = {"prefill": not scoring_unsupported_reason(engine)}
-        gate = {"expectations": expectations, "max_mean_kl": recipe.replay.max_mean_kl}
+        gate = {"expectations": expectations(self._prompts, builtin), "max_mean_kl": recipe.replay.max_mean_kl}
         self.header = CheckHeader(kind="golden", protocol=protocol, gate=gate, about=about)
 
     def measure(self, into: Measurement) -> Iterator[None]:
@@ -106,11 +101,6 @@ class GoldenPlan:
         length = len(tokens)
         return [found[:length] for other, whole, found in self._scored if other == id and whole[:length] == tokens]
 
-    def _builtin_prompts(self) -> list[GoldenPrompt]:
-        records = read_records(PACKAGE / "data/golden.jsonl") if self._settings.builtin_prompts else []
-        no_chat = {} if self._engine.tokenizer.has_chat_template else {"chat": False}
-        return [GoldenPrompt.model_validate(record | no_chat) for record in records]
-
     def _encode(self, id: str, prompt: GoldenPrompt, recipe: Recipe) -> Tokens:
         tokenizer, text = self._engine.tokenizer, prompt.prompt
         if prompt.chat:
@@ -122,17 +112,3 @@ class GoldenPlan:
                 f"of {self._engine.context_length}. Shorten it, or lower golden.max_tokens."
             )
         return tokens
-
-
-def plan(name: str, recipe: Recipe, engine: Engine) -> GoldenPlan:
-    return GoldenPlan(recipe, engine)
-
-
-def _by_id(prompts: list[GoldenPrompt]) -> dict[str, GoldenPrompt]:
-    by_id: dict[str, GoldenPrompt] = {}
-    for number, prompt in enumerate(prompts, start=1):
-        id = prompt.id or f"prompt-{number}"
-        if id in by_id:
-            raise UsageError(f"Two golden prompts have the id '{id}' (built-in ones count too). Rename one.")
-        by_id[id] = prompt
-    return by_id

@@ -1,14 +1,17 @@
 """Golden replies as they are stored, and how far two sets of them are apart.
 
-Healthy runs diverge sooner or later, so texts are not compared. Logprobs are, up to and at the token where they do.
+Healthy runs diverge sooner or later, so texts need not be equal. Logprobs are compared, up to and at the token where
+they diverge.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from os.path import commonprefix
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
+from moecheck.checks.protocol import SENT_AS
 from moecheck.compare.divergence import distance, from_arrays, logprob_of
 from moecheck.compare.gating import Gate
 from moecheck.engines.protocol import Logprobs, Tokens
@@ -30,12 +33,24 @@ class GoldenGate(Stored):
     max_mean_kl: Size | None = None
 
 
+class TextNoise(Stored):
+    divergence_rate: Size = 0
+
+
 class GoldenRecord(Stored):
     id: str
     batch_size: PositiveInt
     prompt: str
     text: str
     tokens: list[int]
+
+
+class Written(Stored):
+    """Of a reply that came as text."""
+
+    token_count: NonNegativeInt
+    max_tokens: PositiveInt
+    is_opening: bool  # its prompt is there only to count divergences
 
 
 @dataclass(frozen=True)
@@ -47,6 +62,7 @@ class Reply:
     tokens: Tokens
     decode: Logprobs
     prefill: Logprobs | None  # the same tokens, teacher-forced, where the engine can
+    written: Written | None = None  # with it, `tokens` are only those that came with logprobs
 
 
 Replies = dict[tuple[str, int], Reply]  # by prompt and batch size
@@ -60,6 +76,10 @@ def has_prefill(measurement: Measurement) -> bool:
     return measurement.header.about.get("prefill", True)
 
 
+def came_as_text(measurement: Measurement) -> bool:
+    return SENT_AS in measurement.header.protocol.settings
+
+
 def validate(measurement: Measurement) -> None:
     GoldenGate.model_validate(measurement.header.gate)
     protocol = measurement.header.protocol
@@ -69,6 +89,11 @@ def validate(measurement: Measurement) -> None:
     for name in names:
         lengths = {logprob_positions(measurement, f"{name}/{path}") for path in paths}
         require(len(lengths) == 1, "a reply's two sets of logprobs differ in length")
+    if came_as_text(measurement):
+        TextNoise.model_validate(measurement.header.noise)
+        replies = read_replies(measurement)
+        require(all(len(r.tokens) == len(r.decode) for r in replies), "a reply's tokens and logprobs differ in number")
+        require(not all(r.written and r.written.is_opening for r in replies), "it has no golden prompt")
 
 
 def read_replies(measurement: Measurement) -> list[Reply]:
@@ -79,7 +104,9 @@ def read_replies(measurement: Measurement) -> list[Reply]:
             from_arrays(f"{name}/decode", arrays),
             from_arrays(f"{name}/prefill", arrays) if has_prefill(measurement) else None,
         )
-        return Reply(record["id"], record["batch_size"], record["prompt"], record["text"], record["tokens"], *paths)
+        written = Written.model_validate(record["written"]) if came_as_text(measurement) else None
+        texts = record["prompt"], record["text"]
+        return Reply(record["id"], record["batch_size"], *texts, record["tokens"], *paths, written)
 
     return [read(record) for record in measurement.records]
 
@@ -89,6 +116,26 @@ def by_place(measurement: Measurement | None) -> Replies:
 
 
 def diverges_at(first: Reply, second: Reply) -> int | None:
+    """In tokens. Of replies that came as text, it is an estimate from the characters that they share."""
+    if not (first.written and second.written):
+        return _tokens_diverge_at(first, second)
+    texts = comparable_text(first), comparable_text(second)
+    shared = commonprefix(texts)
+    is_only_shorter = (first.written.max_tokens < second.written.max_tokens and shared == texts[0]) or (
+        second.written.max_tokens < first.written.max_tokens and shared == texts[1]
+    )
+    if texts[0] == texts[1] or (shared and is_only_shorter):
+        return None
+    sides = zip(texts, (first.written, second.written), strict=True)
+    return min(written.token_count * len(shared) // max(len(text), 1) for text, written in sides)
+
+
+def comparable_text(reply: Reply) -> str:
+    """Servers differ in whether they trim a reply, and in what they make of part of a character."""
+    return reply.text.replace("\ufffd", "").strip()
+
+
+def _tokens_diverge_at(first: Reply, second: Reply) -> int | None:
     return next((i for i, (a, b) in enumerate(zip(first.tokens, second.tokens, strict=False)) if a != b), None)
 
 
@@ -107,7 +154,7 @@ def unrelated_to(reply: Reply) -> Reply:
 
 
 def _comparable_part(baseline: Reply, candidate: Reply) -> tuple[Logprobs, Logprobs]:
-    position = diverges_at(baseline, candidate)
+    position = _tokens_diverge_at(baseline, candidate)
     if position is None:
         length = min(len(baseline.tokens), len(candidate.tokens))
         return baseline.decode[:length], candidate.decode[:length]

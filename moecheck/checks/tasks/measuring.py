@@ -20,8 +20,9 @@ from moecheck.checks.tasks.gated_metrics import Directions, choose_metrics
 from moecheck.checks.tasks.metrics import group_directions, item_scores, task_directions, unscored_metrics
 from moecheck.checks.tasks.model import Answer, EngineLM
 from moecheck.checks.tasks.seeds import lm_eval_seeds
+from moecheck.checks.tasks.text_model import TextLM
 from moecheck.config.recipe import BUILTIN_DATA, Recipe
-from moecheck.engines.protocol import Engine, GenerateRequest, scoring_unsupported_reason
+from moecheck.engines.protocol import Engine, GenerateRequest, TakesText, scoring_unsupported_reason
 from moecheck.errors import Unsupported, UsageError, describe
 from moecheck.progress import Advance, progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
@@ -42,8 +43,8 @@ class Item:
 
 class TaskPlan:
     def __init__(self, name: str, recipe: Recipe, engine: Engine) -> None:
-        self._name, self._engine, self._settings = name, engine, recipe.task(name)
-        self._model = EngineLM(engine, recipe, self._settings)
+        self._name, self._settings = name, recipe.task(name)
+        self._model = (TextLM if isinstance(engine, TakesText) else EngineLM)(engine, recipe, self._settings)
         with lm_eval_seeds():
             tasks = load_tasks(name, self._settings, recipe.confirm_run_unsafe_code)
         by_task = [self._items_of(task, is_grouped=len(tasks) > 1) for task in tasks]
@@ -109,7 +110,7 @@ class TaskPlan:
     def _protocol_settings(self, recipe: Recipe, task: Any) -> dict[str, Any]:
         settings, request = self._settings, next(iter(self._items[0].requests), None)
         fields = {
-            "tokenizer": self._engine.tokenizer.fingerprint,
+            **self._model.prompt_settings(),
             "data": "built-in" if settings.data == BUILTIN_DATA else "hub or local files",
             "task version": (task.config.metadata or {}).get("version"),
             "shots": task.config.num_fewshot or 0,
@@ -146,7 +147,8 @@ class TaskPlan:
             unfinished[item.id][repeat] = answer
             if len(unfinished[item.id]) == len(item.requests):
                 answers = [each for _, each in sorted(unfinished.pop(item.id).items())]
-                yield _record(item, [[each.graded for each in answers]]) | _describe_replies(item, answers)
+                described = _describe_reply(item, answers[0]) | self._model.describe(answers)
+                yield _record(item, [[each.graded for each in answers]]) | described
 
     def _score(self, pending: list[Item], advance: Advance) -> Iterator[dict[str, Any]]:
         items = [item for item in pending if not item.requests]
@@ -193,14 +195,11 @@ class TaskPlan:
         return task.instances
 
     def _shortened_article(self, doc: dict[str, str]) -> str:
-        tokenizer = self._engine.tokenizer
-        tokens = tokenizer.encode(doc["article"], add_special_tokens=False)
-        return (
-            tokenizer.decode(tokens[:ARTICLE_TOKENS]) if len(tokens) > ARTICLE_TOKENS else doc["article"]
-        ) + " TL;DR:"
+        return self._model.first_tokens(doc["article"], ARTICLE_TOKENS) + " TL;DR:"
 
     def _fingerprint(self, item: Item) -> str:
-        given = [item.requests[0].prompt] if item.requests else [instance.args for instance in item.instances]
+        prompts = [request.prompt or item.instances[0].args[0] for request in item.requests[:1]]
+        given = prompts or [instance.args for instance in item.instances]
         return digest([given, item.task.doc_to_target(item.instances[0].doc)])
 
 
@@ -232,15 +231,11 @@ def _describe_repeats(item: Item) -> str:
     return f"{len(item.requests)}{drawn}"
 
 
-def _describe_replies(item: Item, answers: list[Answer]) -> dict[str, Any]:
-    """The first stands for all, except in NaN. Garbling is judged now, since the snapshot keeps no prompt."""
-    answer = answers[0]
-    generation = answer.generation
+def _describe_reply(item: Item, answer: Answer) -> dict[str, Any]:
+    """An item's first stands for all. Garbling is judged now, since the snapshot keeps no prompt."""
     return {
         "reply": answer.text,
-        "tokens": len(generation.tokens),
-        "cut_off": generation.finish == "length",
+        "cut_off": answer.generation.finish == "length",
         "empty": not answer.graded.strip(),
         "garbled": detect(answer.graded, item.instances[0].args[0]) if answer.graded.strip() else [],
-        "finite": all(each.generation.finite for each in answers),
     }

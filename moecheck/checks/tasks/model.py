@@ -88,9 +88,21 @@ class EngineLM(LM):
         until = options.get("until") or []
         stop = tuple(filter(None, [until] if isinstance(until, str) else until))
         sampling = _seeded(self._settings.sampling, context) if self._settings.sampling else None
-        prompt = self._encode(context) or [self._engine.tokenizer.start_token]
         max_tokens = self._settings.max_tokens or stated
-        return GenerateRequest(prompt, max_tokens, stop, self._recipe.reasoning_end, sampling)
+        return self._with_prompt(GenerateRequest([], max_tokens, stop, self._recipe.reasoning_end, sampling), context)
+
+    def prompt_settings(self) -> dict[str, Any]:
+        """What a baseline must share, for the same text to be the same prompt."""
+        return {"tokenizer": self._engine.tokenizer.fingerprint}
+
+    def first_tokens(self, text: str, count: int) -> str:
+        tokenizer = self._engine.tokenizer
+        tokens = tokenizer.encode(text, add_special_tokens=False)
+        return tokenizer.decode(tokens[:count]) if len(tokens) > count else text
+
+    def describe(self, answers: Sequence[Answer]) -> dict[str, Any]:
+        """The first reply's length, and whether all were computed without NaN."""
+        return {"tokens": len(answers[0].generation.tokens), "finite": all(each.generation.finite for each in answers)}
 
     def score_request(self, instance: Any) -> ScoreRequest:
         """Split as lm-eval does: space at the context's end belongs to the continuation."""
@@ -111,6 +123,12 @@ class EngineLM(LM):
                 results.append((float(scores.logprobs.chosen.sum()), is_greedy))
         return results
 
+    def _with_prompt(self, request: GenerateRequest, context: str) -> GenerateRequest:
+        return replace(request, prompt=self._encode(context) or [self._engine.tokenizer.start_token])
+
+    def _without_special_tokens(self, text: str) -> str:
+        return self._engine.tokenizer.without_special_tokens(text)
+
     def _encode(self, text: str) -> Tokens:
         return self._encoded.get(text) or self._engine.tokenizer.encode(
             text, add_special_tokens=not self._settings.chat
@@ -129,7 +147,7 @@ class EngineLM(LM):
         )
         for stop in request.stop:
             answer = answer.split(stop)[0]
-        graded = self._engine.tokenizer.without_special_tokens(answer.lstrip() if end else answer)
+        graded = self._without_special_tokens(answer.lstrip() if end else answer)
         # A number in reasoning that never ended is not an answer.
         unfinished = request.stop_after and not end and generation.finish == "length"
         return Answer(reasoning + end + answer, "" if unfinished else graded, generation)

@@ -26,6 +26,7 @@ class ItemRecord(Stored):
     scores: dict[str, float]
     reply: str = ""
     tokens: NonNegativeInt = 0
+    characters: NonNegativeInt = 0
     garbled: list[str] = []
 
 

@@ -38,17 +38,18 @@ def judge_replies(result: CheckResult, pairs: list[Pair], budget: paired.Budget)
                 result.notes.append(
                     f"{adjective.capitalize()} replies: {after.sum():.0f}, against {before.sum():.0f}; within chance."
                 )
-    if all("tokens" in record for pair in pairs for record in pair):
-        _judge_length(result, pairs, budget)
+    for unit in ("tokens", "characters"):
+        if all(unit in record for pair in pairs for record in pair):
+            _judge_length(result, pairs, budget, unit)
 
 
-def _judge_length(result: CheckResult, pairs: list[Pair], budget: paired.Budget) -> None:
-    before, after = (np.array([record["tokens"] for record in side], float) for side in zip(*pairs, strict=True))
+def _judge_length(result: CheckResult, pairs: list[Pair], budget: paired.Budget, unit: str) -> None:
+    before, after = (np.array([record[unit] for record in side], float) for side in zip(*pairs, strict=True))
     growth = np.log(after + 1) - np.log(before + 1)
-    result.metrics["mean_tokens"] = {"baseline": float(before.mean()), "candidate": float(after.mean())}
+    result.metrics[f"mean_{unit}"] = {"baseline": float(before.mean()), "candidate": float(after.mean())}
     p = paired.two_sided_p_value(growth)
     if p <= budget.each_reply_test and abs(growth.mean()) >= MIN_LENGTH_CHANGE:
-        message = f"Replies have {after.mean():.0f} tokens on average, against {before.mean():.0f} in the baseline."
+        message = f"Replies have {after.mean():.0f} {unit} on average, against {before.mean():.0f} in the baseline."
         result.findings.append(Finding(message, Cause.REPLY_LENGTH_CHANGED))
 
 

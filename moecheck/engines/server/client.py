@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 
 ATTEMPTS = 4
 BUSY = (429, 503)
+REJECTED = (400, 405, 415, 422, 501)
 MAX_REPLY_BYTES = 256 * 2**20
 MAX_SHOWN = 400
 
@@ -30,6 +31,22 @@ class Busy(Exception):
 
 class Overloaded(NoVerdict):
     """The server was too slow or too busy, and might answer fewer requests at a time."""
+
+
+class Missing(UsageError):
+    """404."""
+
+
+class HttpError(NoVerdict):
+    """A status that has no class of its own."""
+
+
+class Rejected(HttpError):
+    """The server does not take this request, and might take another."""
+
+
+class NotJson(NoVerdict):
+    pass
 
 
 class Client:
@@ -77,7 +94,7 @@ class Client:
         try:
             return json.loads(content)
         except (ValueError, RecursionError) as error:
-            raise NoVerdict(f"The server's reply to {path} is cut off, or is not JSON.") from error
+            raise NotJson(f"The server's reply to {path} is cut off, or is not JSON.") from error
 
     async def fetch(self, path: str, body: dict[str, Any] | None = None) -> bytes:
         """A GET, or a POST of `body`. The time-out covers every attempt together."""
@@ -133,7 +150,8 @@ def _refusal(path: str, status: int, text: str) -> Exception:
     if status in (401, 403):
         return UsageError(f"The server refused {path} ({status}). Put its API key in MOECHECK_API_KEY.")
     if status == 404:
-        return UsageError(f"The server has no {path} (404: {text}). Check --engine and --url.")
+        return Missing(f"The server has no {path} (404: {text}). Check --engine and --url.")
     if "not JSON compliant: nan" in text:
         return NonFiniteReply("The server's logprobs were NaN, and it could not send them.")
-    return NoVerdict(f"The server answered {path} with {status}: {text}")
+    kind = Rejected if status in REJECTED else HttpError
+    return kind(f"The server answered {path} with {status}: {text}")

@@ -9,11 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from moecheck.config.target import Target
+from moecheck.config.target import OPENAI_ENGINE, Target
 from moecheck.engines.server import failures
 from moecheck.engines.server.agent.folder import AgentFolder
-from moecheck.engines.server.client import Client
-from moecheck.engines.server.dialect import Dialect, ServedModel
+from moecheck.engines.server.client import Client, Missing, NotJson, Rejected
+from moecheck.engines.server.dialect import TRY_OPENAI, Dialect, ServedModel
 from moecheck.engines.server.launch import plan_launch
 from moecheck.engines.server.log import ServerLog, Start
 from moecheck.engines.server.process import LOOPBACK, ServerProcess
@@ -49,7 +49,8 @@ class Connection:
 
     @cached_property
     def named_model(self) -> ServedModel | None:
-        return self._kind.load_model(self._target)
+        with self._suggesting_openai(UsageError):
+            return self._kind.load_model(self._target)
 
     def start(self) -> None:
         """Does not wait for it. A wrong log or model is refused first."""
@@ -63,7 +64,7 @@ class Connection:
         self.start()
         client = self._when_ready() if self.launch else self._client(str(self._target.url))
         self._ready_at = self._log.size() if self._log else 0
-        with self.explaining():
+        with self.explaining(), self._suggesting_openai(Missing, Rejected, NotJson):
             return self._kind(self._target, client, self.named_model)
 
     def last_start(self) -> Start | None:
@@ -86,11 +87,22 @@ class Connection:
             yield
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             message = f"The server's reply is not as {self._target.engine}'s should be ({describe(error)})."
-            raise NoVerdict(self._explained(message)) from error
+            raise NoVerdict(self._explained(message) + self._suggestion) from error
         except NoVerdict as error:
             raise type(error)(self._explained(str(error))) from error
         except UsageError as error:
             raise type(error)(self.redactor.without_secrets(str(error))) from error
+
+    @contextmanager
+    def _suggesting_openai(self, *kinds: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except kinds as error:
+            raise type(error)(f"{error}{self._suggestion}") from error
+
+    @property
+    def _suggestion(self) -> str:
+        return TRY_OPENAI if self._target.url and self._target.engine != OPENAI_ENGINE else ""
 
     def _explained(self, message: str) -> str:
         if self._process and self._process.has_exited():
@@ -140,9 +152,10 @@ class Connection:
         environment = {**os.environ, **server.env}
         if server.api_key_env and server.api_key_env not in environment:
             raise UsageError(f"The recipe takes the API key from {server.api_key_env}, which is not set.")
-        names = [server.api_key_env or "MOECHECK_API_KEY", self._kind.api_key_env]
+        names = [server.api_key_env or "MOECHECK_API_KEY", *self._kind.key_variables(url)]
         key = next((environment[name].strip() for name in names if environment.get(name)), None)
-        client = Client(url, key, server.request_timeout, use_proxies=not is_on_this_machine(url))
+        use_proxies = not is_on_this_machine(url)
+        client = Client(self._kind.client_url(url), key, server.request_timeout, use_proxies)
         self._lifetime.callback(client.close)
         return client
 

@@ -20,6 +20,7 @@ from moecheck.formats.names import StoredFormat
 MAX_STOPS = 4  # vLLM refuses more; the rest are cut from the reply
 OPTIONS_FILE = "{options}"  # in a command, where the path of the options' file goes
 WITH_AN_AGENT = frozenset({"inject", "random_weights"})  # the target's fields that need one
+TRY_OPENAI = "\nIf the server is only OpenAI-compatible, or you have only its URL, use `moecheck run --engine openai`."
 NO_PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
@@ -33,7 +34,7 @@ class Dialect(ABC):
     program: ClassVar[tuple[str, ...]]
     api_key_env: ClassVar[str]
     checked_version: ClassVar[str | None]  # the newest release whose log is known
-    log_start: ClassVar[str]  # in the first lines of each start, since a log may hold several
+    log_start: ClassVar[str | None]  # in the first lines of each start, since a log may hold several
     log_keywords: ClassVar[tuple[str, ...]]  # `read_log` gets only the lines that have one
     scoring_unsupported_reason: ClassVar[str | None] = None
     plugin: ClassVar[Plugin | None] = None  # that carries the agent
@@ -50,6 +51,15 @@ class Dialect(ABC):
         if target.model == SERVED_MODEL:
             return None
         return _with_tokenizer(ModelFiles(target.model, target.revision), target)
+
+    @classmethod
+    def key_variables(cls, url: str) -> list[str]:
+        """Where to look for the API key, after moecheck's own variable."""
+        return [cls.api_key_env]
+
+    @staticmethod
+    def client_url(url: str) -> str:
+        return url
 
     @staticmethod
     @abstractmethod
@@ -118,7 +128,7 @@ class Dialect(ABC):
         except UsageError as error:
             way_out = "Name its hub id or a folder with its tokenizer with --model."
             raise UsageError(
-                f"The server has {self.facts.model}, which cannot be found from here. {way_out}"
+                f"The server has {self.facts.model}, which cannot be found from here. {way_out}{TRY_OPENAI}"
             ) from error
         return _with_tokenizer(files, self.target)
 

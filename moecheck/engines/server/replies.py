@@ -54,17 +54,15 @@ def as_generation(
     if end is not None:
         tokens, finish = tokens[: end + 1], "stop"
     text = tokenizer.decode(tokens[:end])
-    if _has_stop(text, request):
-        last = bisect_left(
-            range(len(tokens)), True, key=lambda i: _has_stop(tokenizer.decode(tokens[: i + 1]), request)
-        )
+    if has_stop(text, request):
+        last = bisect_left(range(len(tokens)), True, key=lambda i: has_stop(tokenizer.decode(tokens[: i + 1]), request))
         tokens, finish = tokens[: last + 1], "stop"
         text = tokenizer.decode(tokens[:end])
     logprobs = completion.logprobs[: len(tokens)] if completion.logprobs else None
     return Generation(tokens, text, finish, logprobs is None or not np.isnan(logprobs.top).any(), logprobs)
 
 
-def _has_stop(text: str, request: GenerateRequest) -> bool:
+def has_stop(text: str, request: GenerateRequest) -> bool:
     answer = text.partition(request.stop_after)[2] if request.stop_after else text
     return any(stop in answer for stop in request.stop)
 

@@ -1,0 +1,151 @@
+"""Judging golden replies that came as text: how soon they diverge, and the logprobs that came with them.
+
+A correct server changes a top token now and then, at a near-tie, and the rest of that reply then says nothing. So what
+is gated is the rate: the replies that diverge, over the tokens up to and at the place where they do.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from scipy.special import bdtrc
+
+from moecheck.causes import Cause
+from moecheck.checks.golden.logprobs import judge_logprobs
+from moecheck.checks.golden.replies import Reply, by_place, comparable_text, diverges_at, read_replies
+from moecheck.checks.protocol import JudgeContext
+from moecheck.compare.limits import Limit, limit_for, unmeasured_limit, wider
+from moecheck.compare.verdict import CheckResult, Finding, named
+from moecheck.store.snapshot import Measurement
+
+CHANCE = 1e-3  # that one comparison fails, were the true rate at its limit
+
+Pair = tuple[Reply, Reply]
+
+
+@dataclass(frozen=True)
+class Divergences:
+    replies: int
+    diverged: int
+    tokens: int  # that could have been the first to differ
+
+    @classmethod
+    def among(cls, pairs: Iterable[Pair]) -> Self:
+        replies = diverged = tokens = 0
+        for first, second in pairs:
+            position = diverges_at(first, second)
+            replies += 1
+            diverged += position is not None
+            tokens += min(_token_count(first), _token_count(second)) if position is None else position + 1
+        return cls(replies, diverged, tokens)
+
+    @property
+    def rate(self) -> float:
+        return self.diverged / max(self.tokens, 1)
+
+    def exceed(self, limit: Limit) -> bool:
+        return self.diverged > 0 and bdtrc(self.diverged - 1, self.tokens, limit.value) <= CHANCE
+
+    def smallest_failing_rate(self, limit: Limit) -> float:
+        """On as many tokens. Were they too few, replies that all diverge at once might still fail."""
+        outcomes = (replace(self, diverged=count) for count in range(1, min(self.replies, self.tokens) + 1))
+        return next((outcome.rate for outcome in outcomes if outcome.exceed(limit)), 1.0)
+
+    def __str__(self) -> str:
+        return f"{self.diverged} of {self.replies} replies diverge, at {self.rate:.0%} of {self.tokens} tokens"
+
+
+def rate_limit(dtype: str, noise: Mapping[str, Any] | None) -> Limit:
+    """That of changed top tokens, which allows for few tokens. Here it must allow for the near-ties instead."""
+    measured = {"top_changed": noise["divergence_rate"]} if noise and "divergence_rate" in noise else None
+    return limit_for("top_changed", dtype, measured, few_tokens=True)
+
+
+def judge_as_text(result: CheckResult, measured: Measurement, context: JudgeContext) -> bool:
+    """Returns whether some comparison could have failed."""
+    sees_logprobs = _judge_logprobs_sent(result, measured, context)
+    replies = read_replies(measured)
+    sizes = sorted({reply.batch_size for reply in replies})
+    groups = {size: [reply for reply in replies if reply.batch_size == size] for size in sizes}
+    noise = context.baseline.header.noise if context.baseline else None
+
+    whole = {reply.id: reply for reply in groups[sizes[-1]]}
+    by_size = {size: Divergences.among((whole[reply.id], reply) for reply in groups[size]) for size in sizes[:-1]}
+    own_limit = rate_limit(context.dtype, None if context.gap else noise)
+    _gate(result, by_size, own_limit, "the largest batch's", Cause.DEPENDS_ON_BATCH_SIZE)
+    if context.baseline is None:
+        return sees_logprobs
+
+    baseline, limit = by_place(context.baseline), own_limit
+    if gap := context.gap:
+        unmeasured = unmeasured_limit("top_changed", gap.coarsest, "the precisions differ", few_tokens=True)
+        limit = wider(unmeasured, rate_limit(gap.coarsest, noise))
+    by_size = {size: Divergences.among((baseline[reply.id, size], reply) for reply in groups[size]) for size in sizes}
+    _gate(result, by_size, limit, "the baseline's", Cause.DIFFERS_FROM_BASELINE)
+    return _report_power(result, by_size, limit, [baseline[id, sizes[-1]] for id in whole]) or sees_logprobs
+
+
+def _gate(result: CheckResult, by_size: dict[int, Divergences], limit: Limit, other: str, cause: Cause) -> None:
+    failing = {size: found for size, found in by_size.items() if found.exceed(limit)}
+    if not failing:
+        return
+    worst = max(failing.values(), key=lambda found: found.rate)
+    message = (
+        f"Replies diverge from {other} sooner than rounding explains, at {named('batch size', list(failing))}: "
+        f"{worst}, and the limit is {limit.value:.0%} ({limit.origin})."
+    )
+    result.findings.append(Finding(message, cause, token_counts=list(failing) if failing != by_size else None))
+
+
+def _report_power(result: CheckResult, by_size: dict[int, Divergences], limit: Limit, baseline: list[Reply]) -> bool:
+    """Returns whether replies that share nothing with the baseline's would have failed."""
+    worst, count = max(by_size.values(), key=lambda found: found.rate), len(baseline)
+    visible = by_size[max(by_size)].smallest_failing_rate(limit)
+    is_sighted = Divergences(count, count, count).exceed(limit) and any(map(comparable_text, baseline))
+    result.metrics["divergence_rate"] = {"value": worst.rate, "limit": vars(limit), "smallest_failing": visible}
+    result.summary += f"; replies diverge at {worst.rate:.0%} of tokens"
+    if not is_sighted:
+        result.notes.append("The baseline's replies are too few, or empty, for texts to tell. Add golden prompts.")
+    elif not result.findings:
+        result.notes.append(
+            f"Texts show only a large fault: {count} replies would have failed by diverging at {visible:.0%} of "
+            f"tokens, which is beyond chance for a limit of {limit.value:.0%} ({limit.origin})."
+        )
+    return is_sighted
+
+
+def _judge_logprobs_sent(result: CheckResult, measured: Measurement, context: JudgeContext) -> bool:
+    """On the prompts that have logprobs on every side."""
+    ids = _ids_with_logprobs(measured)
+    if not ids:
+        result.summary += "; logprobs skipped"
+        lost = ", though the baseline has them" if _ids_with_logprobs(context.baseline) else ""
+        result.notes.append(f"No logprobs were compared: the server sent none that can be used{lost}.")
+        return False
+    if shared := ids & _ids_with_logprobs(context.baseline):
+        ids = shared
+    elif context.baseline:
+        result.summary += "; the baseline has no logprobs"
+        result.notes.append("The server sends logprobs, and the baseline has none. Record it again for a finer check.")
+    in_reference = shared & _ids_with_logprobs(context.reference)
+    ids = in_reference or ids
+    baseline = _only(context.baseline, ids) if context.baseline and shared else None
+    reference = _only(context.reference, ids) if context.reference and in_reference else None
+    narrowed = replace(context, baseline=baseline, reference=reference)
+    replies = read_replies(_only(measured, ids))
+    is_sighted = judge_logprobs(result, replies, measured.header.gate.get("max_mean_kl"), narrowed)
+    return is_sighted and baseline is not None
+
+
+def _ids_with_logprobs(measurement: Measurement | None) -> set[str]:
+    """At every batch size."""
+    records = measurement.records if measurement else []
+    return {record["id"] for record in records} - {record["id"] for record in records if not record["tokens"]}
+
+
+def _only(measurement: Measurement, ids: set[str]) -> Measurement:
+    return replace(measurement, records=[record for record in measurement.records if record["id"] in ids])
+
+
+def _token_count(reply: Reply) -> int:
+    return reply.written.token_count if reply.written and comparable_text(reply) else 0
