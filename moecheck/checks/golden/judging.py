@@ -133,7 +133,8 @@ def _show(result: CheckResult, replies: list[Reply], baseline: Replies) -> None:
             shown[reply.id] = SideBySide(title, reply.prompt, reply.text, other.text, labels)
     if baseline:
         result.metrics["parted"] = len(shown)
-        result.summary += f"; {len(shown)} diverge from the baseline" if shown else "; same text"
+        if not replies[0].written:  # or the summary has the count already
+            result.summary += f"; {len(shown)} diverge from the baseline" if shown else "; same text"
     else:
         shown = {id: SideBySide(id, reply.prompt, reply.text, None) for id, reply in whole.items()} | shown
     result.texts = list(shown.values())

@@ -46,11 +46,6 @@ class Divergences:
     def exceed(self, limit: Limit) -> bool:
         return self.diverged > 0 and bdtrc(self.diverged - 1, self.tokens, limit.value) <= CHANCE
 
-    def smallest_failing_rate(self, limit: Limit) -> float:
-        """On as many tokens. Were they too few, replies that all diverge at once might still fail."""
-        outcomes = (replace(self, diverged=count) for count in range(1, min(self.replies, self.tokens) + 1))
-        return next((outcome.rate for outcome in outcomes if outcome.exceed(limit)), 1.0)
-
     def __str__(self) -> str:
         return f"{self.diverged} of {self.replies} replies diverge, at {self.rate:.0%} of {self.tokens} tokens"
 
@@ -61,10 +56,21 @@ def rate_limit(dtype: str, noise: Mapping[str, Any] | None) -> Limit:
     return limit_for("top_changed", dtype, measured, few_tokens=True)
 
 
+def smallest_failing_rate(lengths: list[int], limit: Limit) -> float | None:
+    """The rate whose average outcome would fail, on replies of these lengths. None if no rate's would."""
+    for rate in (percent / 100 for percent in range(1, 101)):
+        diverged = sum(1 - (1 - rate) ** length for length in lengths)
+        if Divergences(len(lengths), round(diverged), round(diverged / rate)).exceed(limit):
+            return rate
+    return None
+
+
 def judge_as_text(result: CheckResult, measured: Measurement, context: JudgeContext) -> bool:
     """Returns whether some comparison could have failed."""
-    sees_logprobs = _judge_logprobs_sent(result, measured, context)
     replies = read_replies(measured)
+    if openings := {reply.id for reply in replies if reply.written and reply.written.is_opening}:
+        result.summary += f", and {len(openings)} short ones"
+    sees_logprobs = _judge_logprobs_sent(result, measured, context)
     sizes = sorted({reply.batch_size for reply in replies})
     groups = {size: [reply for reply in replies if reply.batch_size == size] for size in sizes}
     noise = context.baseline.header.noise if context.baseline else None
@@ -99,19 +105,18 @@ def _gate(result: CheckResult, by_size: dict[int, Divergences], limit: Limit, ot
 
 def _report_power(result: CheckResult, by_size: dict[int, Divergences], limit: Limit, baseline: list[Reply]) -> bool:
     """Returns whether replies that share nothing with the baseline's would have failed."""
-    worst, count = max(by_size.values(), key=lambda found: found.rate), len(baseline)
-    visible = by_size[max(by_size)].smallest_failing_rate(limit)
-    is_sighted = Divergences(count, count, count).exceed(limit) and any(map(comparable_text, baseline))
+    worst = max(by_size.values(), key=lambda found: found.rate)
+    visible = smallest_failing_rate(list(map(_token_count, baseline)), limit)
     result.metrics["divergence_rate"] = {"value": worst.rate, "limit": vars(limit), "smallest_failing": visible}
-    result.summary += f"; replies diverge at {worst.rate:.0%} of tokens"
-    if not is_sighted:
+    result.summary += f"; against the baseline, {worst}"
+    if visible is None:
         result.notes.append("The baseline's replies are too few, or empty, for texts to tell. Add golden prompts.")
     elif not result.findings:
         result.notes.append(
-            f"Texts show only a large fault: {count} replies would have failed by diverging at {visible:.0%} of "
-            f"tokens, which is beyond chance for a limit of {limit.value:.0%} ({limit.origin})."
+            f"Texts show only a large fault: one that changes about {visible:.0%} of the top tokens. "
+            f"The limit is {limit.value:.0%} ({limit.origin}), and must be passed beyond chance."
         )
-    return is_sighted
+    return visible is not None
 
 
 def _judge_logprobs_sent(result: CheckResult, measured: Measurement, context: JudgeContext) -> bool:

@@ -56,7 +56,7 @@ class TextGoldenPlan:
         with self._engine.varied() as how, progress("golden, again", len(self._prompts)) as advance:
             self._measure_at(self._sizes[0], again, advance)
         whole = {reply.id: reply for reply in replies if reply.batch_size == self._sizes[0]}
-        groups = [*([reply for reply in replies if reply.batch_size == size] for size in self._sizes[1:])]
+        groups = [[reply for reply in replies if reply.batch_size == size] for size in self._sizes[1:]]
         repeats = [[(whole[reply.id], reply) for reply in group] for group in [*groups, read_replies(again)]]
         worst = max(map(Divergences.among, repeats), key=lambda found: found.rate)
         if worst.exceed(limit := rate_limit(arithmetic(self._engine.ran()), None)):
