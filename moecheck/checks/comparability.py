@@ -17,6 +17,8 @@ WAY_OUT = "Undo the change, record a new baseline, or leave the check out with -
 
 def require_comparable(baseline: Snapshot, ran: Ran, headers: Mapping[str, CheckHeader]) -> None:
     _require_same_model(baseline.manifest.ran, ran)
+    for name in sorted(headers.keys() & baseline.measurements.keys()):
+        _require_sent_alike(name, baseline.measurements[name].header, headers[name])
     for name, header in headers.items():
         earlier = baseline.measurements.get(name)
         # A baseline that did not draft can still judge one that does.
@@ -27,7 +29,6 @@ def require_comparable(baseline: Snapshot, ran: Ran, headers: Mapping[str, Check
             raise UsageError(f"The baseline has no finished '{name}'. Record it again with that check, or use --only.")
         if any(np.isnan(array).any() for array in earlier.arrays.values()):
             raise UsageError(f"The baseline's '{name}' holds NaN, so it can judge nothing. Use a healthy run.")
-        _require_sent_alike(name, earlier.header, header)
         if changes := _changes(earlier.header, header):
             raise UsageError(f"'{name}' cannot be compared with the baseline: {'; '.join(changes)}. {WAY_OUT}")
 
@@ -99,7 +100,7 @@ def _require_same_model(baseline: Ran, candidate: Ran) -> None:
 def _require_sent_alike(name: str, baseline: CheckHeader, candidate: CheckHeader) -> None:
     """A server that is sent text tokenizes it, and applies its chat template, out of sight."""
     before, after = (side.protocol.settings.get(SENT_AS, "token ids") for side in (baseline, candidate))
-    if before != after:
+    if before != after and not (baseline.interruption or candidate.interruption):
         raise UsageError(
             f"'{name}' cannot be compared with the baseline: its prompts were sent as {before}, and this run's as "
             f"{after}, so the model may have been given other tokens. Record a baseline with this run's engine and URL."
