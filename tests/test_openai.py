@@ -95,9 +95,10 @@ def test_logprobs_show_a_fault_that_texts_do_not(call, server, path, top_k):
     golden = OWN_PROMPT | {"prompts": [{"prompt": f"{number} ferries"} for number in range(8)]}
     assert call("record", *flags, path=path, golden=golden).code == 0
     assert call("run", *flags, path=path, golden=golden).code == 0
-    server.scale = 1.1
+    server.scale = 1.03
     damaged = call("run", *flags, path=path, golden=golden)
-    assert damaged.code == 1 and all("KL" in finding["message"] for finding in damaged.check("golden")["findings"])
+    assert damaged.code == 1 and "KL" in damaged.check("golden")["findings"][0]["message"]
+    assert damaged.causes("golden").count("differs from baseline") == 1
     server.scale = np.nan
     assert call("run", *flags, path=path, golden=golden).causes("golden") == ["non-finite"]
     server.scale, server.top_k = 1.0, 0
@@ -318,9 +319,9 @@ def test_logprobs_in_a_recorded_reply_of_llamacpp():
 @pytest.mark.slow
 def test_a_night(call, server):
     matrix = {"dtype": ["fp32", "bf16"]}
-    assert call("nightly", "--record-missing", matrix=matrix).code == 0
+    assert call("nightly", "--history", "h", "--record-missing", matrix=matrix).code == 0
     server.scale = 2.0
-    assert call("nightly", matrix=matrix).code == 1
+    assert call("nightly", "--history", "h", matrix=matrix).code == 1
 
 
 @contextmanager
@@ -329,13 +330,14 @@ def running(*command):
     url = f"http://127.0.0.1:{port}"
 
     def is_ready():
-        assert process.poll() is None
+        assert process.poll() is None, Path("server.log").read_text()
         try:
             return httpx.get(f"{url}/health", trust_env=False).status_code == 200
         except httpx.TransportError:
             return False
 
-    with subprocess.Popen([*map(str, command), "--host", "127.0.0.1", "--port", str(port)]) as process:
+    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    with Path("server.log").open("a") as log, subprocess.Popen(words, stdout=log, stderr=log) as process:
         try:
             wait_for(is_ready, 240)
             yield url

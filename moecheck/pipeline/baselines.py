@@ -58,13 +58,14 @@ def _other_precisions(recipe: str, ran: Ran) -> list[Path]:
 def _remoteness(baseline: Ran, ran: Ran) -> tuple[int, ...]:
     """Sorts first what widens the limits least: the same weights, and then no rounding that the run lacks.
 
-    One that was sent text where the run is sent token ids, or the reverse, comes last: it will be refused.
+    One whose prompts were sent another way comes last, since it will be refused.
     """
     (stored_weights, *stored_rounding), (weights, *rounding) = formats(baseline), formats(ran)
     differing = [stored for stored, used in zip(stored_rounding, rounding, strict=True) if stored != used]
     dtype = baseline.dtype
     return (
         bool(baseline.endpoints) != bool(ran.endpoints),
+        baseline.endpoints[:1] != ran.endpoints[:1],
         stored_weights != weights,
         any(differing),
         len(differing),

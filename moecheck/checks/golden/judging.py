@@ -126,7 +126,8 @@ def _show(result: CheckResult, replies: list[Reply], baseline: Replies) -> None:
         largest = whole.setdefault(reply.id, reply)
         other = baseline.get((reply.id, reply.batch_size), largest)
         if reply.id not in shown and (token := diverges_at(other, reply)) is not None:
-            title = f"{reply.id}, batch size {reply.batch_size}: diverges at token {token}"
+            place = f"{'near' if reply.written else 'at'} token {token}"
+            title = f"{reply.id}, batch size {reply.batch_size}: diverges {place}"
             labels = (
                 ("baseline", "candidate") if baseline else (f"batch {other.batch_size}", f"batch {reply.batch_size}")
             )

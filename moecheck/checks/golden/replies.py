@@ -127,7 +127,7 @@ def diverges_at(first: Reply, second: Reply) -> int | None:
     if texts[0] == texts[1] or (shared and is_only_shorter):
         return None
     sides = zip(texts, (first.written, second.written), strict=True)
-    return min(written.token_count * len(shared) // max(len(text), 1) for text, written in sides)
+    return round(min(written.token_count * len(shared) / max(len(text), 1) for text, written in sides))
 
 
 def comparable_text(reply: Reply) -> str:

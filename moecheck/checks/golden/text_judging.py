@@ -82,6 +82,8 @@ def judge_as_text(result: CheckResult, measured: Measurement, context: JudgeCont
     if context.baseline is None:
         return sees_logprobs
 
+    if context.reference:
+        result.notes.append("Texts are compared with the baseline's, and not with the reference's.")
     baseline, limit = by_place(context.baseline), own_limit
     if gap := context.gap:
         unmeasured = unmeasured_limit("top_changed", gap.coarsest, "the precisions differ", few_tokens=True)
@@ -130,8 +132,8 @@ def _judge_logprobs_sent(result: CheckResult, measured: Measurement, context: Ju
     if shared := ids & _ids_with_logprobs(context.baseline):
         ids = shared
     elif context.baseline:
-        result.summary += "; the baseline has no logprobs"
-        result.notes.append("The server sends logprobs, and the baseline has none. Record it again for a finer check.")
+        result.summary += "; logprobs not compared with the baseline"
+        result.notes.append("The baseline has no logprobs where this run has. Record it again for a finer check.")
     in_reference = shared & _ids_with_logprobs(context.reference)
     ids = in_reference or ids
     baseline = _only(context.baseline, ids) if context.baseline and shared else None
