@@ -170,6 +170,15 @@ def test_chat_tasks_go_as_messages_whatever_else_the_server_has(call, server):
     assert "Set 'chat: false'" in call("run", **chat).err
 
 
+def test_a_task_that_needs_logprobs_of_given_texts_is_skipped(call):
+    Path("choices.jsonl").write_text(json.dumps({"question": "2 + 2 =", "choices": ["4", "5"], "answer": 0}))
+    task = {"task": "choices", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "choices.jsonl"}}}
+    task |= {"test_split": "test", "output_type": "multiple_choice", "doc_to_text": "question"}
+    Path("choices.yaml").write_text(json.dumps(task | {"doc_to_choice": "choices", "doc_to_target": "answer"}))
+    result = call("record", checks=["golden", "choices.yaml"], golden=OWN_PROMPT)
+    assert statuses(result) == {"golden": "pass", "choices.yaml": "skipped"}
+
+
 def test_a_task_fails_when_its_answers_are_lost_and_resumes_after_an_error(call, server):
     Path("sums").mkdir()
     rows = [json.dumps({"question": f"Say {n}.", "answer": f"#### {n}"}) for n in range(24)]
@@ -351,7 +360,9 @@ def transformers_serve(folder, dtype):
 
 
 def changed(folder, copy, change):
-    shutil.copytree(folder, copy)
+    """With no date in its chat template, so that a test may cross midnight."""
+    template = shutil.copytree(folder, copy) / "chat_template.jinja"
+    template.write_text(template.read_text().replace("strftime_now('%Y-%m-%d')", "'2025-01-15'"))
     weights = load_file(copy / "model.safetensors")
     change(weights)
     save_file(weights, copy / "model.safetensors", {"format": "pt"})
@@ -365,7 +376,7 @@ def test_transformers_serve(call, moecheck, model, tmp_path):
             up = gate.replace(".w1.", ".w3.")
             weights[gate], weights[up] = weights[up], weights[gate]
 
-    healthy = model(sliding_window=None)
+    healthy = changed(model(sliding_window=None), tmp_path / "mixtral", lambda weights: None)
     damaged = changed(healthy, tmp_path / "damaged" / healthy.name, swap_gate_and_up)
 
     def both(command, url, *flags):

@@ -103,7 +103,7 @@ def _require_sent_alike(name: str, baseline: CheckHeader, candidate: CheckHeader
     if before != after and not (baseline.interruption or candidate.interruption):
         raise UsageError(
             f"'{name}' cannot be compared with the baseline: its prompts were sent as {before}, and this run's as "
-            f"{after}, so the model may have been given other tokens. Record a baseline with this run's engine and URL."
+            f"{after}, so the model may have been given other tokens. Record a baseline for this run's target."
         )
 
 

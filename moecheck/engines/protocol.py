@@ -159,8 +159,6 @@ class TakesText(Protocol):
     A generation's `tokens` are only those at its start that came with logprobs, each as a hash of its text.
     """
 
-    def takes_chat(self) -> bool: ...
-
     def takes_raw_text(self) -> bool:
         """If not, a raw prompt is sent as a user's message."""
 

@@ -90,6 +90,10 @@ def judge_as_text(result: CheckResult, measured: Measurement, context: JudgeCont
         limit = wider(unmeasured, rate_limit(gap.coarsest, noise))
     by_size = {size: Divergences.among((baseline[reply.id, size], reply) for reply in groups[size]) for size in sizes}
     _gate(result, by_size, limit, "the baseline's", Cause.DIFFERS_FROM_BASELINE)
+    if result.findings and measured.header.about.get("server_template"):
+        result.notes.append(
+            "The server applies its own chat template. One that writes today's date changes replies too."
+        )
     return _report_power(result, by_size, limit, [baseline[id, sizes[-1]] for id in whole]) or sees_logprobs
 
 

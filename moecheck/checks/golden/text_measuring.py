@@ -23,7 +23,8 @@ class TextGoldenPlan:
     def __init__(self, recipe: Recipe, engine: Engine) -> None:
         self._engine, self._settings, self._template_args = engine, recipe.golden, recipe.chat_template_args
         server = cast(TakesText, engine)
-        builtin = builtin_prompts(recipe.golden, server.takes_chat())
+        # Raw where they can be: a server's chat template may write today's date into a prompt.
+        builtin = builtin_prompts(recipe.golden, has_chat=not server.takes_raw_text())
         if not server.takes_raw_text():  # the known answers continue a text, and a chat's reply need not
             builtin = [prompt.model_copy(update={"contains": None, "regex": None}) for prompt in builtin]
         self._openings = by_id(openings() if builtin else [])
@@ -41,8 +42,10 @@ class TextGoldenPlan:
             for id, prompt in self._prompts.items()
         }
         gate = {"expectations": expectations(self._prompts, builtin), "max_mean_kl": recipe.replay.max_mean_kl}
+        has_chat = not server.takes_raw_text() or any(prompt.chat for prompt in self._prompts.values())
+        about = {"prefill": False, "server_template": has_chat}
         protocol = CheckProtocol(settings=settings, items=items)
-        self.header = CheckHeader(kind="golden", protocol=protocol, gate=gate, about={"prefill": False})
+        self.header = CheckHeader(kind="golden", protocol=protocol, gate=gate, about=about)
 
     def measure(self, into: Measurement) -> Iterator[None]:
         with progress("golden", len(self._sizes) * len(self._prompts)) as advance:

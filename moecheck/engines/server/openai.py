@@ -33,16 +33,13 @@ class OpenAIServer(ServerEngine):
     def tokenizer(self) -> Tokenizer:
         raise Unsupported("it needs token ids, and the OpenAI API takes text")
 
-    def takes_chat(self) -> bool:
-        return CHAT in self._api.endpoints
-
     def takes_raw_text(self) -> bool:
         return COMPLETIONS in self._api.endpoints
 
     def sent_as(self, is_chat: bool) -> str:
         if not is_chat:
             return f"text to {COMPLETIONS}" if self.takes_raw_text() else f"a user's message to {CHAT}"
-        if not self.takes_chat():
+        if CHAT not in self._api.endpoints:
             reason = self._api.refusals.get(CHAT, f"The URL names {COMPLETIONS} alone.")
             message = f"The recipe asks for chat, which the server does not take. {reason}\nSet 'chat: false'."
             raise UsageError(self._connection.redactor.portable(message))

@@ -165,11 +165,7 @@ class OpenAI(Dialect):
         if not endpoint.path.endswith(CHAT):
             body |= {"prompt": prompt, **({"logprobs": top_k} if top_k else {})}
         else:
-            chat = (
-                prompt if isinstance(prompt, ChatPrompt) else ChatPrompt([{"role": "user", "content": f"{prompt}"}], {})
-            )
-            body |= {"messages": chat.messages, **({"logprobs": True, "top_logprobs": top_k} if top_k else {})}
-            body |= {"chat_template_kwargs": chat.template_args} if chat.template_args else {}
+            body |= _chat_fields(prompt) | ({"logprobs": True, "top_logprobs": top_k} if top_k else {})
         return {key: value for key, value in body.items() if key not in endpoint.refused}
 
     async def _post(self, endpoint: Endpoint, body: dict[str, Any]) -> dict[str, Any]:
@@ -195,6 +191,14 @@ class OpenAI(Dialect):
             f"{name} answers, with {f'the top {endpoint.top_k}' if endpoint.top_k else 'no'} logprobs"
             for name, endpoint in self.endpoints.items()
         )
+
+
+def _chat_fields(prompt: str | ChatPrompt | None) -> dict[str, Any]:
+    if not isinstance(prompt, ChatPrompt):
+        return {"messages": [{"role": "user", "content": prompt}]}
+    if prompt.template_args:
+        return {"messages": prompt.messages, "chat_template_kwargs": prompt.template_args}
+    return {"messages": prompt.messages}
 
 
 def _some(names: list[str]) -> str:
