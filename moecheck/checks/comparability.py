@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from moecheck.checks.protocol import SENT_AS
 from moecheck.checks.registry import NEED_NO_BASELINE
 from moecheck.compare.precision import differ_in_dense_layers, gap_between, is_finer, precision
 from moecheck.errors import UsageError
@@ -16,6 +17,8 @@ WAY_OUT = "Undo the change, record a new baseline, or leave the check out with `
 
 def require_comparable(baseline: Snapshot, ran: Ran, headers: Mapping[str, CheckHeader]) -> None:
     _require_same_model(baseline.manifest.ran, ran)
+    for name in sorted(headers.keys() & baseline.measurements.keys()):
+        _require_sent_alike(name, baseline.measurements[name].header, headers[name])
     for name, header in headers.items():
         earlier = baseline.measurements.get(name)
         # A baseline that did not draft can still judge one that does.
@@ -112,6 +115,16 @@ def _require_same_model(baseline: Ran, candidate: Ran) -> None:
                 f"The baseline is of another model: its {key} is {before}, and this run's {after}. "
                 "Record one for this model."
             )
+
+
+def _require_sent_alike(name: str, baseline: CheckHeader, candidate: CheckHeader) -> None:
+    """A server that is sent text tokenizes it, and applies its chat template, out of sight."""
+    before, after = (side.protocol.settings.get(SENT_AS, "token ids") for side in (baseline, candidate))
+    if before != after and not (baseline.interruption or candidate.interruption):
+        raise UsageError(
+            f"'{name}' cannot be compared with the baseline: its prompts were sent as {before}, and this run's as "
+            f"{after}, so the model may have been given other tokens. Record a baseline for this run's target."
+        )
 
 
 def _changes(baseline: CheckHeader, candidate: CheckHeader) -> list[str]:
