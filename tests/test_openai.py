@@ -159,6 +159,20 @@ def test_a_baseline_judges_only_prompts_that_were_sent_alike(call, alone, server
     assert "this run's as token ids" in moecheck("diff", "b", baseline()).err
 
 
+def test_each_way_of_sending_has_a_folder_of_its_own(alone):
+    folders = [Path(alone(path=path).json["snapshot"]).name for path in ("", CHAT)]
+    assert folders == ["bfloat16-none-completions", "bfloat16-none-chat"]
+
+
+@pytest.mark.slow
+def test_a_divergence_rate_can_be_accepted_as_noise(call, server, moecheck):
+    assert call("record", "--dtype", "fp16").code == 0
+    server.flips = 0.17
+    assert call("run", "--dtype", "fp16", "--out", "r").code == 1
+    assert moecheck("accept", "r", "--as-noise").code == 0
+    assert call("run", "--dtype", "fp16").code == 0
+
+
 def test_chat_tasks_go_as_messages_whatever_else_the_server_has(call, server):
     chat = {"tasks": {"gsm8k": TASK["gsm8k"] | {"chat": True, "shots": 1}}, "checks": ["gsm8k"]}
     chat["chat_template_args"], server.fields = {"thinking": False}, STANDARD | {"chat_template_kwargs"}

@@ -5,8 +5,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from moecheck.checks.tasks.comparison import Comparison
+from moecheck.checks.tasks.replies import judge_replies
 from moecheck.compare import paired
 from moecheck.compare.divergence import kl_by_token
+from moecheck.compare.verdict import CheckResult
 from moecheck.engines.protocol import Logprobs
 
 # One of two tasks in a run with a budget of 1%.
@@ -120,3 +122,11 @@ def test_the_smallest_visible_drop_is_about_that():
 def test_the_interval_holds_the_mean_and_has_a_width(values):
     low, high = paired.interval(np.array(values), binary=True)
     assert low < np.mean(values) < high
+
+
+@pytest.mark.parametrize(("reply", "status"), [("the same", "pass"), ("another", "fail")])
+def test_a_reply_that_an_earlier_detector_let_through_is_not_newly_garbled(reply, status):
+    old, new = {"id": "0", "reply": "the same", "garbled": []}, {"id": "0", "reply": reply, "garbled": ["word-salad"]}
+    result = CheckResult("quiz", "")
+    judge_replies(result, [(old, new)] * 40, BUDGET)
+    assert result.status == status

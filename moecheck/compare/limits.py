@@ -21,7 +21,7 @@ def _table(**rows: tuple[float, ...]) -> dict[str, dict[str, float]]:
 
 
 # Shares of tokens, or of a layer's output. The other statistics are in nats.
-SHARES = ("top_changed", "departure", "first_departure", "rerouted")
+SHARES = ("top_changed", "divergence_rate", "departure", "first_departure", "rerouted")
 FLOORS = _table(
     median_kl=(1e-5, 2e-4, 2e-3, 8e-3, 0.06),
     mean_kl=(2e-4, 2e-3, 0.01, 0.04, 0.25),
@@ -56,6 +56,7 @@ LABELS = {
     "tie": "margin of a changed top token",
     "top_changed": "share of top tokens changed beyond a near-tie",
     "chosen_shift": "mean shift of the chosen tokens' logprobs",
+    "divergence_rate": "share of tokens at which replies diverge",
     "departure": "median departure of a layer",
     "rerouted": "share of tokens that a layer reroutes",
 }

@@ -24,9 +24,13 @@ def safe_name(name: str) -> str:
 
 
 def baseline_folder(recipe: str, ran: Ran) -> Path:
-    """Backend, engine and device are left out: they are what may vary against a baseline."""
+    """Backend, engine and device are left out: they are what may vary against a baseline.
+
+    A server that is sent text cannot share one with an engine that is given token ids.
+    """
     extras = (f"{label}-{name}" for label, name in (("act", ran.activations), ("kv", ran.kv_cache)) if name)
-    precision = "-".join([f"{ran.dtype}-{ran.quant}", *extras])
+    endpoint = [path.strip("/").partition("/")[0] for path in ran.endpoints[:1]]
+    precision = "-".join([f"{ran.dtype}-{ran.quant}", *extras, *endpoint])
     return BASELINES.joinpath(*map(safe_name, (ran.model.replace("/", "--"), recipe, precision)))
 
 

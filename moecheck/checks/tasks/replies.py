@@ -23,6 +23,7 @@ MAX_REPLIES_SHOWN = 2
 
 
 def judge_replies(result: CheckResult, pairs: list[Pair], budget: paired.Budget) -> None:
+    pairs = list(map(_garbled_alike, pairs))
     for key, (adjective, cause) in REPLY_FAULTS.items():
         if all(key in record for pair in pairs for record in pair):
             before, after = (
@@ -41,6 +42,14 @@ def judge_replies(result: CheckResult, pairs: list[Pair], budget: paired.Budget)
     for unit in ("tokens", "characters"):
         if all(unit in record for pair in pairs for record in pair):
             _judge_length(result, pairs, budget, unit)
+
+
+def _garbled_alike(pair: Pair) -> Pair:
+    """An earlier release's rules may have judged the baseline's reply, and the same text is no new garbling."""
+    old, new = pair
+    if "garbled" in old and "garbled" in new and "reply" in old and old["reply"] == new.get("reply"):
+        return old | {"garbled": new["garbled"]}, new
+    return pair
 
 
 def _judge_length(result: CheckResult, pairs: list[Pair], budget: paired.Budget, unit: str) -> None:

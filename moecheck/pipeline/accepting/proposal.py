@@ -142,9 +142,12 @@ def _noise_seen(check: CheckResult, before: Measurement, measured: Measurement) 
     if measured.header.kind == "replay" and not measured.header.repeats and "mean_kl" in check.metrics:
         return noise_between(before, measured)
     distances = [value for name, value in check.metrics.items() if name.startswith("against_")]
+    seen = {}
     if measured.header.kind == "golden" and distances:
-        return {name: max(distance[name] for distance in distances) for name in GOLDEN_GATE.statistics}
-    return {}
+        seen = {name: max(distance[name] for distance in distances) for name in GOLDEN_GATE.statistics}
+    if rate := check.metrics.get("divergence_rate"):
+        seen["divergence_rate"] = rate["value"]
+    return seen
 
 
 def _wider(old: Any, seen: Any) -> Any:
