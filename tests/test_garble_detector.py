@@ -331,3 +331,25 @@ def test_rates_on_written_texts(garbled, lowest, highest):
 def test_gsm8k_reference_answers_are_healthy():
     rows = shared_rows("gsm8k/test.jsonl")
     assert sum(bool(detect(row["answer"], row["question"])) for row in rows) <= 0.002 * len(rows)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "reasons"),
+    [
+        ("What is the capital of Australia?", "C 4 4C A;; 04 CCA", ["word-salad"]),
+        ("Give me a synonym for happy.", "ful edED 1ed -ness H H", ["word-salad"]),
+        ("How does the song go?", "C G Am F | C G F C", []),
+        ("What sizes do you stock?", "XS S M L XL XXL 3XL", []),
+        ("Name the droids.", "R2-D2, C-3PO, BB-8, K-2SO, IG-11", []),
+        ("Show me that part of the file.", "330\t331\tM\n338\t\tM\n3D0\t3D6\tN\n00\t\tN", []),
+        (
+            "写一段条款",
+            "条款：" + "each party agrees that nothing learned under this deal may ever reach anyone else at all",
+            [],
+        ),
+        ("Send 40 party emojis", "🎉" * 40, []),
+        ("Send 4 party emojis", "🎉" * 40, ["repeated-character"]),
+    ],
+)
+def test_noise_is_told_from_notation_and_a_count_excuses_only_itself(prompt, text, reasons):
+    assert detect(text, prompt) == reasons

@@ -46,7 +46,7 @@ def _weigh(weights: dict[str, float], before: str, token: str) -> float:
     if _FRAGMENT.match(token):
         return 10
     if token[:1].islower():  # a term follows a verb or a particle, and a stray piece follows anything
-        return 4 if _HAN.match(before) and before not in _PARTICLES else 2 * (len(token) >= 3)
+        return 4 if _HAN.match(before) and before not in _PARTICLES else 0
     return 0 if token[:1].isalnum() else -10
 
 
