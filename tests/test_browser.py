@@ -108,6 +108,11 @@ def test_the_pages_show_the_failure(moecheck, browser, recipe, baseline, tmp_pat
     moecheck("run", recipe(), "--baseline", baseline(), "--inject", "dead-expert:layer=1,expert=2", "--out", "out")
     visit(browser, tmp_path / "out/report.html", width)
     assert browser.find_element("tag name", "h1").text == "FAIL: audit, replay, golden"
+    lead = browser.find_element("class name", "lead")
+    assert "Layer 1, expert 2: expert dead" in lead.text and lead.rect["y"] + lead.rect["height"] < 700
+    assert [code.text for code in all_of(lead, "code")] == ["python out/reproduce.py"]
+    text = browser.find_element("tag name", "main").text
+    assert "PATH_TO stands for" in text and "KL is their distance" in text and re.search(r"nats is over \S+ nats", text)
     assert browser.find_element("css selector", "td.x").get_attribute("title").startswith("layer 1, expert 2")
     assert_sound(browser)
 

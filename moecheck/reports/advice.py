@@ -13,7 +13,7 @@ CHECKS = {
     "replay": "Feeds the model fixed texts, and compares its next-token probabilities with the baseline's, a stored "
     "run that is trusted. KL is their distance: 0 if they are the same.",
     "golden": "Has the model answer fixed prompts at several batch sizes. It reads the replies for garbling, and "
-    "compares their probabilities with each other and with the baseline's, a stored run that is trusted.",
+    "compares them with each other and with the baseline's, a stored run that is trusted.",
     "speculation": "Tests that speculative decoding leaves the output unchanged, and accepts as many drafts as before.",
     "ran": "Compares the backend, precision and model that really ran with those that were asked for.",
     "process": "Watches the process that runs the kernel for crashes and hangs.",
@@ -155,10 +155,7 @@ def _narrowing(verdict: Verdict) -> str:
 def _accepting(verdict: Verdict) -> str:
     if not (verdict.baseline and verdict.requested) or verdict.requested.get("inject"):
         return ""
-    return (
-        "If the change is meant, finish a run with `moecheck run --keep-going`, "
-        "then `moecheck accept RUN --force --reason TEXT`."
-    )
+    return "If the change is meant, `moecheck accept RUN --force --reason TEXT` makes a finished run the baseline."
 
 
 def _reproduction(verdict: Verdict, check: CheckResult) -> str:
