@@ -26,6 +26,7 @@ from moecheck.engines.protocol import GenerateRequest
 from moecheck.engines.server.client import Client
 from moecheck.engines.server.openai_replies import read_completion
 from moecheck.engines.server.process import free_port
+from moecheck.store.history import read_history
 
 CHAT = "/v1/chat/completions"
 ONE_SIZE = {"batch_sizes": [6], "max_tokens": 4, "repeat_tokens": 3}
@@ -345,6 +346,7 @@ def test_a_night(call, server):
     assert call("nightly", "--history", "h", "--record-missing", matrix=matrix).code == 0
     server.scale = 2.0
     assert call("nightly", "--history", "h", matrix=matrix).code == 1
+    assert any(result.figures["golden: divergence rate"].is_beyond_limits for result in read_history(Path("h")))
 
 
 @contextmanager

@@ -91,6 +91,8 @@ def _figures(check: CheckResult) -> Iterator[tuple[str, float, float | None, flo
         yield from _worst_error(check)
     if limit and "mean_kl" in (distance := metrics.get("against_baseline", metrics)):
         yield "mean KL", distance["mean_kl"], None, limit
+    if rate := metrics.get("divergence_rate"):
+        yield "divergence rate", rate["value"], None, rate["limit"]["value"]
     for key, figures in metrics.get("gated", {}).items():
         if "baseline_score" in figures:
             middle, half = figures["baseline_score"], (figures["interval"][1] - figures["interval"][0]) / 2

@@ -164,5 +164,6 @@ def _reproduction(verdict: Verdict, check: CheckResult) -> str:
         return ""
     if "reproduce.py" in files:
         script = shlex.quote(str(PurePath(verdict.snapshot, "reproduce.py")))
-        return f"`python {script}` repeats the smallest failing call, and shows its wrong rows."
+        what = "without the injected fault" if verdict.requested.get("inject") else "and shows its wrong rows"
+        return f"`python {script}` repeats the smallest failing call, {what}."
     return f"The smallest failing call is in {PurePath(verdict.snapshot, files[0])}."

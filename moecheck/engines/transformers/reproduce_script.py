@@ -137,6 +137,8 @@ def main(backend: str | None = None, device: str = "cuda" if torch.cuda.is_avail
     print(f"layer {about['layer']}, {len(output)} tokens: worst row is off by {error:.3g}, limit {limit:.3g}")
     if is_wrong.any():
         show_wrong(output, is_wrong, saved)
+    elif untouched:
+        print("it passes: the fault is fixed, was injected, or depends on earlier calls")
     print("inputs unchanged" if untouched else "the kernel changed its inputs")
     return 0 if untouched and not is_wrong.any() else 1
 
