@@ -160,7 +160,7 @@ def require_runnable(backend: Backend, layer: MoeLayer, device: torch.device) ->
 def _require_operator(name: str, layer: MoeLayer, device: torch.device) -> None:
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     if name == "fp8_grouped_mm" and not is_hopper:
-        raise NoVerdict(f"Backend '{name}' needs a Hopper GPU, and {device} is none. Choose another --backend.")
+        raise NoVerdict(f"Backend '{name}' needs a Hopper GPU, and {device} is none. Choose another backend.")
     if odd := [size for size in layer.projections()["down"].shape[1:] if size % WIDTH_MULTIPLE]:
         raise UsageError(
             f"Backend '{name}' needs widths that {WIDTH_MULTIPLE} divides, and these experts have {odd[0]}."

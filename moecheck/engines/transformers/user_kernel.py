@@ -23,7 +23,7 @@ def lacks_library(error: BaseException) -> bool:
 def not_installed(name: str, error: BaseException) -> NoVerdict:
     module = error.name if isinstance(error, ImportError) else None
     remedy = f"Install '{module.partition('.')[0]}'" if module else "Install what it asks for"
-    return NoVerdict(f"Backend '{name}' cannot run here ({error}). {remedy}, or choose another --backend.")
+    return NoVerdict(f"Backend '{name}' cannot run here ({error}). {remedy}, or choose another backend.")
 
 
 def import_kernel(name: str) -> Kernel:
