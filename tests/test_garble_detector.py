@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import random
 import re
 import subprocess
@@ -16,7 +17,6 @@ from hypothesis import strategies as st
 from moecheck.checks.garble import LOOPS, detect
 
 ROOT = Path(__file__).parents[1]
-DATA = ROOT / "../shared/data"
 START = "The harbour froze early that year, and the ferries stayed in port until the thaw. Most of the crews went"
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
@@ -307,29 +307,27 @@ def test_imports_stay_light():
 
 
 def test_rates_on_each_kind_of_model_written_text():
-    with (ROOT / "tests/garble_texts.jsonl").open(encoding="utf-8") as lines:
-        rows = [json.loads(line) for line in lines]
+    rows = rows_of(ROOT / "tests/garble_texts.jsonl")
     wrong = [row for row in rows if bool(detect(row["text"], row["prompt"])) != row["garbled"]]
     totals = Counter(row["kind"] for row in rows)
     assert all(count <= 0.1 * totals[kind] for kind, count in Counter(row["kind"] for row in wrong).items()), wrong
     assert sum(not row["garbled"] for row in wrong) <= 0.03 * sum(not row["garbled"] for row in rows), wrong
 
 
-def shared_rows(name):
-    if not (DATA / name).exists():
-        pytest.skip(f"{name} is not in ../shared/data")
-    with (DATA / name).open(encoding="utf-8") as lines:
+def rows_of(path):
+    with path.open(encoding="utf-8") as lines:
         return [json.loads(line) for line in lines]
 
 
 @pytest.mark.parametrize(("garbled", "lowest", "highest"), [(True, 0.9, 1), (False, 0, 0.03)])
-def test_rates_on_written_texts(garbled, lowest, highest):
-    rows = [row for row in shared_rows("garble/written.jsonl") if row["garbled"] == garbled]
+def test_rates_on_model_written_texts(garbled, lowest, highest):
+    rows = [row for row in rows_of(ROOT / "tests/garble_written.jsonl") if row["garbled"] == garbled]
     assert lowest <= sum(bool(detect(row["text"], row["prompt"])) for row in rows) / len(rows) <= highest
 
 
+@pytest.mark.skipif("MOECHECK_TEST_DATA" not in os.environ, reason="needs gsm8k/test.jsonl in MOECHECK_TEST_DATA")
 def test_gsm8k_reference_answers_are_healthy():
-    rows = shared_rows("gsm8k/test.jsonl")
+    rows = rows_of(Path(os.environ["MOECHECK_TEST_DATA"], "gsm8k/test.jsonl"))
     assert sum(bool(detect(row["answer"], row["question"])) for row in rows) <= 0.002 * len(rows)
 
 
