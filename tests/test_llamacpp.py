@@ -1,5 +1,6 @@
 """A real llama-server, on a tiny MoE model."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -53,6 +54,22 @@ def test_a_transformers_baseline_judges_it(moecheck, recipe, checkpoint, run):
     result = run("run", *flags, "--quant", "q4_k_m", "--keep-going", tasks=TASK)
     assert [check["status"] for check in result.json["checks"]] == ["pass"] * 4 + ["fail"]
     assert result.causes("ran") == ["another quantization"]
+
+
+@pytest.mark.slow
+def test_nan_fails_a_task_whose_garbling_is_allowed(run, checkpoint):
+    def damage(name, array):
+        if name == "blk.1.ffn_down_exps":
+            array[:] = float("nan")
+
+    # On NaN it writes the vocabulary's last token, which must then be whole characters too.
+    tokenizer = json.loads((checkpoint / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"]["zzz"] = tokenizer["model"]["vocab"].pop("".join(tokenizer["model"]["merges"].pop()))
+    (checkpoint / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+    flags = ["--only", "gsm8k", "--no-baseline"]
+    healthy, damaged = run("run", *flags, tasks=TASK), run("run", *flags, damage=damage, tasks=TASK)
+    assert (healthy.code, damaged.code, damaged.causes("gsm8k")) == (0, 1, ["non-finite"])
 
 
 def test_a_value_that_it_refuses_is_the_callers_mistake(moecheck, recipe):

@@ -16,6 +16,8 @@ FLAGS = ["--no-baseline", "--out", "r", "--json"]
 
 @pytest.fixture
 def task_recipe(recipe, model):
+    """Garbling is allowed, so a run's first request is the one that looks for NaN."""
+
     def write(env=None, server=None, **fields):
         server = {"concurrency": 1, **(server or {})}
         return recipe(target=target("vllm", model(), env, server, **fields), checks=["gsm8k"], tasks=TASK)
@@ -30,15 +32,15 @@ def items(folder):
 @pytest.mark.parametrize(
     ("fault", "words", "requests"),
     [
-        ("dies", "illegal memory access", 6),
-        ("cuts", "cut off", 6),
-        ("refuses", "500", 6),
-        *slow_cases(("hangs", "within 3 s", 6), ("busy", "Busy", 9)),
+        ("dies", "illegal memory access", 7),
+        ("cuts", "cut off", 7),
+        ("refuses", "500", 7),
+        *slow_cases(("hangs", "within 3 s", 7), ("busy", "Busy", 10)),
     ],
 )
 def test_in_mid_run(moecheck, task_recipe, fault, words, requests):
     server = {"request_timeout": 3} if fault == "hangs" else {}
-    result = moecheck("run", task_recipe({"FAULT": fault, "FAULT_FROM": "5"}, server), *FLAGS)
+    result = moecheck("run", task_recipe({"FAULT": fault, "FAULT_FROM": "6"}, server), *FLAGS)
     assert result.code == 125 and words in result.check("gsm8k")["summary"]
     assert (len(items("r")), len(journal("request")), survivors()) == (5, requests, [])
 
@@ -92,10 +94,10 @@ def test_a_server_that_is_not_installed(moecheck, task_recipe):
 @pytest.mark.slow
 @pytest.mark.parametrize(("sent", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_signal_stops_the_server_too(moecheck, task_recipe, sent, code):
-    env = {"FAULT": "hangs", "FAULT_FROM": "5", **({"ONE_GROUP": "1"} if sent == signal.SIGKILL else {})}
+    env = {"FAULT": "hangs", "FAULT_FROM": "6", **({"ONE_GROUP": "1"} if sent == signal.SIGKILL else {})}
     command = [sys.executable, "-m", "moecheck", "run", task_recipe(env), *FLAGS]
     process = subprocess.Popen(command)
-    wait_for(lambda: len(journal("request")) == 6 or process.poll() is not None)
+    wait_for(lambda: len(journal("request")) == 7 or process.poll() is not None)
     process.send_signal(sent)
     assert process.wait() == code
     wait_for(lambda: not survivors())
@@ -108,7 +110,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(moecheck, task_recipe, monkey
     assert moecheck("run", task_recipe(), "--no-baseline", "--out", "whole").code == 0
     with monkeypatch.context() as inherited:  # in server.env, the fault would be a change of settings
         inherited.setenv("FAULT", "cuts")
-        inherited.setenv("FAULT_FROM", "7")
+        inherited.setenv("FAULT_FROM", "8")
         broken = moecheck("run", task_recipe(), "--no-baseline", "--json")
     assert moecheck("diff", "whole", broken.json["snapshot"]).code == 125
     assert "no unfinished run" in moecheck("run", task_recipe(backend="triton"), "--no-baseline", "--resume").err
@@ -116,5 +118,5 @@ def test_a_resumed_run_equals_an_uninterrupted_one(moecheck, task_recipe, monkey
     assert refused.code == 2 and "have changed" in refused.err
     before = len(journal("request"))
     resumed = moecheck("run", task_recipe(), "--no-baseline", "--resume", "--json")
-    assert (resumed.code, len(journal("request")) - before) == (0, 5)
+    assert (resumed.code, len(journal("request")) - before) == (0, 6)
     assert resumed.json["snapshot"] == broken.json["snapshot"] and items(resumed.json["snapshot"]) == items("whole")

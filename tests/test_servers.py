@@ -102,6 +102,20 @@ def test_nan_fails_however_the_server_words_it(served, engine):
     assert (result.code, result.causes("replay")) == (1, ["non-finite"])
 
 
+@pytest.mark.parametrize("engine", slow_except(["sglang"], ["vllm", "sglang"]))
+def test_nan_fails_a_task_whose_garbling_is_allowed(served, engine):
+    result = served(engine, "--only", "gsm8k", "--no-baseline", env={"FAULT": "nan"}, tasks=TASK)
+    assert (result.code, result.causes("gsm8k")) == (1, ["non-finite"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "code"), [("", 0), ("no logprobs", 2)])
+def test_a_task_that_only_nan_could_fail_needs_logprobs_to_pass(served, fault, code):
+    flags, setup = ["--only", "gsm8k"], {"env": {"FAULT": fault}, "tasks": TASK}
+    assert served("vllm", *flags, "--no-baseline", **setup).code == code
+    assert served("vllm", *flags, "--baseline", "b", command="record", **setup).code == 0
+
+
 def test_a_check_that_the_engine_cannot_do(moecheck, served):
     assert served("trtllm", "--only", "replay,golden").code == 2
     assert served("trtllm", fail_on_skipped=True).causes("replay") == ["skipped"]

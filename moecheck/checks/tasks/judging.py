@@ -126,7 +126,9 @@ def _judge_collapse(result: CheckResult, measured: Measurement, context: JudgeCo
     judge_garbling(result, records, context.allow_garbled)
     if not context.allow_garbled:
         return "reply" in records[0]
-    if "finite" in records[0] and not context.recording:  # whoever allows garbling has asked for no more than this
+    if context.recording:
+        return True
+    if "finite" in records[0]:  # whoever allows garbling has asked for no more than this
         result.notes.append("Garbling is allowed, so only NaN could have failed this task.")
     return "finite" in records[0]
 

@@ -141,6 +141,7 @@ class TaskPlan:
         draws = [(item, repeat) for item in pending for repeat in range(len(item.requests))]
         if not draws:
             return
+        self._model.look_for_nan(draws[0][0].requests[0])
         unfinished: dict[str, dict[int, Answer]] = defaultdict(dict)
         for index, answer in self._model.answer([item.requests[repeat] for item, repeat in draws], advance):
             item, repeat = draws[index]

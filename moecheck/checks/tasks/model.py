@@ -10,12 +10,14 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from moecheck.checks.probes import padded_batches
 from moecheck.config.recipe import Recipe, Sampling, TaskSettings
-from moecheck.engines.protocol import BatchTokenizer, Engine, GenerateRequest, Generation, ScoreRequest, Tokens
-from moecheck.errors import UsageError
+from moecheck.engines.protocol import BatchTokenizer, Engine, GenerateRequest, Generation, ScoreRequest, Served, Tokens
+from moecheck.errors import NonFiniteReply, NoVerdict, UsageError
 from moecheck.progress import Advance, unreported
 from moecheck.store.snapshot import digest
 
 DEFAULT_MAX_TOKENS = 256  # lm-eval's
+NAN_PROBE_TOKENS = 2  # one from prefill and one from decode
+NAN_PROBE_TOP_K = 2  # a list of one is taken for a server that ignores the count
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class EngineLM(LM):
         super().__init__()
         self._engine, self._recipe, self._settings = engine, recipe, settings
         self._encoded: dict[str, Tokens] = {}
+        self._sees_nan = True
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         rendered = self._engine.tokenizer.render_chat(chat_history, self._recipe.chat_template_args)
@@ -100,9 +103,24 @@ class EngineLM(LM):
         tokens = tokenizer.encode(text, add_special_tokens=False)
         return tokenizer.decode(tokens[:count]) if len(tokens) > count else text
 
+    def look_for_nan(self, request: GenerateRequest) -> None:
+        """A server's replies have no logprobs, so NaN shows as garbling alone. If that is allowed, ask for some."""
+        if not (isinstance(self._engine, Served) and self._recipe.allow_garbled):
+            return
+        try:
+            (probe,) = self._engine.decode_batch([GenerateRequest(request.prompt, NAN_PROBE_TOKENS)], NAN_PROBE_TOP_K)
+        except NonFiniteReply:
+            raise
+        except NoVerdict:  # it may give none and still answer, as TensorRT-LLM does while it drafts
+            self._sees_nan = False
+            return
+        if not probe.finite:
+            raise NonFiniteReply("The server's logprobs were NaN.")
+
     def describe(self, answers: Sequence[Answer]) -> dict[str, Any]:
         """The first reply's length, and whether all were computed without NaN."""
-        return {"tokens": len(answers[0].generation.tokens), "finite": all(each.generation.finite for each in answers)}
+        finite = {"finite": all(each.generation.finite for each in answers)} if self._sees_nan else {}
+        return {"tokens": len(answers[0].generation.tokens)} | finite
 
     def score_request(self, instance: Any) -> ScoreRequest:
         """Split as lm-eval does: space at the context's end belongs to the continuation."""

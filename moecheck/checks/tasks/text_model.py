@@ -29,8 +29,11 @@ class TextLM(EngineLM):
     def first_tokens(self, text: str, count: int) -> str:
         return text[: count * CHARACTERS_A_TOKEN]
 
+    def look_for_nan(self, request: GenerateRequest) -> None:
+        """It is out of sight."""
+
     def describe(self, answers: Sequence[Answer]) -> dict[str, Any]:
-        """A server's count of tokens includes what it wrote past a stop string. NaN is out of sight."""
+        """A server's count of tokens includes what it wrote past a stop string."""
         return {"characters": len(answers[0].text)}
 
     def _with_prompt(self, request: GenerateRequest, context: str) -> GenerateRequest:
