@@ -8,12 +8,14 @@ import threading
 from contextlib import closing
 from pathlib import Path
 
+import checkpoints
 import httpx
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from marks import slow_cases
+from safetensors.torch import load_file
 from serving import STAND_IN, journal, survivors, target, wait_for
 
 from moecheck.agents.wire import DTYPES, Channel
@@ -199,6 +201,19 @@ def test_layers_keep_their_numbers_in_a_server_of_those_layers_alone(served, mod
     assert (only_finding(result)["layers"], only_finding(result)["experts"]) == ([2], [5])
     assert result.json["target"]["ran"]["kernels"][0]["layers"] == [2]
     assert served("audit", "--layers", "7").code == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("plain", "flags", "code"), [("layers.2.", [], 0), ("layers.2.", ["--quant", "int4"], 1), ("layers.", [], 1)]
+)
+def test_a_layer_that_a_quantized_checkpoint_leaves_out_may_run_unquantized(served, model, plain, flags, code):
+    ignore = [key.removesuffix(".weight") for key in load_file(model() / "model.safetensors") if plain in key]
+    folder = Path("mixed").resolve()
+    checkpoints.quantize(model(), folder, "FP8_DYNAMIC", plain, ignore)
+    result = served("audit", "--model", folder, "--layers", "2", *flags)
+    assert (result.code, result.check("audit")["status"]) == (code, "pass")
+    assert result.causes("ran") == ["left unquantized"] if code else "no quantized kernel was audited" in result.out
 
 
 def test_the_folder_is_private_and_goes_with_the_run(model, moecheck):

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
+from moecheck.causes import Cause
 from moecheck.config.target import SeededTarget, Target
 from moecheck.engines.auditing import RANDOM_WEIGHTS, AuditRequest
 from moecheck.engines.model_files import ModelFiles, local_folder
@@ -37,6 +38,7 @@ class AuditableServer(ServerEngine):
         self._lifetime = ExitStack()
         self._numbers: Sequence[int] = ()  # of --layers
         self._is_cut = False
+        self._only_ignored_layers = False  # the checkpoint quantizes experts, but none of --layers
         self._seeded_experts: list[StoredExperts] = []
 
     def first_moe_layer(self) -> int:
@@ -55,12 +57,17 @@ class AuditableServer(ServerEngine):
             from moecheck.formats.cutting import write_layers
 
             files = ModelFiles(self._target.model, self._target.revision)
-            write_layers(*files.checkpoint(), self._numbers, files.path, folder)
+            checkpoint, stored = files.checkpoint()
+            write_layers(checkpoint, stored, self._numbers, files.path, folder)
+            quantized = {layer.number for layer in stored if any(map(checkpoint.scheme, layer.keys.values()))}
+            self._only_ignored_layers = bool(quantized) and quantized.isdisjoint(self._numbers)
         self._connection.start_on(folder, with_its_tokenizer=is_seeded)
         self._is_cut = True
 
     def ran(self) -> Ran:
         ran = super().ran()
+        if self._only_ignored_layers and self._target.quant == "none":
+            ran = _rightly_unquantized(ran)
         return ran.model_copy(update={"notes": [*ran.notes, RANDOM_WEIGHTS]}) if self._seeded_experts else ran
 
     def prepare_audit(self) -> None:
@@ -191,3 +198,9 @@ class AuditableServer(ServerEngine):
             raise AgentError(f"The agent does not work in {engine}: {portable}.") from error
         except NoVerdict as error:
             raise type(error)(self._connection.redactor.portable(str(error))) from error
+
+
+def _rightly_unquantized(ran: Ran) -> Ran:
+    mismatches = [mismatch for mismatch in ran.mismatches if mismatch.cause != Cause.LEFT_UNQUANTIZED]
+    note = "The checkpoint leaves these layers' experts unquantized, so no quantized kernel was audited."
+    return ran.model_copy(update={"mismatches": mismatches, "notes": [*ran.notes, note]})
