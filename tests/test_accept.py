@@ -93,6 +93,7 @@ def test_a_run_replaces_the_baseline_that_judged_it(moecheck, run, baseline, tmp
     assert "Name one with --baseline" in moecheck("accept", "run").err
 
 
+@pytest.mark.slow
 def test_as_noise_widens_the_limits_and_keeps_the_measurements(moecheck, run, scaled, baseline):
     both = ["--only", "replay,golden"]
     assert run(*scaled(1.001), *both) == 1

@@ -100,6 +100,7 @@ def test_transformers_backends_pass_and_the_verdict_says_who_loaded(audit, prese
     assert ("activations, which this backend does not use" in result.out) == ("A16" not in preset)
 
 
+@pytest.mark.slow
 def test_a_loader_that_raises_gives_way_to_moechecks(audit, stock_loader):
     stock_loader(lambda folder: 1 / 0)
     result = audit("W4A16", "--backend", "grouped_mm")

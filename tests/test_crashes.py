@@ -57,6 +57,7 @@ def test_a_kill_at_each_step_of_a_write(tmp_path, is_first):
     assert found == sorted(found) and set(found) == {0 if is_first else 1, 2} and found.count(2) > 8
 
 
+@pytest.mark.slow
 def test_kills_in_a_row_with_no_write_that_finishes(tmp_path):
     folder = tmp_path / "baseline"
     write_snapshot(edition(0), folder)

@@ -109,6 +109,7 @@ def test_only_prompts_with_the_same_settings_share_a_request(server, connected):
     assert sent == {n: (1 + n // 7, n if n >= 250 else None) for n in range(300)} and len(server.bodies) < 300
 
 
+@pytest.mark.slow
 def test_waiting_in_a_queue_that_moves_is_no_time_out(server, connected):
     turn = threading.Lock()
 

@@ -207,6 +207,7 @@ def test_a_run_with_nan_cannot_serve_as_a_baseline(moecheck, run, baseline):
     assert result.code == 2 and "NaN" in result.err
 
 
+@pytest.mark.slow
 def test_a_failure_outranks_a_later_crash(run, monkeypatch):
     monkeypatch.setattr("moecheck.engines.transformers.engine.decode_plainly", lambda *_: 1 / 0)
     assert run().code == 125

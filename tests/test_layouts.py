@@ -144,6 +144,7 @@ MISTRAL_NAMES = {
 }
 
 
+@pytest.mark.slow
 def test_mistrals_own_names_and_params(moecheck, model, tmp_path):
     original = model("mistral4")
     config, native = json.loads((original / "config.json").read_text()), tmp_path / "native"

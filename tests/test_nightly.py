@@ -154,6 +154,7 @@ def test_a_crash_and_a_night_with_only_do_not_hide_what_came_before(moecheck, ni
     assert found[4][1]["notes"][0].startswith("First bad night: night-1; last good night: night-0")
 
 
+@pytest.mark.slow
 def test_a_cells_verdict_names_its_snapshot_where_it_lies_or_none(moecheck, night, kernel, tmp_path):
     def stored():
         history = tmp_path / "history"
@@ -176,6 +177,7 @@ def test_expecting_a_cell_to_be_unavailable_does_not_excuse_its_failure(moecheck
     assert moecheck("nightly", night(**broken, expect_unavailable=[broken]), *NIGHT).code == 1
 
 
+@pytest.mark.slow
 def test_baselines_are_recorded_only_when_asked_and_only_if_missing(moecheck, night, tmp_path):
     path, baselines = night(backend="eager", quant=["none", "int8"]), tmp_path / "baselines/mixtral/recipe"
     before = read_manifest(baselines / "float32-none")

@@ -66,6 +66,7 @@ def test_a_kernel_that_needs_more_gets_the_models_own_class(found, kernels):
     assert mended.returncode == 0 and "imported transformers: True" in mended.stdout and "wrong" not in mended.stdout
 
 
+@pytest.mark.slow
 def test_a_kernel_with_no_name_must_be_given_one(tmp_path):
     result = api.audit(model=api.Shape(8, 2, 64, 32), backend=lambda _, rows, *__: 2 * rows, out=tmp_path)
     unnamed = reproduce(result)

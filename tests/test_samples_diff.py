@@ -181,6 +181,7 @@ def group(save, tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_a_groups_folder_is_judged_as_a_whole_and_task_by_task(moecheck, group):
     old = group("old", lambda subject: 0, flips=6)
     healthy = moecheck("diff", old, group("same", lambda subject: 0, flips=6), "--json")

@@ -90,6 +90,7 @@ def test_any_other_model_has_none(model, change):
     assert not has_stand_in(json.loads((model("deepseek_v3") / "config.json").read_text()) | change)
 
 
+@pytest.mark.slow
 def test_a_pass_says_that_the_block_was_left_out(audit):
     verdict, told = audit("correct", "--random-weights")
     (check,) = verdict["checks"]
