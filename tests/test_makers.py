@@ -103,8 +103,9 @@ def test_random_weights_from_its_config_are_stored_as_its_own_are(made, tmp_path
     written.mkdir()
     SeededModel(Target(model=str(folder)), tmp_path).write([0, 1], written)
     expected = layer_tensors(folder)
-    if name.startswith("autoround"):  # its config says fp16, but it leaves norms and routers in bf16
-        expected |= {key: (torch.float16, shape) for key, (dtype, shape) in expected.items() if dtype == torch.bfloat16}
+    if name.startswith("autoround"):
+        # Its config says fp16, but it leaves norms and routers in bf16, or in fp32 on a CPU that has no bf16.
+        expected |= {key: (torch.float16, shape) for key, (_, shape) in expected.items() if key.endswith(".weight")}
     assert layer_tensors(written) == expected
 
 
