@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,15 +14,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moecheck.auditor.audit import audit
-from moecheck.auditor.calls import token_counts
+from moecheck.auditor.calls import seeded_call, token_counts
+from moecheck.auditor.fitting import Sample
 from moecheck.auditor.matmul import full_precision
+from moecheck.auditor.oracle import Oracle
 from moecheck.auditor.report import AuditOptions, Change
+from moecheck.auditor.rounding import Random, Rounding
 from moecheck.auditor.routers import Router
 from moecheck.auditor.systematic import MedianTest
 from moecheck.compare.selftest import Outcome
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
+from moecheck.formats.activations import ACTIVATION_FORMATS
 from moecheck.store.ran import Ran
 
+FP8 = ACTIVATION_FORMATS["fp8"]
 TOY_SELFTEST = """
 import sys
 sys.modules["transformers"] = None  # any import of it fails
@@ -66,6 +72,28 @@ def test_a_toy_engine_passes_the_whole_selftest(tmp_path):
 def test_the_auditor_and_the_formats_need_only_torch_and_safetensors():
     done = subprocess.run([sys.executable, "-c", ALONE], capture_output=True, text=True)
     assert done.stdout.split() == ["moecheck"], done.stderr
+
+
+def test_an_oracle_that_holds_few_experts_reads_each_once_to_try_many_roundings():
+    layer, reads = toy_engine.ToyLayer(1), []
+    with layer.opened() as stored:
+        call = seeded_call(layer.spec, stored, Random(0, layer.spec.device))
+    roundings = [Rounding(torch.bfloat16, FP8, scaling) for scaling in FP8.scalings if not scaling.is_static]
+
+    def losses(bytes_held):
+        def read(expert):
+            reads.append(expert)
+            return stored.read_expert(expert)
+
+        oracle = Oracle.of(replace(stored, read_expert=read, bytes_held=bytes_held), layer.spec.expert_count)
+        exact, _ = oracle(call)
+        reads.clear()
+        predictions = Sample(oracle, call, exact, exact, lambda rows: rows.norm(dim=1)).predict(roundings)
+        return [found.loss for found in predictions]
+
+    assert losses(2**29) == pytest.approx(losses(2**18), rel=1e-3)
+    passes_for_scales = sum(rounding.depends_on_call for rounding in roundings)
+    assert max(Counter(reads).values()) == 1 + passes_for_scales < len(roundings)
 
 
 def test_the_oracle_believes_the_checkpoint_and_not_the_engine():

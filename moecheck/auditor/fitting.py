@@ -4,7 +4,7 @@ The fit sets the noise that is allowed and never a verdict: a fault that passes 
 which `systematic.py` tests.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -87,9 +87,17 @@ class Sample:
     def left_by(self, prediction: Tensor) -> float:
         return min(self.typical(output - prediction) for output in self._outputs)
 
-    def predict(self, rounding: Rounding) -> "Prediction":
-        output, _ = self.oracle(self.call, rounding.for_call(self.oracle, self.call).modelled)
-        return Prediction(rounding, self.typical(output - self.exact), self.left_by(output))
+    def predict(self, roundings: Sequence[Rounding]) -> list["Prediction"]:
+        """Each expert is read once for all of them: in a large layer, reading costs more than the products."""
+        linears = [rounding.for_call(self.oracle, self.call).modelled for rounding in roundings]
+        outputs = [torch.zeros_like(self.exact) for _ in roundings]
+        for part in self.oracle.split(self.call):
+            for output, linear in zip(outputs, linears, strict=True):
+                output += self.oracle(part, linear)[0]
+        return [
+            Prediction(rounding, self.typical(output - self.exact), self.left_by(output))
+            for rounding, output in zip(roundings, outputs, strict=True)
+        ]
 
     def with_noise(self, fit: Fit) -> Fit:
         rounding, random = fit.rounding.for_call(self.oracle, self.call), Random(0, self.exact.device)
@@ -124,7 +132,7 @@ def fit_rounding(
     if sample.observed < SIZE_SLACK * plain.noise:
         return plain
     for activation_format in (ACTIVATION_FORMATS["fp8"], ACTIVATION_FORMATS["int8"]):
-        best = _best([sample.predict(rounding) for rounding in _candidates(spec, activation_format, stored)])
+        best = _best(sample.predict(list(_candidates(spec, activation_format, stored))))
         if best.share_left < MATCH_SHARE:
             return replace(plain, undeclared=best.rounding)
     # Long sums in 16 bits are made in a fixed order. Noise that changes from call to call is something else.
@@ -139,7 +147,7 @@ def _fit_fp32(stored: StoredLayer, sample: Sample) -> Fit | None:
     candidates = [Rounding(torch.float16, operands=operands) for operands in TF32]
     if stored.weight_format:
         candidates.append(Rounding(torch.float32, operands=BF16_WEIGHTS))
-    best = _best([sample.predict(rounding) for rounding in candidates])
+    best = _best(sample.predict(candidates))
     return sample.with_noise(Fit(best.rounding, 0, best.share_left)) if best.share_left < CLOSE_MATCH_SHARE else None
 
 
@@ -148,10 +156,10 @@ def _fit_activations(
 ) -> Fit:
     candidates = list(_candidates(spec, activation_format, stored))
     if likely and likely.share_left is not None:
-        same = [sample.predict(rounding) for rounding in candidates if str(rounding) == str(likely.rounding)]
+        same = sample.predict([rounding for rounding in candidates if str(rounding) == str(likely.rounding)])
         if same and same[0].share_left < min(CLOSE_MATCH_SHARE, SIZE_SLACK * likely.share_left):
             return sample.with_noise(Fit(same[0].rounding, 0, same[0].share_left))
-    predictions = [sample.predict(rounding) for rounding in candidates]
+    predictions = sample.predict(candidates)
     best, usual = _best(predictions), predictions[0]
     if best.share_left < MATCH_SHARE:
         return sample.with_noise(Fit(best.rounding, 0, best.share_left))

@@ -80,6 +80,11 @@ class Oracle:
             experts = [self.read_expert(expert) for expert in present[start:end]]
             yield Batch(experts, counts[start:end], owners[rows]), tokens[rows], weights[rows]
 
+    def split(self, call: Call) -> Iterator[Call]:
+        """Calls whose outputs add up to this one's. The experts of each are few enough to be held at once."""
+        for experts in call.topk_ids[call.topk_weights != 0].unique().split(self.experts_held):
+            yield replace(call, topk_weights=call.topk_weights.where(torch.isin(call.topk_ids, experts), 0))
+
     def with_experts(self, change: Callable[[Matrix, Matrix], Expert]) -> "Oracle":
         return replace(self, read_expert=lambda expert: change(*self.read_expert(expert)))
 

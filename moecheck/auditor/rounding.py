@@ -97,15 +97,19 @@ class Rounding:
         bound = replace(self, peaks=peaks)
         if every_slot:
             call = replace(call, topk_weights=torch.ones_like(call.topk_weights))
-        for stage in (FIRST, SECOND):
-            for batch, tokens, _ in oracle.batches(call):
-                rows = call.hidden_states[tokens].float()
-                if stage == SECOND:
-                    with full_precision():
-                        rows = oracle.activation(bound.modelled(batch, FIRST, rows))
-                peaks[:, stage].scatter_reduce_(0, batch.owners, rows.abs().amax(dim=1).nan_to_num(0, 0), "amax")
-            if self.scaling.scope == "call":
+        is_for_all = self.scaling.scope == "call"
+
+        def raise_peaks(stage: int, owners: Tensor, row_peaks: Tensor) -> None:
+            peaks[:, stage].scatter_reduce_(0, owners, row_peaks.nan_to_num(0, 0), "amax")
+            if is_for_all:
                 peaks[:, stage] = peaks[:, stage].max()
+
+        hidden_states, (tokens, slots) = call.hidden_states.float(), call.topk_weights.nonzero(as_tuple=True)
+        raise_peaks(FIRST, call.topk_ids[tokens, slots], hidden_states.abs().amax(dim=1)[tokens])
+        for batch, tokens, _ in oracle.batches(call):
+            with full_precision():
+                rows = oracle.activation(bound.modelled(batch, FIRST, hidden_states[tokens]))
+            raise_peaks(SECOND, batch.owners, rows.abs().amax(dim=1))
         return bound
 
     def modelled(self, batch: Batch, stage: int, rows: Tensor, headroom: Tensor | float = 1.0) -> Tensor:
