@@ -16,7 +16,7 @@ from moecheck.auditor.conversions import conversions
 from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.protocol import Call, DeviceCrashed, FailingCall, LayerSpec, OutOfMemory, RealCall
 from moecheck.auditor.rounding import dtype_name
-from moecheck.auditor.settling import Readers, settle
+from moecheck.auditor.settling import ROUTER_ROWS, Readers, settle
 from moecheck.auditor.stored import CheckpointLayer
 from moecheck.engines.server.agent.description import LayerFacts
 from moecheck.engines.server.agent.ranks import Lost, Ranks, Refusal
@@ -133,7 +133,8 @@ class ServedLayer:
         self._try_block()
         self._kernel_scale, self._real = 1.0, self._real_calls()
         scale = stored.router.scale if stored.router else config.get("routed_scaling_factor") or 1.0
-        logits = self._routing.get("router_logits")
+        if (logits := self._routing.get("router_logits")) is not None:
+            logits = self._routing["router_logits"] = self._logits_in_a_large_call()[:1]
         # vLLM has DeepSeek-V3's logits in bf16, where the model's own code has them in fp32.
         may_round_logits = (
             stored.router is not None
@@ -172,6 +173,11 @@ class ServedLayer:
             raise
         except (KernelError, Refusal) as error:
             self._block_problem = str(error)
+
+    def _logits_in_a_large_call(self) -> Tensor:
+        """vLLM 0.26 has a router for up to 16 tokens of DeepSeek-V3's shape, which gives fp32 where others get bf16."""
+        rows = self._one_row().repeat(min(ROUTER_ROWS, self.spec.max_tokens or ROUTER_ROWS), 1)
+        return self._call("router", {"hidden_states": rows})[0]["router_logits"]
 
     def _one_row(self) -> Tensor:
         return torch.ones(1, self.spec.hidden_size, dtype=self.spec.dtype)
