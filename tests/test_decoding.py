@@ -84,3 +84,10 @@ def test_a_stop_string_counts_only_after_the_reasoning(engine):
     early, middle, late = [p for p in pieces if p.isascii() and len(p) > 2 and whole.text.count(p) == 1][:3]
     assert reply(stop=(early, late)).text.endswith(early)
     assert reply(stop=(early, late), stop_after=middle).text.endswith(late)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", *slow_cases("float16")])
+def test_a_shared_prefix_in_16_bits_changes_few_replies(engine, dtype):
+    local, batch = engine(dtype=dtype), [GenerateRequest(request.prompt, 3) for request in requests(20)]
+    replies = dict(local.generate(batch))
+    assert sum(replies[n].tokens == reply.tokens for n, reply in enumerate(local.decode_batch(batch, 1))) >= 16

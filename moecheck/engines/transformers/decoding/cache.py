@@ -110,9 +110,33 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, *
     for stored, new in zip(whole, (key, value), strict=True):
         stored[step.slots][step.row, :, step.place] = new[0].transpose(0, 1)
     prefix = step.cache.prefix.layers[module.layer_idx] if step.cache.prefix else None
+    is_plain = not options.get("sliding_window") and options.get("s_aux") is None and key.shape == value.shape
+    if prefix and is_plain and step.width == 1 and query.is_cpu:
+        return _decode_after_prefix(step, query * options["scaling"], whole, prefix), None
     parts = step.parts or [step]
     queries = zip(parts, query.split([len(part.row) for part in parts], dim=2), strict=True)
     return torch.cat([_attend_rows(part, rows, whole, prefix, options) for part, rows in queries], dim=1), None
+
+
+def _decode_after_prefix(step: Step, query: Tensor, whole: Pair, prefix: Pair) -> Tensor:
+    """One token a row, on a CPU.
+
+    torch's fused kernel reads the prefix for all rows at once. The prefix then counts as one more key: its score is the
+    kernel's log-sum-exp, and its value the kernel's output.
+    """
+    heads, tokens = whole[0].shape[1], query.shape[2]
+    flat = query.reshape(1, heads, -1, query.shape[3])  # [1, H, G * T, D]
+    output, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(flat, *prefix, scale=1.0)
+    by_row = [each[0].unflatten(1, (-1, tokens)).permute(2, 0, 1, 3) for each in (flat, output, log_sum[..., None])]
+    parts, outputs = step.parts or [step], []
+    pieces = (each.contiguous().split([len(part.row) for part in parts]) for each in by_row)  # [R, H, G, D or 1]
+    for part, queries, prefix_value, prefix_score in zip(parts, *pieces, strict=True):
+        keys, values = (each[part.slots, :, : part.span] for each in whole)
+        hidden = part.hidden_keys(None)[:, None, :, step.cache.offset :]
+        scores = (queries @ keys.mT).masked_fill_(hidden, -torch.inf)
+        weights = torch.cat([scores, prefix_score], dim=-1).softmax(dim=-1).to(query.dtype)
+        outputs.append(weights[..., :-1] @ values + weights[..., -1:] * prefix_value)
+    return torch.cat(outputs).flatten(1, 2)[None]
 
 
 def _attend_rows(step: Step, query: Tensor, whole: Pair, prefix: Pair | None, options: dict[str, Any]) -> Tensor:

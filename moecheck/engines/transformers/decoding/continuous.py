@@ -27,6 +27,7 @@ PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
 # A GPU's matrix kernels are several times slower on lengths that are no multiple of this.
 ALIGNMENT = {"cpu": 1, "cuda": 8}
 SHARE_OF_FREE_MEMORY = {"cpu": 0.7, "cuda": 0.6}
+REFILL_PARTS = 8  # waiting requests are let in once one slot in so many is free
 ATTENTION = "moecheck_packed"
 
 
@@ -51,15 +52,15 @@ class PackedDecoder:
         AttentionInterface.register(ATTENTION, attend)
         self._model, self._start = model, start
         self._budget = PREFILL_TOKENS[model.device.type]
-        self._waiting = deque(enumerate(requests))
         self._rows: list[Row] = []  # row i is in slot i
         self._cache = self._build_cache(requests, room)
+        self._waiting = _in_order_of_admission(requests, self._cache.slots - self._cache.slots // REFILL_PARTS)
         self._graphs = GraphedSteps(partial(_logits, model), self._cache, model.device) if graphs else None
 
     def run(self, advance: Advance) -> Iterator[tuple[int, Generation]]:
         while self._waiting or self._rows:
             # A prefill pass reads all the weights too, so wait until it is worth one, or takes all that are left.
-            enough = min(len(self._waiting), max(1, self._cache.slots // 8))
+            enough = min(len(self._waiting), max(1, self._cache.slots // REFILL_PARTS))
             if self._waiting and self._cache.slots - len(self._rows) >= enough:
                 self._admit()
             else:
@@ -133,6 +134,12 @@ class PackedDecoder:
         ids = torch.tensor([token for tokens in inputs for token in tokens], device=device)
         last_of_each = torch.tensor(counts, device=device).cumsum(0) - 1
         return _logits(self._model, ids, Step.of(cache, first_slot, cached, counts, device), last_of_each)
+
+
+def _in_order_of_admission(requests: Sequence[GenerateRequest], together: int) -> deque[tuple[int, GenerateRequest]]:
+    """Those that start together go longest first, since a row is read to the length of its longest neighbour."""
+    numbered = list(enumerate(requests))
+    return deque(sorted(numbered[:together], key=lambda each: -len(each[1].prompt)) + numbered[together:])
 
 
 def _advance(rows: Sequence[Row], logits: Tensor) -> None:
