@@ -9,6 +9,7 @@ import serving
 import torch
 from compressed_tensors.quantization import preset_name_to_scheme
 from marks import slow_except
+from safetensors.torch import load_file
 from test_architectures import DOCUMENTED
 from transformers import AutoModelForCausalLM
 
@@ -147,6 +148,26 @@ def test_a_server_is_given_the_weights_that_the_oracle_draws(model, tmp_path, ki
     if not stated:
         _, report = AutoModelForCausalLM.from_pretrained(written, output_loading_info=True)
         assert not any(report.values())
+
+
+@pytest.mark.slow
+def test_the_default_layer_is_the_first_that_is_quantized(audit, tmp_path):
+    stated = compressed("FP8_DYNAMIC") | {"ignore": [*checkpoints.IGNORED, r"re:.*layers\.0\..*"]}
+    result = audit("--inject", "dead-expert:expert=5", quantization_config=stated)
+    assert places(result) == [([1], [5], "expert dead")]
+    assert "no quantized kernel" not in result.out
+    assert "no quantized kernel was audited" in audit("--layers", "0", quantization_config=stated).out
+    (tmp_path / "source").mkdir()
+    assert SeededModel(Target(model=str(tmp_path / "bare")), tmp_path / "source").first_quantized_layer == 1
+
+
+@pytest.mark.slow
+def test_a_server_may_run_a_layer_unquantized_that_the_config_leaves_out(audit, recipe, model):
+    path = recipe(target=serving.target("vllm", "bare", {"AGENT": "healthy", "GLOO_SOCKET_IFNAME": "lo"}))
+    modules = [key.removesuffix(".weight") for key in load_file(model() / "model.safetensors") if "layers.2." in key]
+    stated = compressed("FP8_DYNAMIC") | {"ignore": [*checkpoints.IGNORED, *modules]}
+    result = audit(path, "--layers", "2", on="mixtral", quantization_config=stated)
+    assert result.code == 0 and "no quantized kernel was audited" in result.out, result.out
 
 
 @pytest.mark.slow

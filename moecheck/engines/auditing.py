@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # it imports torch
     from moecheck.auditor.protocol import EngineLayer
 
 RANDOM_WEIGHTS = "The weights are random: the kernel is checked at this model's shape, and its checkpoint is not."
+NONE_QUANTIZED = "The checkpoint leaves these layers' experts unquantized, so no quantized kernel was audited."
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,14 @@ class Auditable(Protocol):
 
 
 @runtime_checkable
+class Seedable(Protocol):
+    def layer_to_seed(self) -> int:
+        """With random weights and no --layers: the first MoE layer that is quantized, or else the first."""
+
+
+@runtime_checkable
 class HasAgent(Protocol):
     """An auditable engine in another process, which its agent may fail to reach."""
-
-    def first_moe_layer(self) -> int:
-        """Of a model with random weights, before the engine starts."""
 
     def keep_only(self, layers: Sequence[int]) -> None:
         """Before anything else: these layers are all that will be asked of it."""

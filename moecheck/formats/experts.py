@@ -61,6 +61,11 @@ class StoredExperts:
     def is_quantized(self) -> bool:
         return any(map(self.checkpoint.is_quantized, self.keys.values()))
 
+    @property
+    def has_scheme(self) -> bool:
+        """Whether the configuration asks for any of them to be quantized, whatever is stored."""
+        return any(map(self.checkpoint.scheme, self.keys.values()))
+
     def key(self, expert: int, projection: str) -> str:
         stored_as = (projection,) if projection == "down" else (projection, FUSED)
         for place in ((owner, name) for owner in (expert, None) for name in stored_as):

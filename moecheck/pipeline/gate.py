@@ -14,7 +14,7 @@ from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import SeededTarget
 from moecheck.engines import open_engine, open_layers
-from moecheck.engines.auditing import Auditable, HasAgent, Injectable
+from moecheck.engines.auditing import Auditable, Injectable, Seedable
 from moecheck.engines.protocol import Engine, Served
 from moecheck.errors import NoVerdict, Stopped, Unsupported, UsageError
 from moecheck.pipeline import resuming, runner
@@ -237,7 +237,7 @@ def _audit(recipe: Recipe, layers: Sequence[int] | None, out: Path, send: Send) 
 
 
 def _first_layer(engine: Engine) -> list[int]:
-    return [engine.first_moe_layer()] if isinstance(engine, HasAgent) else engine.ran().moe_layers[:1]
+    return [engine.layer_to_seed()] if isinstance(engine, Seedable) else engine.ran().moe_layers[:1]
 
 
 def _commands(recipe: Recipe, _: Send) -> str:

@@ -74,6 +74,9 @@ class Checkpoint:
         keys = self._experts[layer.number].keys.values() if layer.number in self._experts else ()
         return {key: self.stored.scheme(key) if self.stored.is_quantized(key) else None for key in keys}
 
+    def is_quantized(self, layer: MoeLayer) -> bool:
+        return layer.number in self._experts and self._experts[layer.number].is_quantized
+
     def inputs(self, layer: MoeLayer) -> Inputs | None:
         """How the layer's experts are meant to quantize their inputs."""
         scheme = next(iter(self.schemes(layer).values()), None)

@@ -114,6 +114,10 @@ class LocalEngine:
     def close(self) -> None:
         self.deployment.lifetime.close()
 
+    def layer_to_seed(self) -> int:
+        layers = self.deployment.skeleton
+        return next(filter(self.deployment.checkpoint.is_quantized, layers), layers[0]).number
+
     @contextmanager
     def audited_layers(self, request: AuditRequest) -> Iterator[Sequence[EngineLayer]]:
         deployment, layers = self.deployment, self._layers_asked_for(request)

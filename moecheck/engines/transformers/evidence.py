@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from moecheck.causes import Cause
-from moecheck.engines.auditing import RANDOM_WEIGHTS
+from moecheck.engines.auditing import NONE_QUANTIZED, RANDOM_WEIGHTS
 from moecheck.engines.transformers.delegation import GROUPED_MM_LOOP
 from moecheck.engines.transformers.deployment import Deployment
 from moecheck.store.ran import Mismatch, Ran
@@ -35,6 +35,9 @@ def _caveats(deployment: Deployment) -> list[str]:
     if deployment.loader == "moecheck" and deployment.target.backend and deployment.backend.is_transformers:
         why = "raises on this checkpoint" if deployment.has_loader_raised else "is not tried here"
         notes.append(f"transformers' loader {why}, so moecheck's own was used and transformers' is not checked.")
+    audited = [layer for layer in deployment.skeleton if layer.number in deployment.due]
+    if 0 < len(audited) < len(deployment.skeleton) and not any(map(deployment.checkpoint.is_quantized, audited)):
+        notes.append(NONE_QUANTIZED)
     places = ["in the experts"] if deployment.simulates_experts else []
     if deployment.dense_inputs and deployment.dense_inputs.coarsest:
         places.append("in the dense layers")

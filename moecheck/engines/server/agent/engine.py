@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from moecheck.causes import Cause
 from moecheck.config.target import SeededTarget, Target
-from moecheck.engines.auditing import RANDOM_WEIGHTS, AuditRequest
+from moecheck.engines.auditing import NONE_QUANTIZED, RANDOM_WEIGHTS, AuditRequest
 from moecheck.engines.model_files import ModelFiles, local_folder
 from moecheck.engines.protocol import GenerateRequest, ScoreRequest
 from moecheck.engines.server.agent.description import LayerFacts
@@ -41,8 +41,9 @@ class AuditableServer(ServerEngine):
         self._only_ignored_layers = False  # the checkpoint quantizes experts, but none of --layers
         self._seeded_experts: list[StoredExperts] = []
 
-    def first_moe_layer(self) -> int:
-        return self._seeded.moe_layers[0]
+    def layer_to_seed(self) -> int:
+        quantized = self._seeded.first_quantized_layer
+        return self._seeded.moe_layers[0] if quantized is None else quantized
 
     def keep_only(self, layers: Sequence[int]) -> None:
         """Before the server starts."""
@@ -53,14 +54,16 @@ class AuditableServer(ServerEngine):
         if is_seeded:
             with progress("writing random weights"):
                 self._seeded_experts = self._seeded.write(self._numbers, folder)
+            stored, quantizes_any = self._seeded_experts, self._seeded.first_quantized_layer is not None
         else:
             from moecheck.formats.cutting import write_layers
 
             files = ModelFiles(self._target.model, self._target.revision)
             checkpoint, stored = files.checkpoint()
             write_layers(checkpoint, stored, self._numbers, files.path, folder)
-            quantized = {layer.number for layer in stored if any(map(checkpoint.scheme, layer.keys.values()))}
-            self._only_ignored_layers = bool(quantized) and quantized.isdisjoint(self._numbers)
+            quantizes_any = any(layer.has_scheme for layer in stored)
+        kept = [layer for layer in stored if layer.number in self._numbers]
+        self._only_ignored_layers = quantizes_any and not any(layer.has_scheme for layer in kept)
         self._connection.start_on(folder, with_its_tokenizer=is_seeded)
         self._is_cut = True
 
@@ -202,5 +205,4 @@ class AuditableServer(ServerEngine):
 
 def _rightly_unquantized(ran: Ran) -> Ran:
     mismatches = [mismatch for mismatch in ran.mismatches if mismatch.cause != Cause.LEFT_UNQUANTIZED]
-    note = "The checkpoint leaves these layers' experts unquantized, so no quantized kernel was audited."
-    return ran.model_copy(update={"mismatches": mismatches, "notes": [*ran.notes, note]})
+    return ran.model_copy(update={"mismatches": mismatches, "notes": [*ran.notes, NONE_QUANTIZED]})

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -44,17 +45,28 @@ class SeededModel:
         config["architectures"] = [type(source.skeleton).__name__]
         (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
 
+    @cached_property
+    def first_quantized_layer(self) -> int | None:
+        """Quantizers often leave the first layers out."""
+        if self._source.family is None:
+            return None
+        return next((number for number in self.moe_layers if self._layers([number])[0].has_scheme), None)
+
     def write(self, numbers: Sequence[int], folder: Path) -> list[StoredExperts]:
         """Gives the same experts for the oracle, which draws them again: on a GPU that is quicker than reading."""
         require_moe_numbers(numbers, self.moe_layers)
+        layers = self._layers(numbers)
+        write_layers(layers[0].checkpoint, layers, numbers, self._source.files.path, folder)
+        torch.cuda.empty_cache()  # a server takes its share of what is free
+        return layers
+
+    def _layers(self, numbers: Sequence[int]) -> list[StoredExperts]:
         source = self._source
         layout = as_published(source.skeleton, numbers, source.family)
         checkpoint = SeededCheckpoint(self._name, source.family, layout, source.dtype, source.device)
         layers = find_experts(checkpoint, source.files.config)
         if [layer.number for layer in layers] != list(numbers):
             raise UsageError(f"{self._name} names its experts in a way that is not known here. Give another model.")
-        write_layers(checkpoint, layers, numbers, source.files.path, folder)
-        torch.cuda.empty_cache()  # a server takes its share of what is free
         return layers
 
 
