@@ -39,6 +39,7 @@ class Vllm:
             "--tensor-parallel-size",
             "--api-key",
             "--kv-cache-dtype",
+            "--gpu-memory-utilization",
         )
         made = parser("model", *flags, switches=["--enable-expert-parallel"])
         made.add_argument("--moe-backend", choices=[*self.NAMES, "humming", "flashinfer_cutlass"])
@@ -109,7 +110,7 @@ class Sglang:
     SAMPLING |= {"ignore_eos", "sampling_seed", "presence_penalty", "frequency_penalty"}
 
     def __init__(self, arguments):
-        made = parser("--model-path", "--quantization", "--dtype", "--tp-size", "--ep-size")
+        made = parser("--model-path", "--quantization", "--dtype", "--tp-size", "--ep-size", "--mem-fraction-static")
         made.add_argument("--moe-runner-backend", default="auto", choices=["auto", "triton", "cutlass", "deep_gemm"])
         self.args = made.parse_args(arguments)
         self.model = self.args.model_path

@@ -40,11 +40,14 @@ class Connection:
         self._process: ServerProcess | None = None
         self.agent_folder: AgentFolder | None = None  # of a server that moecheck has started
 
-    def start_on(self, model: Path, with_its_tokenizer: bool = False) -> None:
+    def start_on(self, model: Path, with_its_tokenizer: bool, memory_share: float | None) -> None:
         """In the place of the target's model, of which it is a part."""
+        server = self._target.server
         if with_its_tokenizer:
-            server = self._target.server.model_copy(update={"tokenizer": str(model)})
-            self._target = self._target.model_copy(update={"server": server})
+            server = server.model_copy(update={"tokenizer": str(model)})
+        if memory_share and (flag := self._kind.memory_flag):  # first, so that the recipe's own value holds
+            server = server.model_copy(update={"args": [flag, str(memory_share), *server.args]})
+        self._target = self._target.model_copy(update={"server": server})
         self.launch = plan_launch(self._target.model_copy(update={"model": str(model), "revision": None}), self._kind)
 
     @cached_property

@@ -38,6 +38,7 @@ class Dialect(ABC):
     log_keywords: ClassVar[tuple[str, ...]]  # `read_log` gets only the lines that have one
     scoring_unsupported_reason: ClassVar[str | None] = None
     plugin: ClassVar[Plugin | None] = None  # that carries the agent
+    memory_flag: ClassVar[str | None] = None  # for the share of each GPU that it takes
     takes: ClassVar[frozenset[str]]  # the target's fields that have a flag here
 
     def __init__(self, target: Target, client: Client, model: ServedModel | None) -> None:

@@ -37,6 +37,7 @@ class Sglang(Dialect):
     log_start, log_keywords = sglang_log.FIRST_LINE, sglang_log.KEYWORDS
     takes = WITH_AN_AGENT | {"revision", "backend", "quant", "dtype", "device", "tp", "ep", "trust_remote_code"}
     plugin = Plugin("sglang", "sglang.srt.plugins", "SGLANG_PLUGINS")
+    memory_flag = "--mem-fraction-static"
 
     @staticmethod
     def arguments(target: Target) -> list[str]:

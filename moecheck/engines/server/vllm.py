@@ -40,6 +40,7 @@ class Vllm(Dialect):
     log_start, log_keywords = vllm_log.FIRST_LINE, vllm_log.KEYWORDS
     takes = WITH_AN_AGENT | {"revision", "backend", "quant", "dtype", "tp", "ep", "trust_remote_code"}
     plugin = Plugin("vllm", "vllm.general_plugins", "VLLM_PLUGINS")
+    memory_flag = "--gpu-memory-utilization"
 
     @staticmethod
     def arguments(target: Target) -> list[str]:

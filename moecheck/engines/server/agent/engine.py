@@ -50,6 +50,8 @@ class AuditableServer(ServerEngine):
         self._numbers = sorted(layers)
         if self._target.url:
             return
+        from moecheck.engines.server.agent.memory import share_for_server
+
         folder, is_seeded = self._temporary_folder(), isinstance(self._target, SeededTarget)
         if is_seeded:
             with progress("writing random weights"):
@@ -64,7 +66,8 @@ class AuditableServer(ServerEngine):
             quantizes_any = any(layer.has_scheme for layer in stored)
         kept = [layer for layer in stored if layer.number in self._numbers]
         self._only_ignored_layers = quantizes_any and not any(layer.has_scheme for layer in kept)
-        self._connection.start_on(folder, with_its_tokenizer=is_seeded)
+        weight_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+        self._connection.start_on(folder, with_its_tokenizer=is_seeded, memory_share=share_for_server(weight_bytes))
         self._is_cut = True
 
     def ran(self) -> Ran:

@@ -5,17 +5,14 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.report import short_ranges
 from moecheck.auditor.stored import CheckpointLayer
-from moecheck.engines.server.agent.description import Gpu, LayerFacts
+from moecheck.engines.server.agent.description import LayerFacts
 from moecheck.engines.server.agent.layer import ServedLayer
-from moecheck.engines.server.agent.ranks import CPU, Ranks
+from moecheck.engines.server.agent.memory import bytes_for_experts, oracles_place, reporting_full_gpu
+from moecheck.engines.server.agent.ranks import Ranks
 from moecheck.errors import AgentError, NoVerdict, UsageError
 from moecheck.formats.experts import StoredExperts
-
-MIN_FREE_BYTES = 3 * 2**30  # for a context, the largest call's rows in fp32, and some experts
-SHARE_FOR_EXPERTS = 0.45
 
 
 class LiveModel:
@@ -32,11 +29,12 @@ class LiveModel:
         wanted = numbers or [number for number in stored if number < depth]
         if missing := [number for number in wanted if number not in facts]:
             raise AgentError(f"it finds no experts in layer {short_ranges(missing)}, where the checkpoint has them")
-        self._device, bytes_held = _oracles_place([each.gpu for each in descriptions if each.gpu])
+        self._device, free_bytes = oracles_place([each.gpu for each in descriptions if each.gpu])
         dtype = getattr(torch, descriptions[0].dtype)
+        sources = {number: CheckpointLayer(stored[number], dtype, self._device) for number in wanted}
         self.layers = {
-            number: ServedLayer(ranks, facts[number], CheckpointLayer(stored[number], dtype, self._device), bytes_held)
-            for number in wanted
+            number: ServedLayer(ranks, facts[number], source, bytes_for_experts(source, free_bytes))
+            for number, source in sources.items()
         }
 
     def try_out(self) -> None:
@@ -59,7 +57,8 @@ class LiveModel:
                 with suppress(NoVerdict):
                     self._record([])
         try:
-            yield list(layers.values())
+            with reporting_full_gpu():
+                yield list(layers.values())
         finally:
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()
@@ -79,14 +78,3 @@ class LiveModel:
     def restore(self) -> None:
         with self._ranks.paused():
             self._ranks.ask(self._ranks.all, "restore")
-
-
-def _oracles_place(gpus: Sequence[Gpu]) -> tuple[torch.device, int]:
-    """The server's GPU with the most room, or else the CPU; and how many bytes of experts it may hold there."""
-    roomy = sorted((gpu for gpu in gpus if gpu.free_bytes >= MIN_FREE_BYTES), key=lambda gpu: -gpu.free_bytes)
-    count = torch.cuda.device_count() if roomy and torch.cuda.is_available() else 0
-    indices = {str(torch.cuda.get_device_properties(index).uuid): index for index in range(count)}
-    for gpu in roomy:
-        if gpu.uuid in indices:
-            return torch.device("cuda", indices[gpu.uuid]), int(SHARE_FOR_EXPERTS * gpu.free_bytes)
-    return CPU, StoredLayer.bytes_held

@@ -1,0 +1,57 @@
+"""How a server and the oracle share a GPU."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from moecheck.auditor.model import StoredLayer
+from moecheck.auditor.stored import CheckpointLayer
+from moecheck.auditor.systematic import MAX_ROWS
+from moecheck.engines.server.agent.description import Gpu
+from moecheck.errors import NoVerdict
+
+MIN_FREE_BYTES, CONTEXT_BYTES = 3 * 2**30, 2**29
+COPIES_OF_ROWS = 12  # in fp32, while a call is judged
+SHARE_FOR_A_FEW_LAYERS = 0.6
+
+
+def share_for_server(weight_bytes: int) -> float | None:
+    """Of each GPU, for a server that only the audit uses. None: its default, which is nearly all, for a KV cache."""
+    sizes = [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
+    if sizes and 2 * weight_bytes <= SHARE_FOR_A_FEW_LAYERS * min(sizes):
+        return SHARE_FOR_A_FEW_LAYERS
+    return None
+
+
+def oracles_place(gpus: Sequence[Gpu]) -> tuple[torch.device, int | None]:
+    """The server's GPU with the most room, and its free bytes; or else the CPU."""
+    roomy = sorted((gpu for gpu in gpus if gpu.free_bytes >= MIN_FREE_BYTES), key=lambda gpu: -gpu.free_bytes)
+    count = torch.cuda.device_count() if roomy and torch.cuda.is_available() else 0
+    indices = {str(torch.cuda.get_device_properties(index).uuid): index for index in range(count)}
+    for gpu in roomy:
+        if gpu.uuid in indices:
+            return torch.device("cuda", indices[gpu.uuid]), gpu.free_bytes
+    return torch.device("cpu"), None
+
+
+def bytes_for_experts(layer: CheckpointLayer, free_bytes: int | None) -> int:
+    """Rows come first: an expert that is not held is only read again."""
+    if free_bytes is None:
+        return StoredLayer.bytes_held
+    width, hidden_size = layer.example.shape
+    room = max(0, free_bytes - CONTEXT_BYTES - 4 * COPIES_OF_ROWS * MAX_ROWS * hidden_size)
+    all_experts = 4 * layer.experts.count * len(layer.experts.projections) * width * hidden_size
+    # While the oracle reads the next experts, it still holds the last.
+    return room if all_experts <= room else room // 2
+
+
+@contextmanager
+def reporting_full_gpu() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise NoVerdict(
+            "The oracle ran out of GPU memory beside the server. Lower the server's share under target.server.args: "
+            "--gpu-memory-utilization for vLLM, --mem-fraction-static for SGLang."
+        ) from error
