@@ -81,6 +81,8 @@ def compare_clients(args: argparse.Namespace, client: httpx.Client, model: Path,
         client.post("/reset_prefix_cache").raise_for_status()
 
     body = {"model": str(model), "temperature": 0, "max_tokens": requests[0].max_tokens, "stop": requests[0].stop}
+    # vLLM compiles at its first request for logprobs, and moecheck makes one, to look for NaN.
+    client.post("/v1/completions", json=body | {"prompt": requests[0].prompt, "logprobs": 1}).raise_for_status()
     for _ in range(2):  # the first warms it up
         forget()
         started = time.perf_counter()
