@@ -10,7 +10,7 @@ from pathlib import Path
 import transformers
 from processes import MOECHECK, cost_of
 
-ROUNDS = 7
+ROUNDS = 5
 TINY = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
 KERNELS = """
 import torch
