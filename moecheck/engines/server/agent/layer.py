@@ -133,8 +133,9 @@ class ServedLayer:
         self._try_block()
         self._kernel_scale, self._real = 1.0, self._real_calls()
         scale = stored.router.scale if stored.router else config.get("routed_scaling_factor") or 1.0
-        if (logits := self._routing.get("router_logits")) is not None:
-            logits = self._routing["router_logits"] = self._logits_in_a_large_call()[:1]
+        if "router_logits" in self._routing:
+            self._routing["router_logits"] = self._logits_in_a_large_call()[:1]
+        logits = self._routing.get("router_logits")
         # vLLM has DeepSeek-V3's logits in bf16, where the model's own code has them in fp32.
         may_round_logits = (
             stored.router is not None

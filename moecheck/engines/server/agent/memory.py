@@ -9,6 +9,7 @@ from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.stored import CheckpointLayer
 from moecheck.auditor.systematic import MAX_ROWS
 from moecheck.engines.server.agent.description import Gpu
+from moecheck.engines.server.agent.ranks import CPU
 from moecheck.errors import NoVerdict
 
 MIN_FREE_BYTES, CONTEXT_BYTES = 3 * 2**30, 2**29
@@ -32,7 +33,7 @@ def oracles_place(gpus: Sequence[Gpu]) -> tuple[torch.device, int | None]:
     for gpu in roomy:
         if gpu.uuid in indices:
             return torch.device("cuda", indices[gpu.uuid]), gpu.free_bytes
-    return torch.device("cpu"), None
+    return CPU, None
 
 
 def bytes_for_experts(layer: CheckpointLayer, free_bytes: int | None) -> int:
