@@ -66,12 +66,15 @@ def find_loops(reply: Passage) -> Iterator[str]:
         at_end = whole if repeat.start <= start else tail
         if repeat.copies >= slack * (at_end if ends else inside):
             loops[repeat.unit] = max(repeat.copies, loops.get(repeat.unit, 0))
+    if not loops:
+        # Here and in other rules the prompt is read last: it is the longer text, and most replies show nothing.
+        if slack == 1 and (loose := list(_loose_loops(reply))) and not reply.asks_for(_REPEAT_CUE):
+            yield from loose
+        return
     shown = [sorted(repeat.unit) for repeat in find_repeats(reply.request) if repeat.copies >= 4]
     for unit, copies in loops.items():
         if sorted(unit.lower()) not in shown and not _is_requested(unit, copies, reply):
             yield _reason(unit)
-    if not loops and slack == 1 and not reply.asks_for(_REPEAT_CUE):
-        yield from _loose_loops(reply)
 
 
 def _kind(repeat: Repeat, text: str, ends: bool) -> str:

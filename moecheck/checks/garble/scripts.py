@@ -60,7 +60,7 @@ def find_foreign_scripts(reply: Passage) -> Iterator[str]:
     strays += sum(_count_strays_in_code(fence, expected, reply.request) for fence in FENCE.finditer(reply.plain))
     # Even a reply about languages does not join several pairs of scripts into words, unless its own has no spaces.
     joins = {frozenset((a.lastgroup, b.lastgroup)) for a, b in pairwise(phrases) if a.end() == b.start()}
-    if reply.asks_for(_LANGUAGE_CUE) and regex.search(f"[{CJK}]", reply.request):
+    if regex.search(f"[{CJK}]", reply.request) and reply.asks_for(_LANGUAGE_CUE):
         joins = {pair for pair in joins if "CJK" not in pair}
     if strays >= 3 or len(joins) >= 3:
         yield "mixed-scripts"
@@ -81,7 +81,8 @@ def _expected_scripts(reply: Passage) -> set[str | None]:
     for phrase in _phrases(reply.unfenced if reply.prompt else _IDENTIFIER.sub("", reply.plain)):
         sizes[phrase.lastgroup] += len(phrase[0]) * (4 if phrase.lastgroup in _DENSE else 1)
     own = {script for script, size in sizes.items() if size >= 0.45 * sizes.total()}
-    expected = {"Latin", *own, *(phrase.lastgroup for phrase in _phrases(reply.prompt))}
+    foreign_lines = "\n".join(line for line in reply.prompt.split("\n") if not line.isascii())
+    expected = {"Latin", *own, *(phrase.lastgroup for phrase in _phrases(foreign_lines))}
     return expected | {"CJK"} if "Hangul" in expected else expected
 
 
