@@ -29,6 +29,7 @@ from moecheck.engines import open_engine
 from moecheck.engines.model_files import ModelFiles
 from moecheck.engines.protocol import ScoreRequest
 from moecheck.pipeline import runner
+from moecheck.pipeline.seeding import with_random_weights
 
 LAYER, EXPERT, ROUTED_SCALE = 1, 17, 2.5
 VLLM_SHARING = "--kv-cache-memory-bytes 400000000 --gpu-memory-utilization 0.04 --max-num-seqs 64 --enforce-eager"
@@ -47,6 +48,7 @@ class SetUp:
     quant: str = "none"
     step: float = 1.03  # the smallest factor that the format's scales can hold
     layers: list[int] = field(default_factory=list)
+    is_seeded: bool = False  # --random-weights, from the checkpoint's config.json
     is_timed: bool = False  # alone on the GPU, with the server's own defaults for memory and graphs
 
 
@@ -54,6 +56,7 @@ SET_UPS = {
     "sglang-block": SetUp("sglang", "qwen3:block", "triton"),
     "sglang-bf16": SetUp("sglang", "qwen3", "triton"),
     "sglang-shared": SetUp("sglang", "glm", "triton"),
+    "sglang-block-seeded": SetUp("sglang", "qwen3:block", "triton", layers=[LAYER], is_seeded=True),
     "block-deep-gemm": SetUp("vllm26", "qwen3:block", "deep_gemm"),
     "block-triton": SetUp("vllm26", "qwen3:block", "triton"),
     "gpt-oss": SetUp("vllm26", "gpt-oss:gpt-oss", step=2.0),
@@ -66,6 +69,9 @@ SET_UPS = {
     "w4a8": SetUp("vllm26", "qwen3:W4AFP8"),
     "shared": SetUp("vllm26", "glm", "triton"),
     "shared-fp8-one-layer": SetUp("vllm26", "glm:FP8_DYNAMIC", "triton", layers=[LAYER]),
+    "int4-seeded": SetUp("vllm26", "qwen3:W4A16", "marlin", layers=[LAYER], is_seeded=True),
+    "nvfp4-seeded": SetUp("vllm26", "qwen3:NVFP4", "marlin", layers=[LAYER], is_seeded=True),
+    "gpt-oss-seeded": SetUp("vllm26", "gpt-oss:gpt-oss", step=2.0, layers=[LAYER], is_seeded=True),
     "0.35-bf16": SetUp("vllm35", "qwen3", "triton"),
     "0.35-fp8": SetUp("vllm35", "qwen3:FP8_DYNAMIC", "cutlass"),
     "granite-bf16": SetUp("vllm26", "granite", "triton"),
@@ -101,7 +107,8 @@ def recipe_of(set_up: SetUp, parent: Path) -> Recipe:
         {} if set_up.quant == "none" else {"quant": set_up.quant},
     )
     target = Target(engine=engine, model=str(model), backend=set_up.backend, server=server, **quant)
-    return Recipe(target=target, checks=["audit"])
+    recipe = Recipe(target=target, checks=["audit"])
+    return with_random_weights(recipe) if set_up.is_seeded else recipe
 
 
 def faults_of(set_up: SetUp) -> dict[str, str]:
@@ -125,7 +132,7 @@ def try_out(name: str, parent: Path, out: Path) -> dict:
             return verdict.as_json()
 
         def answers() -> np.ndarray:
-            return engine.score([ScoreRequest(list(range(1000, 1100)))], 1)[0].logprobs.chosen
+            return engine.score([ScoreRequest(list(range(100, 200)))], 1)[0].logprobs.chosen
 
         try:
             plans = {"audit": AuditPlan(recipe, engine, set_up.layers)}
@@ -157,7 +164,7 @@ def row(name: str, found: dict) -> tuple[bool, str]:
     if set_up.quant != "none":
         checkpoint += f", `--quant {set_up.quant}`"
     if set_up.layers:
-        checkpoint += ", `--layers`"
+        checkpoint += ", `--random-weights`" if set_up.is_seeded else ", `--layers`"
     if "drift" not in found:
         reason = found["error"].strip().splitlines()[-1][:200]
         return "not on PATH" in reason, f"| {set_up.program} | {checkpoint} | not run: {reason} | | | |"

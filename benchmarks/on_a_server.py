@@ -28,7 +28,8 @@ DEEPSEEK = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "max_position_
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 SMALL = {"hidden_size": 256, "moe_intermediate_size": 128, "num_hidden_layers": 4}
 # Requests in flight, and prompts in each.
-LM_EVAL_SETTINGS = ["256x1", "1319x1", "64x32"]
+LM_EVAL_SETTINGS = ["256x1", "64x32"]
+WARM_UP_PROMPTS = 128
 
 
 def write_config(model_type: str, settings: dict, folder: Path) -> Path:
@@ -83,10 +84,10 @@ def compare_clients(args: argparse.Namespace, client: httpx.Client, model: Path,
     body = {"model": str(model), "temperature": 0, "max_tokens": requests[0].max_tokens, "stop": requests[0].stop}
     # vLLM compiles at its first request for logprobs, and moecheck makes one, to look for NaN.
     client.post("/v1/completions", json=body | {"prompt": requests[0].prompt, "logprobs": 1}).raise_for_status()
-    for _ in range(2):  # the first warms it up
+    for timed in (requests[:WARM_UP_PROMPTS], requests):
         forget()
         started = time.perf_counter()
-        reply = client.post("/v1/completions", json=body | {"prompt": [request.prompt for request in requests]})
+        reply = client.post("/v1/completions", json=body | {"prompt": [request.prompt for request in timed]})
         floor = time.perf_counter() - started
     print(f"{items} questions, handed over at once: {floor:.1f} s; {reply.raise_for_status().json()['usage']}")
 
@@ -114,7 +115,9 @@ def compare_clients(args: argparse.Namespace, client: httpx.Client, model: Path,
 def time_audit(args: argparse.Namespace, scratch: Path) -> None:
     heads = {"num_attention_heads": 8, "num_key_value_heads": 8}
     settings = SMALL | heads if args.small else {"quantization_config": BLOCK_FP8}
-    server = {"command": [args.vllm, "serve"], "args": ["--max-model-len", "8192", *shlex.split(args.server_args)]}
+    # The audit replays no graph, and capturing them takes minutes until DeepGEMM has compiled each size.
+    flags = ["--max-model-len", "8192", "--enforce-eager", *shlex.split(args.server_args)]
+    server = {"command": [args.vllm, "serve"], "args": flags}
     model = write_config("deepseek_v3", DEEPSEEK | settings, scratch / "deepseek")
     for occasion in ("first", "again, with the kernels compiled"):
         started = time.perf_counter()
@@ -123,11 +126,13 @@ def time_audit(args: argparse.Namespace, scratch: Path) -> None:
         beyond = time.perf_counter() - started - spent["start"]
         print(f"A DeepSeek-V3 layer, {occasion}:\n{verdict}")
         print(f"  the server's start: {spent['start']:.1f} s; beyond it: {beyond:.1f} s")
-        print(f"  of that, writing the weights: {spent['writing']:.1f} s; the kernel's calls: {spent['kernel']:.1f} s")
+        print("  of that:", "; ".join(f"{part} {spent[part]:.1f} s" for part in ("writing", "audit", "stopping")))
+        print(f"  the kernel's calls alone: {spent['kernel']:.2f} s")
 
 
 def audit(target: dict) -> tuple[str, Counter]:
     import moecheck
+    from moecheck.auditor.audit import Auditor
     from moecheck.engines.server.agent.ranks import Ranks
     from moecheck.engines.server.agent.seeding import SeededModel
     from moecheck.engines.server.connection import Connection
@@ -147,6 +152,8 @@ def audit(target: dict) -> tuple[str, Counter]:
 
     count("start", Connection, "_when_ready")
     count("writing", SeededModel, "write")
+    count("audit", Auditor, "audit_layer")
+    count("stopping", ServerProcess, "stop")
     count("kernel", Ranks, "ask", lambda replies, _: replies[0][0].get("seconds", 0))
     return str(moecheck.audit({"target": target}, random_weights=True)), spent
 

@@ -19,8 +19,8 @@ GB, CPU = 10**9, torch.device("cpu")
 @pytest.mark.parametrize(
     ("engine", "gpu_bytes", "args", "expected"),
     [
-        ("vllm", 80 * GB, [], "--gpu-memory-utilization 0.6 --host"),
-        ("sglang", 80 * GB, ["--mem-fraction-static", "0.9"], "0.6 --mem-fraction-static 0.9 --host"),
+        ("vllm", 80 * GB, [], "--gpu-memory-utilization 0.21 --host"),
+        ("sglang", 24 * GB, ["--mem-fraction-static", "0.9"], "0.6 --mem-fraction-static 0.9 --host"),
         ("vllm", 10**6, [], "--dtype float32 --host"),
     ],
 )

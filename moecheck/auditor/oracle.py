@@ -13,6 +13,7 @@ from moecheck.auditor.model import Activation, Expert, Matrix, SharedExpert, Sto
 from moecheck.auditor.protocol import Call
 
 FIRST, SECOND = 0, 1  # an expert's matrices
+MAX_CHANGED_EXPERTS = 8  # at a time
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,9 @@ class Oracle:
             yield replace(call, topk_weights=call.topk_weights.where(torch.isin(call.topk_ids, experts), 0))
 
     def with_experts(self, change: Callable[[Matrix, Matrix], Expert]) -> "Oracle":
-        return replace(self, read_expert=lambda expert: change(*self.read_expert(expert)))
+        """The changed ones may be copies, beside the held ones that fill the memory."""
+        held = min(self.experts_held, MAX_CHANGED_EXPERTS)
+        return replace(self, read_expert=lambda expert: change(*self.read_expert(expert)), experts_held=held)
 
 
 @full_precision()

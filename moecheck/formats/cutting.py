@@ -1,9 +1,12 @@
 """A checkpoint of only some MoE layers, numbered from 0, so that one GPU can load them in their real kernels."""
 
 import json
+import os
 import re
 import shutil
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +32,7 @@ EVERY_LAYER_SPARSE = {
 }
 NOT_BY_LAYER = ("architectures", "mlp_only_layers")
 DRAFTING_HEAD = re.compile(r"(^|\.)mtp[._]")
+WRITERS = min(8, os.cpu_count() or 1)
 WAY_OUT = "Drop --layers, or start the server yourself and give --url."
 
 
@@ -139,10 +143,17 @@ def _copy_small_files(source: Path, file: Callable[[str], Path | None], folder: 
 
 def _write_tensors(checkpoint: StoredCheckpoint, names: _Renumbering, folder: Path) -> None:
     places: dict[str, str] = {}
-    for index, stored in enumerate(checkpoint.shard_tensors(names.tensor)):
-        if tensors := {renamed: tensor for name, tensor in stored.items() if (renamed := names.tensor(name))}:
-            save_file(tensors, folder / f"model-{index:05}.safetensors", {"format": "pt"})
-            places |= dict.fromkeys(tensors, f"model-{index:05}.safetensors")
+    writing: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(WRITERS) as pool:
+        for index, stored in enumerate(checkpoint.shard_tensors(names.tensor)):
+            if tensors := {renamed: tensor for name, tensor in stored.items() if (renamed := names.tensor(name))}:
+                shard = f"model-{index:05}.safetensors"
+                writing.append(pool.submit(save_file, tensors, folder / shard, {"format": "pt"}))
+                places |= dict.fromkeys(tensors, shard)
+            if len(writing) == WRITERS:  # or the whole checkpoint would wait in memory
+                writing.popleft().result()
+        for write in writing:
+            write.result()
     (folder / f"{WEIGHTS_FILE}.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": places}), encoding="utf-8"
     )

@@ -65,7 +65,7 @@ class SeededCheckpoint(StoredCheckpoint):
         shard: dict[str, Tensor] = {}
         values = 0
         for key in filter(is_wanted, self.keys):
-            shard |= {name: tensor.contiguous().cpu() for name, tensor in self._as_stored(key).items()}
+            shard |= {name: tensor.contiguous() for name, tensor in self._as_stored(key).items()}
             values += math.prod(self._layout.shapes[key])
             if values >= SHARD_VALUES:
                 yield shard

@@ -1,6 +1,7 @@
 """A server with an agent in its workers: it can be audited, and it says which kernels it has."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -37,7 +38,7 @@ class AuditableServer(ServerEngine):
         super().__init__(target, kind)
         self._lifetime = ExitStack()
         self._numbers: Sequence[int] = ()  # of --layers
-        self._is_cut = False
+        self._cut_weights: list[Path] = []  # the files of those layers alone, which the server starts on
         self._only_ignored_layers = False  # the checkpoint quantizes experts, but none of --layers
         self._seeded_experts: list[StoredExperts] = []
 
@@ -66,9 +67,9 @@ class AuditableServer(ServerEngine):
             quantizes_any = any(layer.has_scheme for layer in stored)
         kept = [layer for layer in stored if layer.number in self._numbers]
         self._only_ignored_layers = quantizes_any and not any(layer.has_scheme for layer in kept)
-        weight_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+        self._cut_weights = list(folder.glob("*.safetensors"))
+        weight_bytes = sum(path.stat().st_size for path in self._cut_weights)
         self._connection.start_on(folder, with_its_tokenizer=is_seeded, memory_share=share_for_server(weight_bytes))
-        self._is_cut = True
 
     def ran(self) -> Ran:
         ran = super().ran()
@@ -78,6 +79,10 @@ class AuditableServer(ServerEngine):
 
     def prepare_audit(self) -> None:
         self._model  # noqa: B018
+        # The server has loaded them, and the oracle never reads them. Deleting gigabytes takes seconds.
+        background = self._lifetime.enter_context(ThreadPoolExecutor(1))
+        for path in self._cut_weights:
+            background.submit(path.unlink, missing_ok=True)
 
     @contextmanager
     def audited_layers(self, request: AuditRequest) -> Iterator[Sequence["EngineLayer"]]:
@@ -97,7 +102,7 @@ class AuditableServer(ServerEngine):
         if isinstance(ranks := self._ranks, Exception):
             return {}
         found = {layer.number: layer for rank in ranks.all for layer in rank.description.layers}
-        if self._is_cut:
+        if self._cut_weights:
             return {number: found[place] for place, number in enumerate(self._numbers) if place in found}
         return dict(sorted(found.items()))
 

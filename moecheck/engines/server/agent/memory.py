@@ -14,15 +14,17 @@ from moecheck.errors import NoVerdict
 
 MIN_FREE_BYTES, CONTEXT_BYTES = 3 * 2**30, 2**29
 COPIES_OF_ROWS = 12  # in fp32, while a call is judged
-SHARE_FOR_A_FEW_LAYERS = 0.6
+MAX_SHARE_FOR_A_FEW_LAYERS = 0.6
+WORKING_BYTES = 16 * 2**30  # a server's, for activations, graphs and a KV cache of its whole context
 
 
 def share_for_server(weight_bytes: int) -> float | None:
     """Of each GPU, for a server that only the audit uses. None: its default, which is nearly all, for a KV cache."""
     sizes = [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
-    if sizes and 2 * weight_bytes <= SHARE_FOR_A_FEW_LAYERS * min(sizes):
-        return SHARE_FOR_A_FEW_LAYERS
-    return None
+    if not sizes or 2 * weight_bytes > MAX_SHARE_FOR_A_FEW_LAYERS * min(sizes):
+        return None
+    needed = weight_bytes + max(weight_bytes, WORKING_BYTES)
+    return min(round(needed / min(sizes), 2), MAX_SHARE_FOR_A_FEW_LAYERS)
 
 
 def oracles_place(gpus: Sequence[Gpu]) -> tuple[torch.device, int | None]:
