@@ -32,6 +32,17 @@ inputs_leak = kernel(lambda x, w: in_fp4(x + 0.06 * x.roll(1, 1), w), activation
 in_fp4 = quantized(to_fp4, nvfp4_scale, 16)
 fp8_undeclared = kernel(quantized(to_fp8, lambda peaks: peaks / 448))
 static = kernel(quantized(to_fp8, lambda peaks: torch.tensor(0.05)), activations="fp8")
+
+def truncating(experts, hidden_states, topk_ids, topk_weights):
+    cut = lambda values: (values.view(torch.int32) >> 16 << 16).view(torch.float32)
+    output = torch.zeros(hidden_states.shape)
+    for number in topk_ids.unique().tolist():
+        rows, slots = (topk_ids == number).nonzero(as_tuple=True)
+        inner = experts._apply_gate(hidden_states[rows].float() @ experts.gate_up_proj[number].float().T)
+        output.index_add_(0, rows, cut(inner) @ experts.down_proj[number].float().T * topk_weights[rows, slots, None])
+    return cut(output).bfloat16()
+
+one_percent_small = then(fp32_inside, lambda output: output * 0.989)
 """
 
 
@@ -85,6 +96,17 @@ def test_long_sums_in_16_bits_pass_and_hide_no_fault(audit):
 def test_tf32_passes_and_is_named(moecheck, model):
     result = moecheck("audit", "--model", model(), "--layers", "0", "--backend", f"{KERNELS}:tf32", "--json")
     assert (result.code, result.check("audit")["metrics"]["rounding"]) == (0, ["TF32, truncated"])
+
+
+def test_truncation_to_bf16_is_told_from_a_factor(audit):
+    result = audit("truncating", "--layers", "0")
+    assert (result.code, result.check("audit")["metrics"]["rounding"]) == (0, ["bf16, truncated"])
+    result = audit("one_percent_small", "--layers", "0")
+    assert (result.code, result.check("audit")["metrics"]["rounding"]) == (1, ["plain bf16"])
+    (finding,) = audit("truncating", "--layers", "0", "--inject", "scale:expert=77,factor=1.01").check("audit")[
+        "findings"
+    ]
+    assert finding["experts"] == [77]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch import Tensor
 from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.oracle import Batch, Linear, Oracle
 from moecheck.auditor.protocol import Call, LayerSpec
-from moecheck.auditor.rounding import BF16_WEIGHTS, FULL_HEADROOM, REQUANTIZED, TF32, Random, Rounding
+from moecheck.auditor.rounding import BF16_WEIGHTS, FULL_HEADROOM, REQUANTIZED, TF32, TRUNCATED, Random, Rounding
 from moecheck.formats.activations import ACTIVATION_FORMATS, ActivationFormat
 
 # A rounding matches if it leaves less than this share of the error that it predicts. An unrelated one leaves 1.4.
@@ -23,6 +23,7 @@ MAX_NOISE_MULTIPLE = 4  # an unknown rounding may be this much coarser than the 
 MIN_NOISE_SHARE = 0.45
 SUM_TILES = (256, 128, 64, 32, 16)
 SIZE_SLACK = 1.25
+MAX_GAIN_IF_TRUNCATED = 0.996  # each truncation to bf16 takes 0.28% off
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,8 @@ class Sample:
 
     def __post_init__(self) -> None:
         # A wrong factor is for the audit to find, and must not spoil the fit.
-        gain = ((self.output * self.exact).sum(dim=1) / self.exact.square().sum(dim=1)).nanmedian()
-        self._outputs = [self.output, self.output / gain]
+        self.gain = ((self.output * self.exact).sum(dim=1) / self.exact.square().sum(dim=1)).nanmedian()
+        self._outputs = [self.output, self.output / self.gain]
         self.observed = self.left_by(self.exact)
 
     def typical(self, difference: Tensor) -> float:
@@ -124,6 +125,8 @@ def fit_rounding(
     if spec.activations:
         return _fit_activations(spec, spec.activations, stored, sample, likely)
     plain = Fit(Rounding(spec.dtype, shards=spec.shards), noise=sample.observed)
+    if spec.dtype == torch.bfloat16 and (truncating := _fit_truncation(plain.rounding, sample)):
+        return truncating
     if sample.observed < floor / 3:
         return plain
     plain = sample.with_noise(plain)
@@ -140,6 +143,16 @@ def fit_rounding(
         return plain
     fits = (sample.with_noise(replace(plain, rounding=replace(plain.rounding, sum_tile=tile))) for tile in SUM_TILES)
     return next((fit for fit in fits if sample.observed < SIZE_SLACK * fit.noise), plain)
+
+
+def _fit_truncation(plain: Rounding, sample: Sample) -> Fit | None:
+    """vLLM's CPU kernel may truncate the second product's inputs and its output, which is nearly the gain floor."""
+    if not sample.gain < MAX_GAIN_IF_TRUNCATED:
+        return None
+    rounding = replace(plain, operands=TRUNCATED)
+    output = TRUNCATED.rows(sample.oracle(sample.call, rounding.modelled)[0])
+    found = Prediction(rounding, sample.typical(output - sample.exact), sample.typical(output - sample.output))
+    return sample.with_noise(Fit(rounding, 0, found.share_left)) if found.share_left < CLOSE_MATCH_SHARE else None
 
 
 def _fit_fp32(stored: StoredLayer, sample: Sample) -> Fit | None:

@@ -54,6 +54,10 @@ def _tf32(half_step: int) -> Callable[[Tensor], Tensor]:
     return lambda values: ((values.contiguous().view(torch.int32) + half_step) & ~0x1FFF).view(torch.float32)
 
 
+def _truncated_to_bf16(values: Tensor) -> Tensor:
+    return (values.contiguous().view(torch.int32) & ~0xFFFF).view(torch.float32)
+
+
 def fp8_with_power_of_two_scales(weight: Tensor) -> Tensor:
     blocks = WEIGHT_FORMATS["fp8-block"]
     scale = blocks.spread((blocks.block_peaks(weight).clamp(min=1e-30) / FP8_MAX).log2().ceil().exp2(), weight.shape)
@@ -62,6 +66,7 @@ def fp8_with_power_of_two_scales(weight: Tensor) -> Tensor:
 
 TF32 = (Operands("TF32", _tf32(0x1000), _tf32(0x1000)), Operands("TF32, truncated", _tf32(0), _tf32(0)))
 BF16_WEIGHTS = Operands("weights dequantized in bf16", lambda weight: weight.bfloat16().float())
+TRUNCATED = Operands("bf16, truncated", lambda weight: weight, _truncated_to_bf16)
 REQUANTIZED = Operands("weights quantized again with power-of-two scales", fp8_with_power_of_two_scales)
 
 
