@@ -77,6 +77,7 @@ def test_no_reason_lets_in_nan_or_another_precision(moecheck, run):
     assert moecheck("accept", "run", "--json").json["baseline"].endswith("float32-int8")
 
 
+@pytest.mark.slow
 def test_one_backend_can_have_a_baseline_of_its_own(moecheck, run, scaled, baseline):
     run(*scaled(1.1))
     assert moecheck("accept", "run", "--backend-only", *FORCE).code == 0
@@ -105,6 +106,7 @@ def test_as_noise_widens_the_limits_and_keeps_the_measurements(moecheck, run, sc
     assert refused.code == 2 and "too far to be noise" in refused.err
 
 
+@pytest.mark.slow
 def test_a_run_with_a_limit_does_not_shrink_a_task(moecheck, recipe):
     task = {"data": "builtin", "limit": 4, "shots": 0, "max_tokens": 3}
     path = recipe(checks=["replay", "gsm8k"], tasks={"gsm8k": task})

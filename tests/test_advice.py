@@ -81,6 +81,7 @@ def test_uncommitted_changes_are_shown_but_a_runs_own_files_are_none(moecheck, m
     assert "with uncommitted changes" in markdown()
 
 
+@pytest.mark.slow
 def test_accept_says_that_a_failed_audit_will_fail_again(moecheck, recipe, kernel):
     target = [recipe(), "--only", "audit,replay", "--baseline", "base"]
     assert moecheck("record", *target).code == 0

@@ -26,7 +26,7 @@ def only_finding(result):
 
 
 @pytest.mark.parametrize("architecture", slow_except(["deepseek_v3"], FOUR))
-@pytest.mark.parametrize("precision", [["--dtype", "bf16"], ["--quant", "nvfp4"], *slow_cases(["--quant", "int8"])])
+@pytest.mark.parametrize("precision", [["--quant", "nvfp4"], *slow_cases(["--dtype", "bf16"], ["--quant", "int8"])])
 def test_small_faults_stand_out_from_a_precisions_noise(audit, architecture, precision):
     assert audit(*precision, on=architecture).code == 0
     for fault, cause in (("dead-expert", "expert dead"), ("scale", "scaled x1.03")):
@@ -41,7 +41,7 @@ def test_healthy_bf16_raises_no_alarm(audit, seed):
     assert result.code == 0, result.out
 
 
-@pytest.mark.parametrize("quant", ["int4", "fp8", "fp8-block", "mxfp4"])
+@pytest.mark.parametrize("quant", ["fp8-block", *slow_cases("int4", "fp8", "mxfp4")])
 @pytest.mark.parametrize("dtype", ["bf16", *slow_cases("fp32", "fp16")])
 def test_a_formats_own_loss_is_no_finding(audit, quant, dtype):
     result = audit("--quant", quant, "--dtype", dtype, "--layers", "1", on="gpt_oss")
@@ -99,9 +99,7 @@ def test_an_uncleared_accumulator_is_stale_rows(audit, kernel):
     [
         ("unquantized", "left unquantized"),
         ("shifted-scales", "wrong scales"),
-        ("shared-scale", "wrong scales"),
-        ("zero-scale", "expert dead"),
-        ("infinite-scale", "non-finite"),
+        *slow_cases(("shared-scale", "wrong scales"), ("zero-scale", "expert dead"), ("infinite-scale", "non-finite")),
     ],
 )
 @pytest.mark.parametrize("quant", ["int8", *slow_cases("nvfp4")])

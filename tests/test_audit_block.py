@@ -48,18 +48,18 @@ def a_few_last_picks_wrong(self, hidden_states):
 @pytest.mark.parametrize(
     ("forward", "cause", "words"),
     [
-        (with_setting("routed_scaling_factor", lambda _: 1.0), "wrong routing", "scale of 2.5 is dropped"),
-        *slow_cases(
-            (with_setting("norm_topk_prob", lambda _: False), "wrong routing", "not renormalised"),
-            (with_setting("topk_group", lambda self: self.num_group), "wrong routing", "from all groups"),
-            (with_setting("e_score_correction_bias", lambda _: torch.zeros(128)), "wrong routing", "bias is not added"),
-        ),
         (a_few_last_picks_wrong, "wrong routing", "go to other experts"),
-        (bf16_product_when_small, "router in low precision", "at 1-16 tokens"),
         (
             with_setting("e_score_correction_bias", lambda self: self.e_score_correction_bias.bfloat16()),
             "router in low precision",
             "states fp32",
+        ),
+        *slow_cases(
+            (with_setting("routed_scaling_factor", lambda _: 1.0), "wrong routing", "scale of 2.5 is dropped"),
+            (with_setting("norm_topk_prob", lambda _: False), "wrong routing", "not renormalised"),
+            (with_setting("topk_group", lambda self: self.num_group), "wrong routing", "from all groups"),
+            (with_setting("e_score_correction_bias", lambda _: torch.zeros(128)), "wrong routing", "bias is not added"),
+            (bf16_product_when_small, "router in low precision", "at 1-16 tokens"),
         ),
     ],
 )
@@ -88,10 +88,12 @@ def gate_and_up_swapped(self, rows):
 @pytest.mark.parametrize(
     ("owner", "forward", "cause", "words"),
     [
-        (DeepseekV3MoE, routed_times(2.5), "wrong routed scale", "x2.5"),
         (DeepseekV3MoE, routed_times(1.02), "wrong routed scale", "x1.02"),
         (DeepseekV3MoE, shared_dropped_in_prefill, "wrong shared expert", "at 300 tokens"),
-        (DeepseekV3MLP, gate_and_up_swapped, "wrong shared expert", ""),
+        *slow_cases(
+            (DeepseekV3MoE, routed_times(2.5), "wrong routed scale", "x2.5"),
+            (DeepseekV3MLP, gate_and_up_swapped, "wrong shared expert", ""),
+        ),
     ],
 )
 def test_what_the_block_adds_is_checked(audit, monkeypatch, owner, forward, cause, words):
@@ -110,7 +112,9 @@ def test_an_unknown_router_is_borrowed_and_labelled(moecheck, model):
     assert any("borrows the model's" in note for note in check["notes"])
 
 
-@pytest.mark.parametrize(("scale", "words"), [(None, "missing"), (float("inf"), "infinite"), (-1.0, "negative")])
+@pytest.mark.parametrize(
+    ("scale", "words"), [(None, "missing"), *slow_cases((float("inf"), "infinite"), (-1.0, "negative"))]
+)
 def test_an_unusable_input_scale_is_named_with_its_expert(moecheck, model, tmp_path, scale, words):
     checkpoints.quantize(model("qwen3_moe"), tmp_path / "nvfp4", "NVFP4", skip="attn", ignore=["re:.*attn"])
     flags = ["audit", "--backend", "reference", "--layers", "1", "--json", "--model"]

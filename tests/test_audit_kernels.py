@@ -29,7 +29,7 @@ def only_finding(result):
 
 @pytest.mark.parametrize(
     ("name", "architecture"),
-    [("repacked", "deepseek_v3"), ("monolithic", "deepseek_v3"), *slow_cases(("repacks_unannounced", "mixtral"))],
+    [("monolithic", "deepseek_v3"), *slow_cases(("repacked", "deepseek_v3"), ("repacks_unannounced", "mixtral"))],
 )
 def test_a_kernel_may_repack_work_in_place_and_route(moecheck, model, baseline, name, architecture):
     target = ["--model", model(architecture), "--backend", f"{KERNELS}:{name}", "--only", "audit,replay", "--json"]
@@ -38,7 +38,7 @@ def test_a_kernel_may_repack_work_in_place_and_route(moecheck, model, baseline, 
     assert moecheck("record", *target, "--only", "replay").code == 0  # its noise is against the weights as loaded
 
 
-@pytest.mark.parametrize("architecture", ["qwen2_moe", "deepseek_v3"])
+@pytest.mark.parametrize("architecture", ["deepseek_v3", *slow_cases("qwen2_moe")])
 def test_a_kernel_that_takes_logits_shows_one_percent_in_bf16(audit, architecture):
     assert audit("monolithic", "--dtype", "bf16", on=architecture).code == 0
     finding = only_finding(
@@ -54,15 +54,17 @@ def test_a_kernel_that_takes_logits_shows_one_percent_in_bf16(audit, architectur
         ("padding_spoils_a_shared_scale", "non-finite", None, "with padding rows"),
         ("monolithic_always_renormalising", "wrong routing", None, "are renormalised"),
         ("keeps_one_weight_an_expert", "router weight misplaced", None, "names one expert twice"),
-        ("expert_holds_2000_rows", "rows dropped", None, "when one expert has"),
-        ("overflows_in_long_prefills", "rows dropped", None, "on large inputs"),
-        ("counts_slots_in_int16", "rows dropped", None, "above 32,768 rows of tokens times top-k"),
         ("wrong_past_4096", "rows repeated", None, "from row 4096 on"),
         ("each_expert_has_its_own_gain", "experts scaled", None, "from x1.2 to x1.9"),
         ("weights_left_unsorted", "router weights not permuted", None, ""),
         ("last_8_inputs_skipped", "inputs dropped", None, "the last 8 of the first matrix's 64"),
         ("expert_6_gives_nan", "non-finite", [6], ""),
         ("one_tile_is_garbage", "unexplained", None, "columns 16-31 are wrong in rows 32-47"),
+        *slow_cases(
+            ("expert_holds_2000_rows", "rows dropped", None, "when one expert has"),
+            ("overflows_in_long_prefills", "rows dropped", None, "on large inputs"),
+            ("counts_slots_in_int16", "rows dropped", None, "above 32,768 rows of tokens times top-k"),
+        ),
     ],
 )
 def test_the_fault_is_named(audit, name, cause, experts, words):
@@ -120,6 +122,7 @@ def test_a_compiled_kernel_stays_compiled(moecheck, recipe):
     assert (finding["cause"], finding["token_counts"]) == ("scaled x2", [20])
 
 
+@pytest.mark.slow
 def test_expert_tp_cuts_each_experts_width(audit):
     assert audit("needs_a_width_of_32").code == audit("repacked", "--expert-tp", "2").code == 0
     assert audit("needs_a_width_of_32", "--expert-tp", "2").code == 1

@@ -98,6 +98,7 @@ def test_tf32_passes_and_is_named(moecheck, model):
     assert (result.code, result.check("audit")["metrics"]["rounding"]) == (0, ["TF32, truncated"])
 
 
+@slow
 def test_truncation_to_bf16_is_told_from_a_factor(audit):
     result = audit("truncating", "--layers", "0")
     assert (result.code, result.check("audit")["metrics"]["rounding"]) == (0, ["bf16, truncated"])
@@ -111,7 +112,7 @@ def test_truncation_to_bf16_is_told_from_a_factor(audit):
 
 @pytest.mark.parametrize(
     ("name", "factor"),
-    [("plain", 1.01), ("fp8_token", 1.02), ("fp8_tensor", 0.98), ("int8_token", 1.02), ("nvfp4", 1.05)],
+    [("plain", 1.01), ("fp8_token", 1.02), ("nvfp4", 1.05), *slow_cases(("fp8_tensor", 0.98), ("int8_token", 1.02))],
 )
 def test_one_expert_slightly_off_is_named(audit, name, factor):
     (finding,) = audit(name, "--inject", f"scale:expert=77,factor={factor}").check("audit")["findings"]
@@ -131,6 +132,7 @@ def test_a_fault_does_not_pass_for_rounding(audit, name, words):
     assert result.code == 1 and words in result.check("audit")["findings"][0]["message"], result.out
 
 
+@slow
 def test_static_scales_are_the_checkpoints(moecheck, model, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(KERNELS.parent)
     (tmp_path / "kernels.py").write_text(BROKEN)

@@ -32,6 +32,7 @@ def test_a_kernel_that_breaks_off_never_passes(golden, kernel, name, code):
     assert result.code == code and "Traceback" not in result.err
 
 
+@pytest.mark.slow
 def test_delegation_is_reported_and_fails_only_when_forbidden(golden, kernel):
     allowed = golden("--backend", kernel("wraps_grouped_mm"))
     assert (allowed.code, allowed.json["target"]["ran"]["delegates_to"]) == (0, ["grouped_mm"])

@@ -173,6 +173,7 @@ def test_a_baseline_without_simulated_activations_still_judges_a_run_with_them(m
     assert result.check("replay")["metrics"]["mean_kl"] > 1e-3
 
 
+@pytest.mark.slow
 def test_a_shared_experts_simulated_inputs_are_no_alarm(moecheck, model, tmp_path):
     checkpoints.quantize(model("qwen2_moe", num_hidden_layers=1), tmp_path / "fp8", "FP8_DYNAMIC")
     result = moecheck("audit", "--model", "fp8", "--json")
@@ -182,11 +183,9 @@ def test_a_shared_experts_simulated_inputs_are_no_alarm(moecheck, model, tmp_pat
 @pytest.mark.parametrize(
     ("preset", "backend"),
     [
-        ("W8A8", ":w8a8"),
         ("FP8", ":fp8_in_groups"),
         ("W4A16", ":int4"),
-        ("MXFP4A16", ":w4a16"),
-        *slow_cases(("W8A8", "int8_mm")),
+        *slow_cases(("W8A8", ":w8a8"), ("MXFP4A16", ":w4a16"), ("W8A8", "int8_mm")),
     ],
 )
 def test_a_kernel_gets_the_checkpoints_own_packed_weights(audit, preset, backend):
@@ -194,6 +193,7 @@ def test_a_kernel_gets_the_checkpoints_own_packed_weights(audit, preset, backend
     assert (result.code, result.json["target"]["ran"]["quantization"]) == (0, "real"), result.out
 
 
+@pytest.mark.slow
 def test_a_kernel_is_given_the_zero_points_and_fails_without_them(audit):
     codes = [
         audit("W4A16_ASYM", "--backend", f"{KERNELS}:{name}", "--layers", "1").code
@@ -212,7 +212,9 @@ def test_other_stored_layouts(moecheck, model, tmp_path, architecture):
     assert moecheck(*audit, "--backend", "eager").causes("audit") == ["global scale dropped"]
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("shifted-scales", "wrong scales"), ("zero-scale", "expert dead")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("shifted-scales", "wrong scales"), *slow_cases(("zero-scale", "expert dead"))]
+)
 def test_loaded_weights_are_held_to_the_checkpoint_with_no_allowance_for_its_format(audit, fault, cause):
     (finding,) = audit("W4A16", "--layers", "1", "--inject", f"{fault}:layer=1,expert=2").check("audit")["findings"]
     assert (finding["cause"], finding["layers"], finding["experts"]) == (cause, [1], [2])

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from marks import slow_cases
 
 from moecheck.store.folder import is_snapshot
 
@@ -17,10 +18,12 @@ def audit(moecheck, model):
     [
         ("dead-expert:tokens=100000-", "dead-expert:tokens=1-"),
         ("scale:after=1000000", "scale:after=1"),
-        ("fallback:tokens=100000-", "fallback:tokens=1-"),
-        ("zero-scale:layer=0", "zero-scale:layer=1"),
-        ("chunk-dropped:tokens=1-16", "chunk-dropped"),
         ("scale:factor=1", "scale:factor=1.1"),
+        *slow_cases(
+            ("fallback:tokens=100000-", "fallback:tokens=1-"),
+            ("zero-scale:layer=0", "zero-scale:layer=1"),
+            ("chunk-dropped:tokens=1-16", "chunk-dropped"),
+        ),
     ],
 )
 def test_it_is_a_wrong_call_and_leaves_no_report(audit, dormant, live):

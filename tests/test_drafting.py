@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import tiny
+from marks import slow_cases
 from safetensors.torch import load_file, save_file
 
 from moecheck.config.target import Target
@@ -25,7 +26,7 @@ def damaged(folder, copy, part):
     return copy
 
 
-@pytest.mark.parametrize("drafter", ["lookup", "mtp", "itself", "a dense model"])
+@pytest.mark.parametrize("drafter", ["lookup", "mtp", *slow_cases("itself", "a dense model")])
 def test_drafting_changes_no_token(model, with_mtp, drafter):
     speculative = {"itself": with_mtp, "a dense model": model("llama")}.get(drafter, drafter)
     local = open_engine(Target(model=str(with_mtp), speculative=str(speculative)))

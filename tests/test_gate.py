@@ -21,7 +21,7 @@ def run(moecheck, model, baseline):
     return call
 
 
-@pytest.mark.parametrize("backend", ["grouped_mm", "reference", *slow_cases("eager", "batched_mm")])
+@pytest.mark.parametrize("backend", ["grouped_mm", *slow_cases("reference", "eager", "batched_mm")])
 @pytest.mark.parametrize("dtype", ["fp32", *slow_cases("bf16")])
 def test_every_correct_backend_passes(run, backend, dtype):
     result = run("--backend", backend, "--dtype", dtype, "--json", recorded=("--dtype", dtype))
@@ -65,8 +65,8 @@ def test_a_fault_at_three_tokens_is_seen_in_decoding_alone(run):
 @pytest.mark.parametrize(
     ("fault", "audit_cause", "cause"),
     [
-        ("wrong-scoring", "wrong routing", "routing changed"),
         ("shared-weight", "wrong shared expert", "layer output changed"),
+        *slow_cases(("wrong-scoring", "wrong routing", "routing changed")),
     ],
 )
 def test_replay_names_the_first_layer_that_departs(run, fault, audit_cause, cause):
@@ -119,6 +119,7 @@ def test_across_precisions_the_recipes_budget_replaces_the_default(moecheck, rec
     assert (int4(max_mean_kl=loss * 2).code, int4(max_mean_kl=loss / 4).code) == (0, 1)
 
 
+@pytest.mark.slow
 def test_a_recipe_can_make_a_skipped_check_fail(moecheck, recipe):
     assert moecheck("run", recipe(fail_on_skipped=True), "--no-baseline").code == 1
 
@@ -159,6 +160,7 @@ def test_a_broken_backend_cannot_pass_its_error_off_as_noise(moecheck, recipe, k
     assert (result.code, result.causes("replay")) == (1, ["backends disagree"])
 
 
+@pytest.mark.slow
 def test_users_prompts_have_expectations(moecheck, recipe):
     def with_prompt(**fields):
         golden = {"builtin_prompts": False, "prompts": [{"id": "mine", "prompt": "One, two,", **fields}]}

@@ -168,6 +168,7 @@ def test_a_cell_that_did_not_pass_is_never_covered_by_one_that_did(pattern, outc
     assert overview(nights("."), nights(pattern, "other")).outcome == outcome
 
 
+@pytest.mark.slow
 def test_the_report_keeps_numerics_apart_from_quality_and_names_what_changed(moecheck, tmp_path):
     cells = {"a": "..n", "b": "..q", "c": ".nn", "d": ".n.", "e": "..."}
     results = [each for backend, pattern in cells.items() for each in nights(pattern, backend)]

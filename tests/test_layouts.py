@@ -14,6 +14,7 @@ from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from hypothesis import given
 from hypothesis import strategies as st
+from marks import slow_cases
 from safetensors.torch import load_file, save_file
 
 from moecheck.config.target import Target
@@ -58,7 +59,7 @@ def test_gptq_with_reordered_groups_and_any_zero_points(random, bits, layout):
     )
 
 
-@pytest.mark.parametrize("scale_fmt", ["float", "ue8m0"])
+@pytest.mark.parametrize("scale_fmt", ["float", *slow_cases("ue8m0")])
 def test_block_fp8_is_what_transformers_decodes_and_passes(moecheck, model, tmp_path, scale_fmt):
     expected = checkpoints.block_fp8(model("mixtral"), tmp_path / "fp8", scale_fmt=scale_fmt)
     checkpoint, _ = ModelFiles(str(tmp_path / "fp8"), None).checkpoint()

@@ -62,5 +62,6 @@ def test_a_servers_settings_are_not_ignored(engine, setting):
         engine(**setting)
 
 
+@pytest.mark.slow
 def test_device_auto_runs_wherever_it_can(moecheck, model):
     assert moecheck("audit", "--model", model(), "--device", "auto").code == 0

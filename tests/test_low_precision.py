@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from marks import slow_cases
 
 from moecheck.engines.transformers.quant import QUANTIZERS
 from moecheck.formats.activations import ACTIVATION_FORMATS
@@ -25,7 +26,7 @@ def audit(moecheck, model):
     return call
 
 
-@pytest.mark.parametrize(("architecture", "dtype"), [("qwen3_moe", "bf16"), ("gpt_oss", "fp32")])
+@pytest.mark.parametrize(("architecture", "dtype"), [("qwen3_moe", "bf16"), *slow_cases(("gpt_oss", "fp32"))])
 def test_the_int8_kernel_is_real_and_shows_a_small_fault(audit, architecture, dtype):
     result = audit("int8", "int8_mm", "--dtype", dtype, "--layers", "0", on=architecture)
     ran = result.json["target"]["ran"]
@@ -34,7 +35,9 @@ def test_the_int8_kernel_is_real_and_shows_a_small_fault(audit, architecture, dt
     assert hot.causes("audit") == ["scaled x1.03"]
 
 
-@pytest.mark.parametrize(("quant", "name"), [*CORRECT, ("nvfp4", "w4a16"), ("mxfp4", "w4a16"), ("int4", "int4")])
+@pytest.mark.parametrize(
+    ("quant", "name"), [*CORRECT, ("int4", "int4"), *slow_cases(("nvfp4", "w4a16"), ("mxfp4", "w4a16"))]
+)
 def test_correct_kernels_pass(audit, quant, name):
     result = audit(quant, name, "--layers", "1")
     assert (result.code, result.json["target"]["ran"]["quantization"]) == (0, "real"), result.out

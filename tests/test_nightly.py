@@ -226,6 +226,7 @@ def test_a_killed_night_resumes_while_another_runs_beside_it(moecheck, night, tm
     first.join()
 
 
+@pytest.mark.slow
 def test_a_night_is_not_resumed_once_the_kernel_has_changed(moecheck, night, tmp_path):
     (tmp_path / "mine.py").write_text("from nightly_kernels import waits_to_be_let_go as forward")
     arguments = ["nightly", night(backend="mine.py:forward"), *NIGHT]
@@ -267,6 +268,7 @@ def test_a_cell_that_is_killed_keeps_the_failure_that_it_had_found(moecheck, nig
     assert moecheck("nightly", path, *NIGHT, "--only", "replay,golden").code == 1
 
 
+@pytest.mark.slow
 def test_accepted_steps_that_add_up_show_as_drift(moecheck, night, tmp_path):
     path = night(backend="eager")
     fault = ["--inject", "scale:factor=1.05"]

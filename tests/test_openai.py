@@ -68,6 +68,7 @@ def statuses(result):
     return {check["name"]: check["status"] for check in result.json["checks"]}
 
 
+@pytest.mark.slow
 def test_texts_alone_pass_near_ties_and_fail_a_damaged_model(call, server, moecheck):
     recorded = call("record", "--baseline", "b")
     assert statuses(recorded) == {"audit": "skipped", "replay": "skipped", "golden": "pass"}

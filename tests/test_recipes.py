@@ -183,6 +183,7 @@ def test_init_replaces_a_file_only_by_force(moecheck, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["moecheck.schema.json", "moecheck.yaml"]
 
 
+@pytest.mark.slow
 def test_the_commands_that_init_prints_work_from_another_folder(moecheck, model, tmp_path, monkeypatch):
     (tmp_path / "weights").symlink_to(model())
     assert moecheck("init", "--model", "weights").code == 0

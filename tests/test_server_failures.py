@@ -32,10 +32,9 @@ def items(folder):
 @pytest.mark.parametrize(
     ("fault", "words", "requests"),
     [
-        ("dies", "illegal memory access", 7),
         ("cuts", "cut off", 7),
         ("refuses", "500", 7),
-        *slow_cases(("hangs", "within 3 s", 7), ("busy", "Busy", 10)),
+        *slow_cases(("dies", "illegal memory access", 7), ("hangs", "within 3 s", 7), ("busy", "Busy", 10)),
     ],
 )
 def test_in_mid_run(moecheck, task_recipe, fault, words, requests):
@@ -45,6 +44,7 @@ def test_in_mid_run(moecheck, task_recipe, fault, words, requests):
     assert (len(items("r")), len(journal("request")), survivors()) == (5, requests, [])
 
 
+@pytest.mark.slow
 def test_a_busy_server_is_asked_again(moecheck, task_recipe):
     assert moecheck("run", task_recipe({"FAULT": "busy at times"}), *FLAGS).code == 0
     assert len(items("r")) == 12

@@ -197,6 +197,7 @@ def test_acceptance_is_stored_and_tested(served, engine):
         assert run("cheating").causes("speculation") == ["speculation changes the output"]
 
 
+@pytest.mark.slow
 def test_a_server_that_drafts_is_checked_for_it_unasked(served):
     result = served("sglang", env={"DRAFTER": "good"}, checks=["replay"], speculation={"max_tokens": 4})
     assert statuses(result) == {"replay": "pass", "speculation": "pass"}

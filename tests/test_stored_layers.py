@@ -137,6 +137,7 @@ def test_a_conversion_at_load_is_followed_to_its_ties_and_hides_no_fault(
     assert [found.experts for found in report.deviations] == ([] if factor == 1 else [[3]])
 
 
+@pytest.mark.slow
 def test_gate_and_up_that_are_given_one_scale_by_way_of_fp16(model, tmp_path):
     original = model("qwen3_moe", num_experts=64)
     keys = checkpoints.quantize(original, tmp_path / "stated", "FP8", skip="self_attn")

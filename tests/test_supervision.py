@@ -50,7 +50,12 @@ def replay(model, baseline):
 
 @pytest.mark.parametrize(
     "name",
-    ["c_exit", "c_raw_exit", "os_exit", "aborts", "segfaults", "segfaults_in_a_thread", "segfaults_beside_a_fork"],
+    [
+        "c_exit",
+        "aborts",
+        "segfaults",
+        *slow_cases("c_raw_exit", "os_exit", "segfaults_in_a_thread", "segfaults_beside_a_fork"),
+    ],
 )
 def test_a_crash_is_a_failure_with_its_layer_and_token_count(shell, replay, name):
     result = shell(*replay, "--backend", unruly(name), "--out", "r", "--json")

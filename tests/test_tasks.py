@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
+from marks import slow_cases
 
 from moecheck.checks.tasks.word_problems import word_problems
 from moecheck.compare.verdict import CheckResult
@@ -165,7 +166,7 @@ def local(folder, *splits):
     }
 
 
-@pytest.mark.parametrize("fixed", [True, False])
+@pytest.mark.parametrize("fixed", [True, *slow_cases(False)])
 def test_gsm8k_replies_equal_lm_evals(moecheck, recipe, model, tmp_path, fixed):
     from moecheck.checks.tasks.definition import DEFINITIONS
 
@@ -275,6 +276,7 @@ def test_diff_tests_two_samples_files_in_pairs(moecheck, tmp_path):
     assert moecheck("diff", base, samples("other.jsonl", 0, prompt="Question ")).code == 2
 
 
+@pytest.mark.slow
 def test_a_corpus_metric_is_tested_item_by_item(moecheck, recipe, model, tmp_path):
     write_lines(tmp_path / "test.jsonl", [{"text": problem["question"]} for problem in PROBLEMS[:6]])
     config = {
