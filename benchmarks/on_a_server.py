@@ -84,10 +84,10 @@ def compare_clients(args: argparse.Namespace, client: httpx.Client, model: Path,
     body = {"model": str(model), "temperature": 0, "max_tokens": requests[0].max_tokens, "stop": requests[0].stop}
     # vLLM compiles at its first request for logprobs, and moecheck makes one, to look for NaN.
     client.post("/v1/completions", json=body | {"prompt": requests[0].prompt, "logprobs": 1}).raise_for_status()
-    for timed in (requests[:WARM_UP_PROMPTS], requests):
+    for batch in (requests[:WARM_UP_PROMPTS], requests):  # the second counts
         forget()
         started = time.perf_counter()
-        reply = client.post("/v1/completions", json=body | {"prompt": [request.prompt for request in timed]})
+        reply = client.post("/v1/completions", json=body | {"prompt": [request.prompt for request in batch]})
         floor = time.perf_counter() - started
     print(f"{items} questions, handed over at once: {floor:.1f} s; {reply.raise_for_status().json()['usage']}")
 

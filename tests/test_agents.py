@@ -226,6 +226,17 @@ def test_the_folder_is_private_and_goes_with_the_run(model, moecheck):
 
 
 @pytest.mark.slow
+def test_the_copy_of_some_layers_is_deleted_once_the_server_has_loaded_it(model, moecheck):
+    with closing(open_engine(Target(**target("vllm", model(), {"AGENT": "healthy"})))) as engine:
+        engine.keep_only([1])
+        (folder,) = (Path(word) for word in engine.dry_run().split() if "moecheck-layers-" in word)
+        assert any(folder.glob("*.safetensors"))
+        engine.prepare_audit()
+        wait_for(lambda: not any(folder.glob("*.safetensors")))
+        assert engine.ran().moe_layers == [1]
+
+
+@pytest.mark.slow
 def test_a_running_server(moecheck, running, model):
     url, folder = running(has_agent=False)
     flags = ["--engine", "vllm", "--url", url, "--json"]

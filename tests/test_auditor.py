@@ -96,6 +96,16 @@ def test_an_oracle_that_holds_few_experts_reads_each_once_to_try_many_roundings(
     assert max(Counter(reads).values()) == 1 + passes_for_scales < len(roundings)
 
 
+def test_a_mistake_is_tried_on_a_few_experts_at_a_time():
+    layer = toy_engine.ToyLayer(1)
+    with layer.opened() as stored:
+        call, oracle = seeded_call(layer.spec, stored, Random(0, layer.spec.device)), Oracle.of(stored, 128)
+    doubled = oracle.with_experts(lambda first, second: (first, replace(second, weight=2 * second.weight)))
+    most = [max(len(batch.experts) for batch, _, _ in each.batches(call)) for each in (oracle, doubled)]
+    assert most == [len(call.topk_ids.unique()), 8]
+    torch.testing.assert_close(doubled(call)[0], 2 * oracle(call)[0])
+
+
 def test_the_oracle_believes_the_checkpoint_and_not_the_engine():
     layer = toy_engine.ToyLayer(1)
     layer._second[77] *= 1.001

@@ -22,8 +22,8 @@ from moecheck.config.target import Target
 from moecheck.engines import open_engine
 from moecheck.engines.auditing import AuditRequest
 from moecheck.engines.model_files import ModelFiles
-from moecheck.errors import UsageError
-from moecheck.formats.cutting import write_layers
+from moecheck.errors import NoVerdict, UsageError
+from moecheck.formats.cutting import WRITERS, write_layers
 
 CPU = torch.device("cpu")
 SAMPLE = ("deepseek_v3", "gpt_oss")
@@ -179,3 +179,18 @@ def test_a_pattern_that_picks_layers_by_number_is_refused(model, tmp_path):
     )
     with pytest.raises(UsageError, match="by its layer's number"):
         cut(tmp_path / "whole", [2], tmp_path / "cut")
+
+
+def test_every_shard_is_written_or_there_is_no_verdict(model, tmp_path):
+    AutoModelForCausalLM.from_pretrained(model()).save_pretrained(tmp_path / "sharded", max_shard_size="50KB")
+    files, stored = ModelFiles(str(tmp_path / "sharded"), None), load_file(model() / "model.safetensors")
+    numbers = range(files.config["num_hidden_layers"])
+    cut(tmp_path / "sharded", numbers, tmp_path / "whole")
+    shards = sorted((tmp_path / "whole").glob("*.safetensors"))
+    written = {name: tensor for shard in shards for name, tensor in load_file(shard).items()}
+    assert len(shards) > WRITERS
+    torch.testing.assert_close(written, stored, rtol=0, atol=0)
+    for blocked in (shards[0], shards[-1]):
+        (tmp_path / blocked.stem / blocked.name).mkdir(parents=True)
+        with pytest.raises(NoVerdict, match="Set TMPDIR"):
+            write_layers(*files.checkpoint(), numbers, files.path, tmp_path / blocked.stem)

@@ -67,7 +67,7 @@ def find_loops(reply: Passage) -> Iterator[str]:
         if repeat.copies >= slack * (at_end if ends else inside):
             loops[repeat.unit] = max(repeat.copies, loops.get(repeat.unit, 0))
     if not loops:
-        # Here and in other rules the prompt is read last: it is the longer text, and most replies show nothing.
+        # The prompt is read last: it is the longer text, and most replies show nothing.
         if slack == 1 and (loose := list(_loose_loops(reply))) and not reply.asks_for(_REPEAT_CUE):
             yield from loose
         return
