@@ -104,9 +104,8 @@ def test_truncation_to_bf16_is_told_from_a_factor(audit):
     assert (result.code, result.check("audit")["metrics"]["rounding"]) == (0, ["bf16, truncated"])
     result = audit("one_percent_small", "--layers", "0")
     assert (result.code, result.check("audit")["metrics"]["rounding"]) == (1, ["plain bf16"])
-    (finding,) = audit("truncating", "--layers", "0", "--inject", "scale:expert=77,factor=1.01").check("audit")[
-        "findings"
-    ]
+    result = audit("truncating", "--layers", "0", "--inject", "scale:expert=77,factor=1.01")
+    (finding,) = result.check("audit")["findings"]
     assert finding["experts"] == [77]
 
 

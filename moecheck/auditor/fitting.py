@@ -152,7 +152,7 @@ def _fit_truncation(plain: Rounding, sample: Sample) -> Fit | None:
     rounding = replace(plain, operands=TRUNCATED)
     output = TRUNCATED.rows(sample.oracle(sample.call, rounding.modelled)[0])
     found = Prediction(rounding, sample.typical(output - sample.exact), sample.typical(output - sample.output))
-    return sample.with_noise(Fit(rounding, 0, found.share_left)) if found.share_left < CLOSE_MATCH_SHARE else None
+    return _close_fit(sample, found)
 
 
 def _fit_fp32(stored: StoredLayer, sample: Sample) -> Fit | None:
@@ -160,8 +160,11 @@ def _fit_fp32(stored: StoredLayer, sample: Sample) -> Fit | None:
     candidates = [Rounding(torch.float16, operands=operands) for operands in TF32]
     if stored.weight_format:
         candidates.append(Rounding(torch.float32, operands=BF16_WEIGHTS))
-    best = _best(sample.predict(candidates))
-    return sample.with_noise(Fit(best.rounding, 0, best.share_left)) if best.share_left < CLOSE_MATCH_SHARE else None
+    return _close_fit(sample, _best(sample.predict(candidates)))
+
+
+def _close_fit(sample: Sample, found: Prediction) -> Fit | None:
+    return sample.with_noise(Fit(found.rounding, 0, found.share_left)) if found.share_left < CLOSE_MATCH_SHARE else None
 
 
 def _fit_activations(

@@ -50,12 +50,9 @@ class Operands:
     rows: Callable[[Tensor], Tensor] = lambda rows: rows
 
 
-def _tf32(half_step: int) -> Callable[[Tensor], Tensor]:
-    return lambda values: ((values.contiguous().view(torch.int32) + half_step) & ~0x1FFF).view(torch.float32)
-
-
-def _truncated_to_bf16(values: Tensor) -> Tensor:
-    return (values.contiguous().view(torch.int32) & ~0xFFFF).view(torch.float32)
+def _dropping(bits: int, half_step: int = 0) -> Callable[[Tensor], Tensor]:
+    """Clears fp32's lowest bits: 13 for TF32, and 16 for bf16. Without a `half_step`, that truncates."""
+    return lambda values: ((values.contiguous().view(torch.int32) + half_step) >> bits << bits).view(torch.float32)
 
 
 def fp8_with_power_of_two_scales(weight: Tensor) -> Tensor:
@@ -64,9 +61,12 @@ def fp8_with_power_of_two_scales(weight: Tensor) -> Tensor:
     return nearest_fp8(weight / scale) * scale
 
 
-TF32 = (Operands("TF32", _tf32(0x1000), _tf32(0x1000)), Operands("TF32, truncated", _tf32(0), _tf32(0)))
+TF32 = (
+    Operands("TF32", _dropping(13, 0x1000), _dropping(13, 0x1000)),
+    Operands("TF32, truncated", _dropping(13), _dropping(13)),
+)
 BF16_WEIGHTS = Operands("weights dequantized in bf16", lambda weight: weight.bfloat16().float())
-TRUNCATED = Operands("bf16, truncated", lambda weight: weight, _truncated_to_bf16)
+TRUNCATED = Operands("bf16, truncated", lambda weight: weight, _dropping(16))
 REQUANTIZED = Operands("weights quantized again with power-of-two scales", fp8_with_power_of_two_scales)
 
 

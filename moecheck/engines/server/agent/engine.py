@@ -79,10 +79,6 @@ class AuditableServer(ServerEngine):
 
     def prepare_audit(self) -> None:
         self._model  # noqa: B018
-        # The server has loaded them, and the oracle never reads them. Deleting gigabytes takes seconds.
-        background = self._lifetime.enter_context(ThreadPoolExecutor(1))
-        for path in self._cut_weights:
-            background.submit(path.unlink, missing_ok=True)
 
     @contextmanager
     def audited_layers(self, request: AuditRequest) -> Iterator[Sequence["EngineLayer"]]:
@@ -116,6 +112,10 @@ class AuditableServer(ServerEngine):
         with self._naming_version():
             model = LiveModel(ranks, self._kernels(), experts, self._numbers)
             model.try_out()
+        # The server has loaded them, and the oracle never reads them. Deleting gigabytes takes seconds.
+        background = self._lifetime.enter_context(ThreadPoolExecutor(1))
+        for path in self._cut_weights:
+            background.submit(path.unlink)
         return model
 
     @cached_property
