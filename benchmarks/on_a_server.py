@@ -48,7 +48,9 @@ def time_tasks(args: argparse.Namespace, scratch: Path) -> None:
     tokenizer.save_pretrained(model)
     flags = ["--load-format", "dummy", "--max-model-len", "4096", "--host", LOOPBACK, "--port", str(port)]
     command = [args.vllm, "serve", str(model), *flags, *shlex.split(args.server_args)]
-    server = ServerProcess(command, {"VLLM_SERVER_DEV_MODE": "1"}, scratch / "server.log")
+    # To empty the prefix cache between clients, and to take more than 1,024 prompts in one request.
+    env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_MAX_COMPLETION_PROMPTS": "2048"}
+    server = ServerProcess(command, env, scratch / "server.log")
     try:
         with httpx.Client(base_url=f"http://{LOOPBACK}:{port}", timeout=None, trust_env=False) as client:
             while not is_healthy(client):
