@@ -41,6 +41,19 @@ def test_replies_equal_generates(engine, monkeypatch, architecture, shared):
     assert [replies[index].tokens for index in range(10)] == [by_generate(local, request) for request in batch]
 
 
+def test_attentions_matrices_keep_their_bias_their_hooks_and_a_forward_of_their_own(engine):
+    import torch
+
+    local, batch = engine("qwen2_moe"), requests(3)
+    attention = local.model.model.layers[0].self_attn
+    torch.nn.init.normal_(attention.v_proj.bias, generator=torch.Generator().manual_seed(0))
+    attention.v_proj.register_forward_hook(lambda _, __, output: output.flip(-1))
+    attention.o_proj.forward = lambda rows: -rows @ attention.o_proj.weight.T
+    replies = dict(local.generate(batch))
+    assert [module for module in attention.children() if "forward" in vars(module)] == [attention.o_proj]
+    assert [replies[index].tokens for index in range(3)] == [by_generate(local, request) for request in batch]
+
+
 def test_a_shared_prefix_goes_through_the_experts_once(engine):
     local, rows = engine(), []
     local.model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, call: rows.append(len(call[0])))

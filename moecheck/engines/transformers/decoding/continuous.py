@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moecheck.engines.protocol import GenerateRequest, Generation, Tokens
 from moecheck.engines.transformers.decoding.cache import SlotCache, Step, attend
+from moecheck.engines.transformers.decoding.dense import linears_for_onednn, through_onednn
 from moecheck.engines.transformers.decoding.graphs import GraphedSteps
 from moecheck.engines.transformers.decoding.state import DecodeState, likeliest_tokens
 from moecheck.engines.transformers.scoring import logits_at
@@ -51,6 +52,7 @@ class PackedDecoder:
 
         AttentionInterface.register(ATTENTION, attend)
         self._model, self._start = model, start
+        self._dense = linears_for_onednn(model)
         self._budget = PREFILL_TOKENS[model.device.type]
         self._rows: list[Row] = []  # row i is in slot i
         self._cache = self._build_cache(requests, room)
@@ -133,7 +135,8 @@ class PackedDecoder:
         device, counts = self._model.device, [len(tokens) for tokens in inputs]
         ids = torch.tensor([token for tokens in inputs for token in tokens], device=device)
         last_of_each = torch.tensor(counts, device=device).cumsum(0) - 1
-        return _logits(self._model, ids, Step.of(cache, first_slot, cached, counts, device), last_of_each)
+        with through_onednn(self._dense):
+            return _logits(self._model, ids, Step.of(cache, first_slot, cached, counts, device), last_of_each)
 
 
 def _in_order_of_admission(requests: Sequence[GenerateRequest], together: int) -> deque[tuple[int, GenerateRequest]]:
