@@ -4,13 +4,15 @@ Nothing in an MoE block is touched, since that is what is under test.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from moecheck.agents.model import patched
 
 
 def linears_for_onednn(model: Any) -> list[nn.Linear]:
@@ -24,13 +26,10 @@ def linears_for_onednn(model: Any) -> list[nn.Linear]:
 @contextmanager
 def through_onednn(linears: Sequence[nn.Linear]) -> Iterator[None]:
     """Their hooks still run."""
-    for linear in linears:
-        vars(linear)["forward"] = partial(_forward, linear)
-    try:
-        yield
-    finally:
+    with ExitStack() as stack:
         for linear in linears:
-            del vars(linear)["forward"]
+            stack.enter_context(patched(linear, "forward", partial(_forward, linear)))
+        yield
 
 
 def _is_plain_fp32(module: nn.Module) -> bool:
