@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -37,14 +38,16 @@ def test_an_edited_kernel_does_not_inherit_the_old_ones_items(moecheck, recipe):
 
 
 @pytest.mark.slow
-def test_a_run_that_was_killed_is_resumed(moecheck, recipe):
-    tasks = {"gsm8k": {"data": "builtin", "limit": 1000, "shots": 0, "max_tokens": 24}}
-    flags = ["run", recipe(checks=["gsm8k"], tasks=tasks), "--no-baseline", "--out"]
+def test_a_run_that_was_killed_is_resumed(moecheck, recipe, kernel):
+    tasks = {"gsm8k": {"data": "builtin", "limit": 300, "shots": 0, "max_tokens": 8}}
+    backend = kernel("stalls_once_saved")
+    flags = ["run", recipe(checks=["gsm8k"], tasks=tasks), "--backend", backend, "--no-baseline", "--out"]
+    Path("hold").touch()
     process = subprocess.Popen([sys.executable, "-m", "moecheck", *flags, "r"])
     wait_for(lambda: is_snapshot(Path("r")) or process.poll() is not None)
     process.kill()
-    process.wait()
-    assert 0 < len(items("r")) < 1000
+    assert process.wait() == -signal.SIGKILL and 0 < len(items("r")) < 300
+    Path("hold").unlink()
     assert moecheck(*flags, "r", "--resume").code == moecheck(*flags, "whole").code == 0
     assert items("r") == items("whole")
 

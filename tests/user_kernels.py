@@ -4,7 +4,9 @@ import ctypes
 import os
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -173,6 +175,13 @@ def raises_on_rank_1(experts, hidden, index, weights):
 def stalls(experts, hidden, index, weights):
     print("stalling", flush=True)
     signal.pause()
+
+
+def stalls_once_saved(experts, hidden, index, weights):
+    """While `hold` exists, a run on any machine is slow enough to be saved in `r`, and then cannot finish."""
+    if Path("hold").exists():
+        time.sleep(600 if Path("r/manifest.json").exists() else 0.2)
+    return sound(experts, hidden, index, weights)
 
 
 def kills_a_rank(experts, hidden, index, weights):
