@@ -203,17 +203,29 @@ def test_layers_keep_their_numbers_in_a_server_of_those_layers_alone(served, mod
     assert served("audit", "--layers", "7").code == 2
 
 
+def quantized_but_for(plain, source, preset):
+    ignore = [key.removesuffix(".weight") for key in load_file(source / "model.safetensors") if plain in key]
+    folder = Path("mixed").resolve()
+    checkpoints.quantize(source, folder, preset, plain, ignore)
+    return folder
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("plain", "flags", "code"), [("layers.2.", [], 0), ("layers.2.", ["--quant", "int4"], 1), ("layers.", [], 1)]
 )
 def test_a_layer_that_a_quantized_checkpoint_leaves_out_may_run_unquantized(served, model, plain, flags, code):
-    ignore = [key.removesuffix(".weight") for key in load_file(model() / "model.safetensors") if plain in key]
-    folder = Path("mixed").resolve()
-    checkpoints.quantize(model(), folder, "FP8_DYNAMIC", plain, ignore)
-    result = served("audit", "--model", folder, "--layers", "2", *flags)
+    result = served("audit", "--model", quantized_but_for(plain, model(), "FP8_DYNAMIC"), "--layers", "2", *flags)
     assert (result.code, result.check("audit")["status"]) == (code, "pass")
     assert result.causes("ran") == ["left unquantized"] if code else "no quantized kernel was audited" in result.out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("preset", "is_said"), [("FP8_DYNAMIC", True), ("W8A16", False)])
+def test_a_kernel_that_leaves_the_checkpoints_activations_unquantized_is_noted(served, model, preset, is_said):
+    folder = quantized_but_for("layers.2.", model(hidden_size=128, intermediate_size=128), preset)
+    result = served("audit", "--model", folder, "--layers", "2")
+    assert result.code == 0 and ("the experts' kernel leaves them unquantized" in result.out) == is_said
 
 
 def test_the_folder_is_private_and_goes_with_the_run(model, moecheck):
