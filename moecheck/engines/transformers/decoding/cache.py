@@ -131,12 +131,22 @@ def _decode_after_prefix(step: Step, query: Tensor, whole: Pair, prefix: Pair) -
     parts, outputs = step.parts or [step], []
     pieces = (each.contiguous().split([len(part.row) for part in parts]) for each in by_row)  # [R, H, G, D or 1]
     for part, queries, prefix_value, prefix_score in zip(parts, *pieces, strict=True):
-        keys, values = (each[part.slots, :, : part.span] for each in whole)
+        keys, values = (each[part.slots] for each in whole)
         hidden = part.hidden_keys(None)[:, None, :, step.cache.offset :]
-        scores = (queries @ keys.mT).masked_fill_(hidden, -torch.inf)
+        scores = (keys[:, :, : part.span] @ queries.mT).mT.masked_fill_(hidden, -torch.inf)  # the faster order
         weights = torch.cat([scores, prefix_score], dim=-1).softmax(dim=-1).to(query.dtype)
-        outputs.append(weights[..., :-1] @ values + weights[..., -1:] * prefix_value)
+        outputs.append(_weighted_values(weights[..., :-1], values) + weights[..., -1:] * prefix_value)
     return torch.cat(outputs).flatten(1, 2)[None]
+
+
+def _weighted_values(weights: Tensor, values: Tensor) -> Tensor:
+    """[R, H, G, S] by the first S of [R, H, capacity, D]. With so few queries, a matrix product takes twice as long."""
+    rows, heads, capacity, width = values.shape
+    span = weights.shape[3]
+    places = torch.arange(rows * heads).view(rows, heads, 1, 1) * capacity + torch.arange(span)
+    bags, shares = (each.reshape(-1, span) for each in (places.expand_as(weights), weights))
+    sums = F.embedding_bag(bags, values.view(-1, width), per_sample_weights=shares, mode="sum")
+    return sums.view(rows, heads, -1, width)
 
 
 def _attend_rows(step: Step, query: Tensor, whole: Pair, prefix: Pair | None, options: dict[str, Any]) -> Tensor:

@@ -24,7 +24,7 @@ PACKABLE = ("deepseek_v3", "glm4_moe", "gpt_oss", "granitemoe", "mixtral", "olmo
 
 # By device type. Past these sizes a step gains little speed and its memory keeps growing.
 MAX_SLOTS = {"cpu": 256, "cuda": 512}
-PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
+PREFILL_TOKENS = {"cpu": 2048, "cuda": 8192}
 # A GPU's matrix kernels are several times slower on lengths that are no multiple of this.
 ALIGNMENT = {"cpu": 1, "cuda": 8}
 SHARE_OF_FREE_MEMORY = {"cpu": 0.7, "cuda": 0.6}

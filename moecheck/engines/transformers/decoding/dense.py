@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moecheck.agents.model import patched
@@ -40,4 +39,5 @@ def _is_plain_fp32(module: nn.Module) -> bool:
 
 
 def _forward(linear: nn.Linear, rows: Tensor) -> Tensor:
-    return F.linear(rows.to_mkldnn(), linear.weight, linear.bias).to_dense()
+    """The operator that torch.compile uses. Unlike `to_mkldnn`, it copies neither input nor output."""
+    return torch.ops.mkldnn._linear_pointwise(rows, linear.weight, linear.bias, "none", [], "")
