@@ -140,7 +140,7 @@ def _decode_after_prefix(step: Step, query: Tensor, whole: Pair, prefix: Pair) -
 
 
 def _weighted_values(weights: Tensor, values: Tensor) -> Tensor:
-    """[R, H, G, S] by the first S of [R, H, capacity, D]. With so few queries, a matrix product takes twice as long."""
+    """[R, H, G, S] by the first S of [R, H, capacity, D]. With so few queries, a matrix product is slower."""
     rows, heads, capacity, width = values.shape
     span = weights.shape[3]
     places = torch.arange(rows * heads).view(rows, heads, 1, 1) * capacity + torch.arange(span)
