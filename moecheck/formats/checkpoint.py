@@ -85,7 +85,7 @@ class StoredCheckpoint:
         self, key: str, expert: int | None = None, is_transposed: bool = False, device: torch.device | None = None
     ) -> StoredMatrix:
         """`expert` picks one matrix of a stack. `is_transposed`: it is stored [in, out]."""
-        parts = {part: _on_device(self._read(stored, expert), device) for part, stored in self.keys[key].items()}
+        parts = {part: self._read(stored, expert).to(device) for part, stored in self.keys[key].items()}
         if is_transposed:
             parts = {part: tensor.T if tensor.ndim == 2 else tensor for part, tensor in parts.items()}
         if not self.is_quantized(key):
@@ -187,11 +187,3 @@ class StoredCheckpoint:
             except SafetensorError as error:
                 raise UsageError(f"{shard} of {self.name} is damaged ({error}). Fetch it again.") from error
         return self._open_shards[shard]
-
-
-def _on_device(tensor: Tensor, device: torch.device | None) -> Tensor:
-    """From a mapped file to a GPU, a copy through pinned memory takes about half as long as a plain `to`."""
-    if device is None or device.type != "cuda":
-        return tensor.to(device)
-    staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)  # `pin_memory()` is slower
-    return staged.copy_(tensor).to(device, non_blocking=True)

@@ -33,7 +33,6 @@ class ServedLayer:
         self._all, self._ranks, self._facts, self._source = ranks, ranks.of_layer(facts.number), facts, source
         self._bytes_held = bytes_held
         self._routing: Tensors = {}  # one row as the block hands it to the kernel, for its dtypes and widths
-        self._shared_slots = 0  # SGLang can run shared experts as further routed ones, in slots of their own
         self._block_problem: str | None = None
         self._kernel_scale = 1.0
         self._real: list[RealCall] = []
@@ -175,8 +174,6 @@ class ServedLayer:
             raise
         except (KernelError, Refusal) as error:
             self._block_problem = str(error)
-        if (ids := self._routing.get("topk_ids")) is not None:
-            self._shared_slots = int((ids[0, self.spec.top_k :].long() >= self.spec.expert_count).sum())
 
     def _logits_in_a_large_call(self) -> Tensor:
         """vLLM 0.26 has a router for up to 16 tokens of DeepSeek-V3's shape, which gives fp32 where others get bf16."""
@@ -213,6 +210,12 @@ class ServedLayer:
                 call = call[is_token]
                 calls.append(RealCall(call, self.run_experts(call) if self._shared_slots else output[is_token]))
         return calls
+
+    @property
+    def _shared_slots(self) -> int:
+        """SGLang can run shared experts as further routed ones, in slots of their own."""
+        ids = self._routing.get("topk_ids")
+        return 0 if ids is None else int((ids[0, self.spec.top_k :].long() >= self.spec.expert_count).sum())
 
     def _own_slots(self, routing: Tensors) -> tuple[Tensor, Tensor]:
         width = routing["topk_ids"].shape[1] - self._shared_slots
