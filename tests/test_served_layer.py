@@ -1,4 +1,4 @@
-"""A server's layer whose kernel routes by itself, played by transformers' DeepSeek-V3 block in bf16."""
+"""Kinds of layer that only real servers have, played by transformers' DeepSeek-V3 block in bf16."""
 
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from moecheck.auditor.audit import audit
 from moecheck.auditor.report import AuditOptions
 from moecheck.auditor.stored import CheckpointLayer
+from moecheck.causes import Cause
 from moecheck.engines.model_files import ModelFiles
 from moecheck.engines.server.agent.description import LayerFacts
 from moecheck.engines.server.agent.layer import ServedLayer
@@ -50,26 +51,68 @@ class OneRank:
         logits = F.linear(hidden_states.float(), self._block.gate.weight)
         return {"router_logits": logits if len(logits) <= self._exact_tokens else logits.bfloat16()}
 
-    def experts(self, hidden_states, router_logits):
+    def route(self, router_logits):
         config, scores = self._config, router_logits.float().sigmoid()
         biased = (scores + self._block.gate.e_score_correction_bias).unflatten(1, (config.n_group, -1))
         dropped = biased.topk(2).values.sum(dim=2).topk(config.n_group - config.topk_group, largest=False).indices
         biased[torch.arange(len(scores))[:, None], dropped] = -torch.inf
         ids = biased.flatten(1).topk(config.num_experts_per_tok).indices
-        weights = config.routed_scaling_factor * F.normalize(scores.gather(1, ids), p=1, dim=1)
-        return {"output": self._block.experts(hidden_states.float(), ids, weights).bfloat16()}
+        return ids, config.routed_scaling_factor * F.normalize(scores.gather(1, ids), p=1, dim=1)
+
+    def experts(self, hidden_states, router_logits):
+        return {"output": self._block.experts(hidden_states.float(), *self.route(router_logits)).bfloat16()}
 
     def block(self, hidden_states):
         routed = self.experts(hidden_states, **self.router(hidden_states))["output"]
         return {"output": (routed + self._block.shared_experts(hidden_states.float())).bfloat16()}
 
 
+class WithSharedSlot(OneRank):
+    """As SGLang fuses it: the shared expert is one more routed expert, in each token's last slot."""
+
+    def __init__(self, folder, shared_weight):
+        super().__init__(folder, exact_tokens=300)
+        self._shared_weight = shared_weight
+
+    def router(self, hidden_states):
+        ids, weights = self.route(**super().router(hidden_states))
+        return {
+            "topk_ids": F.pad(ids, (0, 1), value=self._config.n_routed_experts),
+            "topk_weights": F.pad(weights, (0, 1), value=self._shared_weight),
+        }
+
+    def experts(self, hidden_states, topk_ids, topk_weights):
+        assert (topk_ids[:, -1] == self._config.n_routed_experts).all()
+        rows = hidden_states.float()
+        routed = self._block.experts(rows, topk_ids[:, :-1], topk_weights[:, :-1])
+        return {"output": (routed + topk_weights[:, -1:] * self._block.shared_experts(rows)).bfloat16()}
+
+    def block(self, hidden_states):
+        return self.experts(hidden_states, **self.router(hidden_states))
+
+
+@pytest.fixture
+def folder(model):
+    return model("deepseek_v3", n_routed_experts=128, num_experts_per_tok=8)
+
+
+def audited(folder, rank, facts):
+    (experts,) = (each for each in ModelFiles(str(folder), None).checkpoint()[1] if each.number == LAYER)
+    layer = ServedLayer(rank, facts, CheckpointLayer(experts, torch.bfloat16, CPU), 2**29)
+    return audit([layer], AuditOptions(), lambda _: None)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("exact_tokens", [0, 16, 300])
-def test_logits_that_are_fp32_only_in_small_calls_are_judged_as_bf16(model, exact_tokens):
-    folder = model("deepseek_v3", n_routed_experts=128, num_experts_per_tok=8)
-    (experts,) = (each for each in ModelFiles(str(folder), None).checkpoint()[1] if each.number == LAYER)
-    layer = ServedLayer(OneRank(folder, exact_tokens), FACTS, CheckpointLayer(experts, torch.bfloat16, CPU), 2**29)
-    report = audit([layer], AuditOptions(), lambda _: None)
+def test_logits_that_are_fp32_only_in_small_calls_are_judged_as_bf16(folder, exact_tokens):
+    report = audited(folder, OneRank(folder, exact_tokens), FACTS)
     assert not report.deviations and "shared expert" in report.coverage.parts
     assert any("logits in bf16" in note for note in report.notes) == (exact_tokens < 300)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("shared_weight", "causes"), [(1.0, []), (0.4, [Cause.SHARED_EXPERT])])
+def test_a_shared_expert_in_a_slot_of_its_own_is_judged_as_the_blocks(folder, shared_weight, causes):
+    report = audited(folder, WithSharedSlot(folder, shared_weight), FACTS.model_copy(update={"takes_logits": False}))
+    assert [deviation.cause for deviation in report.deviations] == causes
+    assert "shared expert" in report.coverage.parts
