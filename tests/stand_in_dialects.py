@@ -153,16 +153,23 @@ class Sglang:
 
 class Trtllm:
     FIELDS = {"model", "prompt", "max_tokens", "logprobs", "stop", "temperature", "top_p", "top_k", "seed", "echo"}
-    FIELDS |= {"ignore_eos", "detokenize"}
+    FIELDS |= {"ignore_eos", "detokenize", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 
     def __init__(self, arguments):
-        self.args = args = parser("model", "--config", "--tp_size", "--ep_size").parse_args(arguments)
+        made = parser("model", "--config", "--tp_size", "--ep_size", switches=["--telemetry"])
+        made.add_argument("--set", action="append")
+        made.add_argument("--log_level", default="info")
+        self.args = args = made.parse_args(arguments)
         self.model = args.model
         options = yaml.safe_load(Path(args.config).read_text()) if args.config else {}
         backend = options.get("moe_config", {}).get("backend", "AUTO")
         print("[TensorRT-LLM] TensorRT LLM version: 1.4.0")
+        if os.environ.get("TRTLLM_NO_USAGE_STATS") != "1":
+            print("[TRT-LLM] [I] Usage data is collected.")
         if backend == "TRTLLM":
             print("[TRT-LLM] [W] MoE backend TRTLLM cannot serve this layer (bf16); running CutlassFusedMoE instead.")
+        if args.log_level != "info":
+            return
         print(
             f"[TRT-LLM] [I] LLM Args:\nmodel='{args.model}' tensor_parallel_size={args.tp_size or 1} "
             f"dtype='{options.get('dtype', 'auto')}' moe_expert_parallel_size={args.ep_size} "
@@ -180,7 +187,11 @@ class Trtllm:
             raise Refused(f"Extra inputs are not permitted: {body.keys() - self.FIELDS}")
         if model.drafts and body.get("logprobs"):
             raise Refused("The following output options are not supported with speculative decoding: logprobs.")
-        replies = model.generate(body["prompt"], body["max_tokens"], body.get("stop"), body.get("ignore_eos"))
+        if body.get("top_k", 0) < 0:
+            raise Refused("top_k is negative")
+        # As under --generation-config auto, with a repetition penalty in the model's generation_config.json.
+        penalty = body.get("repetition_penalty", 1 + float(os.environ.get("PENALTY", 0))) - 1
+        replies = model.generate(body["prompt"], body["max_tokens"], body.get("stop"), body.get("ignore_eos"), penalty)
         return {"choices": [self._choice(index, reply, body, model) for index, reply in enumerate(replies)]}
 
     def _choice(self, index, reply, body, model):

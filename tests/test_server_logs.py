@@ -310,6 +310,35 @@ def test_tensorrt_llms_lines(ran, lines, drafter, backend, expected):
     assert found["unverified"] == ([] if backend else ["backend"])
 
 
+NO_FAMILY = "MoE layers run PinnedImpl, MoE implementation id a.b.d (moe_backend no backend family). A MoE tactic"
+NO_FAMILY_OR_ID = "MoE layers run PinnedImpl (moe_backend no backend family), which has no MoE implementation id, so"
+
+
+@pytest.mark.parametrize(
+    ("lines", "drafter", "expected", "unverified"),
+    [
+        ([NO_FAMILY], "None", [], ["backend"]),
+        ([NO_FAMILY_OR_ID], "None", [], ["backend"]),
+        ([ON_TRTLLM, NO_FAMILY], "None", [], ["backend"]),
+        ([NO_FAMILY, ON_CUTLASS], "None", FELL_BACK, []),
+        # The second line is the drafter's.
+        ([NO_FAMILY, ON_TRTLLM], "MTPDecodingConfig()", [], ["backend"]),
+        ([NO_FAMILY, ON_CUTLASS], "MTPDecodingConfig()", [], ["backend"]),
+        ([ON_TRTLLM, NO_FAMILY], "MTPDecodingConfig()", [], []),
+    ],
+)
+def test_a_kernel_of_no_backend_family_is_neither_proof_nor_a_fallback(ran, lines, drafter, expected, unverified):
+    found = ran("trtllm", "1.4.0", trtllm_log(*lines, drafter=drafter), backend="TRTLLM")
+    assert (causes(found), found["unverified"]) == (expected, unverified)
+    if unverified:
+        assert "PinnedImpl" in " ".join(found["notes"]) and "PinnedImpl" in " ".join(found["evidence"])
+
+
+def test_a_recipes_set_says_nothing_of_a_server_that_was_running_already(ran):
+    server = {"args": ["--set", "speculative_config.decoding_type=MTP"]}
+    assert ran("trtllm", "1.4.0", trtllm_log(), server=server)["speculative"] is None
+
+
 def llamacpp_log(buffers, offloaded="25/25", splits="2", values="f16"):
     lines = ["system_info: n_threads = 2", "print_info: file type   = Q8_0", "load_tensors: loading model tensors"]
     lines.append(f"load_tensors: offloaded {offloaded} layers to GPU")

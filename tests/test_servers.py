@@ -3,6 +3,7 @@
 import shlex
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -12,6 +13,10 @@ from marks import slow_except
 from serving import LOGS, STAND_IN, TASK, journal, target, wait_for
 
 from moecheck.config.loading import load_recipe
+from moecheck.config.recipe import Sampling
+from moecheck.config.target import Target
+from moecheck.engines import open_engine
+from moecheck.engines.protocol import GenerateRequest
 from moecheck.engines.server.process import free_port
 
 ENGINES = ["vllm", "sglang", "trtllm"]
@@ -151,9 +156,69 @@ def test_the_exit_code_on_a_real_log_of_the_newest_vllm(served, backend, code):
     assert (result.code, result.json["target"]["ran"]["backend"]) == (code, "TRITON")
 
 
-def test_the_models_own_penalties_are_switched_off(served):
-    result = served("vllm", "--only", "golden", env={"PENALTY": "2"})
+@pytest.mark.parametrize("engine", ["vllm", "trtllm"])
+def test_the_models_own_penalties_are_switched_off(served, engine):
+    result = served(engine, "--only", "golden", env={"PENALTY": "2"})
     assert (result.code, result.check("golden")["metrics"]["parted"]) == (0, 0)
+
+
+def test_tensorrt_llm_samples_as_the_recipe_says_and_no_narrower(model):
+    request = GenerateRequest([5, 6], max_tokens=2, sampling=Sampling(temperature=0.7, top_p=0.9))
+    with closing(open_engine(Target(**target("trtllm", model())))) as engine:
+        list(engine.generate([request]))
+    (body,) = journal("request")
+    assert {"temperature": 0.7, "top_p": 0.9, "top_k": 0, "min_p": 0}.items() <= body.items()
+
+
+@pytest.mark.parametrize(
+    ("flags", "args", "complaint"),
+    [
+        ("--backend TRTLLM", ["--set", "moe_config.backend=CUTLASS"], "undo --backend TRTLLM"),
+        ("--backend TRTLLM", ["--set=moe_config={max_num_tokens: 8}"], "undo --backend TRTLLM"),
+        ("--dtype bf16", ["--set", "dtype=bfloat16", "--set", "dtype=float16"], "undo --dtype bfloat16"),
+        ("--tp 2", ["--set", "tensor_parallel_size=4"], "undo --tp 2"),
+        ("--ep 2", ["--set", "moe_expert_parallel_size=1"], "undo --ep 2"),
+        ("--revision v1", ["--set", "revision=v2"], "undo --revision v1"),
+        ("--dtype bf16", ["--set", "dtype=["], "not valid YAML"),
+        ("--backend trtllm", ["--set", "moe_config={backend: TRTLLM}"], None),
+        ("--backend TRTLLM", ["--set", "moe_config.max_num_tokens=8"], None),
+        ("--dtype bf16", ["--set", "kv_cache_config.dtype=fp8"], None),
+        ("--ep 2", ["--set", "moe_config.backend=CUTLASS", "--set", "tensor_parallel_size=4"], None),
+    ],
+)
+def test_a_set_may_not_undo_what_was_asked_for(moecheck, recipe, flags, args, complaint):
+    path = recipe(target={"engine": "trtllm", "model": "m", "server": {"args": args}})
+    result = moecheck("run", path, *flags.split(), "--dry-run")
+    if complaint:
+        assert result.code == 2 and complaint in result.err
+    else:
+        assert result.code == 0 and shlex.join(args) in result.out
+
+
+@pytest.mark.parametrize(
+    ("assignments", "expected"),
+    [
+        (["kv_cache_config.dtype=nvfp4", "speculative_config.decoding_type=NGram"], ("nvfp4", "NGram")),
+        (["kv_cache_config={dtype: auto}", "speculative_config=null"], (None, None)),
+        (["kv_cache_config.enable_block_reuse=false"], ("fp8", "MTP")),
+    ],
+)
+def test_a_set_changes_what_is_known_of_a_server_with_a_quiet_log(model, assignments, expected):
+    options = {"kv_cache_config": {"dtype": "fp8"}, "speculative_config": {"decoding_type": "MTP"}}
+    args = ["--log_level", "warning", *(f"--set={assignment}" for assignment in assignments)]
+    with closing(open_engine(Target(**target("trtllm", model(), server={"options": options, "args": args})))) as engine:
+        ran = engine.ran()
+    assert (ran.kv_cache, ran.speculative) == expected
+
+
+@pytest.mark.parametrize(
+    ("env", "args", "sends"), [({}, [], False), ({"TRTLLM_NO_USAGE_STATS": "0"}, [], True), ({}, ["--telemetry"], True)]
+)
+def test_tensorrt_llm_sends_telemetry_only_if_the_recipe_says_so(model, monkeypatch, env, args, sends):
+    monkeypatch.delenv("TRTLLM_NO_USAGE_STATS", raising=False)
+    with closing(open_engine(Target(**target("trtllm", model(), env, {"args": args})))) as engine:
+        engine.ran()
+        assert (b"Usage data is collected" in engine.logs()["server.log"]) == sends
 
 
 def test_a_tensorrt_llm_that_drafts_cannot_do_golden(served):

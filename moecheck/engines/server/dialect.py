@@ -73,6 +73,11 @@ class Dialect(ABC):
             raise UsageError(f"Only trtllm takes server.options. Give {target.engine} its flags under server.args.")
         return {}
 
+    @staticmethod
+    def default_env(target: Target) -> dict[str, str]:
+        """For a server that moecheck starts. The recipe's own variables win."""
+        return {}
+
     @abstractmethod
     async def describe(self) -> Facts: ...
 

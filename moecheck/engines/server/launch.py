@@ -46,7 +46,8 @@ def plan_launch(target: Target, dialect: type[Dialect]) -> Launch:
     # The address comes last, so that it holds whatever the recipe's arguments say.
     address = ["--host", LOOPBACK, "--port", str(port)]
     command = [*(server.command or dialect.program), *dialect.arguments(target), *server.args, *address]
-    return Launch(command, server.env, dialect.options(target), f"http://{LOOPBACK}:{port}")
+    env = dialect.default_env(target) | server.env
+    return Launch(command, env, dialect.options(target), f"http://{LOOPBACK}:{port}")
 
 
 def require_usable(target: Target, dialect: type[Dialect]) -> None:

@@ -1,18 +1,32 @@
 """TensorRT-LLM. It gives logprobs only for tokens that it writes, and keys them by text."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
+
+import yaml
 
 from moecheck.config.target import Target
 from moecheck.engines.protocol import GenerateRequest
 from moecheck.engines.server import trtllm_log
-from moecheck.engines.server.dialect import OPTIONS_FILE, Dialect, flags, in_order, sampling, several, stops
+from moecheck.engines.server.dialect import (
+    NO_PENALTIES,
+    OPTIONS_FILE,
+    Dialect,
+    flags,
+    in_order,
+    sampling,
+    several,
+    stops,
+)
 from moecheck.engines.server.engine import ServerEngine
 from moecheck.engines.server.facts import Facts
 from moecheck.engines.server.replies import Completion, Entry, as_logprobs, finish_of, require
 from moecheck.errors import NoVerdict, UsageError
 
 REFUSES_LOGPROBS = "not supported with speculative decoding"
+# Otherwise, under --generation-config auto, the model's generation_config.json decides. A top_k of -1 is refused.
+NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} | NO_PENALTIES
 
 
 def open_engine(target: Target) -> ServerEngine:
@@ -32,6 +46,7 @@ class Trtllm(Dialect):
     def arguments(target: Target) -> list[str]:
         if any(word.partition("=")[0] in ("--config", "--extra_llm_api_options") for word in target.server.args):
             raise UsageError("moecheck writes trtllm-serve's --config file. Put its content under server.options.")
+        _refuse_overrides(target)
         return [target.model] + flags(
             {
                 "--hf_revision": target.revision,
@@ -49,13 +64,25 @@ class Trtllm(Dialect):
             options["moe_config"] = (options.get("moe_config") or {}) | {"backend": target.backend}
         return options
 
+    @staticmethod
+    def default_env(target: Target) -> dict[str, str]:
+        if "--telemetry" in target.server.args:
+            return {}
+        return {"TRTLLM_NO_USAGE_STATS": "1"}  # older releases would refuse --no-telemetry
+
     async def describe(self) -> Facts:
         name = (await self.client.json("/v1/models"))["data"][0]["id"]
         version = (await self.client.json("/version"))["version"]
-        options = self.target.server.options
-        drafter = (options.get("speculative_config") or {}).get("decoding_type")
-        kv_cache = (options.get("kv_cache_config") or {}).get("dtype")
+        drafter = self._setting("speculative_config.decoding_type")
+        kv_cache = self._setting("kv_cache_config.dtype")
         return Facts(model=name, name=name, version=version, speculative=drafter, kv_cache=kv_cache)
+
+    def _setting(self, path: str) -> Any:
+        server = self.target.server
+        in_options = _look_up(server.options, path.split("."))
+        if self.target.url:  # that server never got the recipe's arguments
+            return in_options
+        return _after_overrides(path, in_options, server.args)
 
     def read_log(self, log: str, facts: Facts) -> None:
         trtllm_log.read(log, facts, self.config.get("num_hidden_layers"))
@@ -84,6 +111,7 @@ class Trtllm(Dialect):
             "max_tokens": first.max_tokens,
             "stop": stops(first),
             "detokenize": False,  # so that it sends ids
+            **NEUTRAL,
             **sampling(first),
             **({"logprobs": top_k, "ignore_eos": True} if top_k else {}),
         }
@@ -112,3 +140,55 @@ class Trtllm(Dialect):
             else:
                 break
         return entries or [chosen]
+
+
+def _refuse_overrides(target: Target) -> None:
+    """--set beats the --config file and every flag, so the run would not test what it names."""
+    asked_for = [
+        ("--backend", "moe_config.backend", target.backend),
+        ("--dtype", "dtype", target.dtype),
+        ("--tp", "tensor_parallel_size", several(target.tp)),
+        ("--ep", "moe_expert_parallel_size", several(target.ep)),
+        ("--revision", "revision", target.revision),
+    ]
+    for flag, path, asked in asked_for:
+        final = _after_overrides(path, asked, target.server.args)
+        if asked and str(final).lower() != str(asked).lower():
+            raise UsageError(
+                f"A --set under server.args replaces {path}, and so would undo {flag} {asked}. "
+                "Remove one of the two, or move the setting to server.options."
+            )
+
+
+def _after_overrides(path: str, value: Any, args: Sequence[str]) -> Any:
+    """Return the setting at a dotted path once every --set is applied. One that names a parent replaces all of it."""
+    keys = path.split(".")
+    for assignment in _assignments(args):
+        set_path, _, text = assignment.partition("=")
+        set_keys = set_path.split(".")
+        if keys[: len(set_keys)] != set_keys:
+            continue
+        try:
+            value = _look_up(yaml.safe_load(text), keys[len(set_keys) :])
+        except (yaml.YAMLError, ValueError) as error:
+            raise UsageError(f"The value of --set {set_path} under server.args is not valid YAML.") from error
+    return value
+
+
+def _assignments(args: Sequence[str]) -> list[str]:
+    """Return each PATH=VALUE, whether it follows `--set` or `--set=`."""
+    assignments = []
+    for previous, word in pairwise(["", *args]):
+        if previous == "--set":
+            assignments.append(word)
+        elif word.startswith("--set="):
+            assignments.append(word.removeprefix("--set="))
+    return assignments
+
+
+def _look_up(value: Any, keys: Sequence[str]) -> Any:
+    for key in keys:
+        if not isinstance(value, dict):
+            return None
+        value = value.get(key)
+    return value

@@ -7,7 +7,7 @@ from moecheck.engines.server.log import first_value, last_value
 
 FIRST_LINE = "TensorRT LLM version:"
 KEYWORDS = ("LLM Args:", "tensor_parallel_size=", "MoE")
-BUILT = re.compile(r"MoE layers run (?P<kernel>\w+).*?\(moe_backend (?P<backend>[A-Z0-9_]+)\)")
+BUILT = re.compile(r"MoE layers run (?P<kernel>\w+).*?\(moe_backend (?:(?P<backend>[A-Z0-9_]+)|no backend family)\)")
 FALLBACK = re.compile(
     r"MoE backend \S+ cannot serve this layer(?: \[layer_idx=(?P<layer>\d+)\])?"
     r".*; running (?P<kernel>\w+) instead"
@@ -20,9 +20,12 @@ def read(log: str, facts: Facts, layer_count: int | None) -> None:
     built = list(BUILT.finditer(log))
     # A drafter is built after the main model, and may have a backend of its own.
     for line in built[:1] if facts.speculative else built:
-        facts.backends.append(line["backend"])
+        if line["backend"]:
+            facts.backends.append(line["backend"])
+        else:
+            facts.backend_doubt = f"MoE layers ran {line['kernel']}, which TensorRT-LLM counts under no backend."
         facts.lines.append(line[0])
-    backend_of = {line["kernel"]: line["backend"] for line in built}
+    backend_of = {line["kernel"]: line["backend"] for line in built if line["backend"]}
     for line in FALLBACK.finditer(log):
         if not _is_drafters(line, facts, layer_count):
             facts.backends.append(backend_of.get(line["kernel"], "CUTLASS"))  # the only family that it falls back to
