@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .dither import dithered
 from .model import Layer, Model, Unsupported
 from .wire import PROTOCOL, Channel, Tensors, dtype_name
 
@@ -68,15 +69,28 @@ class Door:
 
     def note_step(self, worker: Any) -> None:
         self.steps += 1
-        if worker not in self._workers:
-            self._workers.append(worker)
-        if self.steps == 1:
+        if worker in self._workers:
+            return
+        self._workers.append(worker)
+        if len(self._workers) == 1:
             with loading():
                 path, listener = FOLDER / f"{os.getpid()}.sock", socket.socket(socket.AF_UNIX)
                 path.unlink(missing_ok=True)
                 listener.bind(str(path))
                 listener.listen()
                 threading.Thread(target=self._serve, args=(listener,), daemon=True).start()
+
+    def guard_other_work(self, owner: type, method: str) -> None:
+        """Keeps a pause apart from GPU work that lies outside the step, such as a drafter's."""
+        run_method = getattr(owner, method)
+
+        @functools.wraps(run_method)
+        def guarded(*arguments: Any, **named: Any) -> Any:
+            with self.turn:
+                self.steps += 1
+                return run_method(*arguments, **named)
+
+        setattr(owner, method, guarded)
 
     def guard_polling(self, owner: type, poll: str) -> None:
         """Stops an idle engine's busy loop during a pause, or each of the agent's steps would wait for the GIL."""
@@ -107,11 +121,15 @@ class Door:
 class Visit:
     """One connection. Each public method but `answer` and `end` is an operation of the protocol."""
 
-    OPERATIONS = ("describe", "pause", "resume", "record", "recorded", "experts", "router", "block", "scale", "restore")
+    OPERATIONS = (
+        *("describe", "pause", "resume", "record", "recorded"),
+        *("experts", "router", "choice", "block", "scale", "restore", "dither"),
+    )
 
     def __init__(self, door: Door) -> None:
         self._door, self.device = door, torch.device("cpu")
-        self._pause, self._recording, self._scaling = ExitStack(), ExitStack(), ExitStack()
+        self._pause, self._recording = ExitStack(), ExitStack()
+        self._scaling, self._dithering = ExitStack(), ExitStack()
         self._recorded: dict[int, list[Tensors]] = defaultdict(list)
 
     def answer(self, fields: dict[str, Any], tensors: Tensors) -> Reply:
@@ -126,10 +144,14 @@ class Visit:
             return {"error": _describe(error), "kind": self._kind_of(error)}, {}
 
     def end(self) -> None:
-        with self._pause, self._door.turn, self._recording, self._scaling:
+        with self._pause, self._door.turn, self._recording, self._scaling, self._dithering:
             self._recorded.clear()
 
     def describe(self) -> Reply:
+        with self._door.turn:  # a layer's facts may take a call
+            return self._described()
+
+    def _described(self) -> Reply:
         self._model = model = self._door.model()
         self._layers, self.device = {layer.facts.number: layer for layer in model.layers}, model.device
         gpu = None
@@ -180,6 +202,10 @@ class Visit:
             live.run_block(hidden_states)
         return {}, routing
 
+    def choice(self, layer: int, **call: Tensor) -> Reply:
+        with self._calling(layer, call["hidden_states"]) as live:
+            return {}, {"topk_ids": live.run_choice(call)}
+
     def block(self, layer: int, hidden_states: Tensor) -> Reply:
         with self._calling(layer, hidden_states) as live:
             return {}, {"output": live.run_block(hidden_states)}
@@ -196,6 +222,12 @@ class Visit:
 
     def restore(self) -> None:
         self._scaling.close()
+
+    def dither(self, seed: int | None) -> None:
+        """In the place of any earlier dither. None: the weights as they were."""
+        self._dithering.close()
+        if seed is not None:
+            self._dithering.enter_context(dithered(self._model.norm_weights, self._model.dtype, seed))
 
     @contextmanager
     def _calling(self, layer: int, hidden_states: Tensor) -> Iterator[Layer]:

@@ -23,7 +23,8 @@ class LayerFacts:
     takes_logits: bool
     shards: int  # ranks that split each expert's width
     experts_are_reduced: bool  # over the ranks. If not, moecheck adds their outputs
-    block_is_reduced: bool
+    block_is_reduced: bool | None  # None: the engine does not say, and moecheck compares the ranks' outputs
+    shows_choice: bool = False  # a kernel that takes logits can write out the experts that it chose
 
 
 class Layer(Protocol):
@@ -35,6 +36,9 @@ class Layer(Protocol):
     def run_experts(self, call: Tensors) -> Tensor: ...
 
     def run_block(self, hidden_states: Tensor) -> Tensor: ...
+
+    def run_choice(self, call: Tensors) -> Tensor:
+        """The topk_ids of a call with logits. Only a layer whose facts have `shows_choice` needs it."""
 
     def intercepted(self, interceptor: Interceptor) -> AbstractContextManager[None]:
         """For the block's calls of its experts, also in a forward pass."""
@@ -54,6 +58,7 @@ class Model:
     max_tokens: int  # in one forward pass
     has_graphs: bool
     calling: Callable[[int], AbstractContextManager[Any]]  # what the engine needs around a call of so many tokens
+    norm_weights: Sequence[Tensor] = ()  # to dither
 
 
 class Unsupported(Exception):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,22 +10,13 @@ import torch
 from torch import Tensor
 
 from . import door
+from .dither import norm_weights
 from .model import Interceptor, LayerFacts, Model, Unsupported, patched
+from .sglang_formats import formats_of
 from .wire import Tensors
 
-# SGLang states no formats, so they go by the classes of a layer's method, scheme and runner. The first match holds.
-FORMATS = {
-    "Unquantized": (None, None),
-    "W4AFP8": ("int4", "fp8"),
-    "NvFp4.*marlin|W4A16NvFp4": ("nvfp4", None),
-    "NvFp4": ("nvfp4", "nvfp4"),
-    "Mxfp4.*(marlin|triton)": ("mxfp4", None),
-    "WNA16|AWQ|GPTQ": ("int4 or int8", None),
-    "Fp8.*marlin": ("fp8", None),
-    "^(ModelOpt|W8A8)?Fp8MoE|W8A8Fp8": ("fp8", "fp8"),
-    "(W8A8|Block)Int8": ("int8", "int8"),
-}
 OUTPUT_FACTORS = ("g2_alphas", "w2_weight_scale_2", "w2_weight_scale_inv", "w2_weight_scale", "w2_scales", "w2_weight")
+DATA_PARALLEL_SIZES = ("dp_size", "attn_dp_size", "moe_dp_size", "dwdp_size")
 
 
 def load() -> None:
@@ -33,60 +24,88 @@ def load() -> None:
         from sglang.srt.managers.scheduler import Scheduler
         from sglang.srt.model_executor.model_runner import ModelRunner
 
-        door.guard_steps(ModelRunner, "forward", find_model).guard_polling(Scheduler, "process_input_requests")
+        agent = door.guard_steps(ModelRunner, "forward", find_model)
+        agent.guard_other_work(Scheduler, "run_batch")  # a drafter's graphs are replayed outside `forward`
+        agent.guard_polling(Scheduler, "process_input_requests")
 
 
 def find_model(runner: Any) -> Model | None:
+    """Settings come from the runtime context, since `server_args` holds them before their defaults are resolved."""
     from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+    from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule
 
     if runner.is_draft_worker:
         return None
-    settings, model = runner.server_args, runner.model
-    has_moved_experts = settings.enable_eplb or settings.ep_num_redundant_experts
-    if settings.dp_size > 1 or settings.moe_a2a_backend != "none" or has_moved_experts:
-        raise Unsupported("has data parallelism or an all-to-all backend, or balances its experts' load")
+    with _calling(runner, tokens=1):
+        _require_known_layout()
+    model = runner.model
     device = next(model.parameters()).device
     layers = [
-        SglangLayer(experts, model.get_submodule(name.rpartition(".")[0]), device)
+        SglangLayer(runner, experts, model.get_submodule(name.rpartition(".")[0]), device)
         for name, experts in model.named_modules()
         if isinstance(experts, FusedMoE)
     ]
-    chunk = settings.chunked_prefill_size
-    max_tokens = chunk if chunk and chunk > 0 else settings.max_prefill_tokens
-    ranks, has_graphs = settings.tp_size * settings.pp_size, not settings.disable_cuda_graph
-    return Model(layers, device, runner.dtype, ranks, max_tokens, has_graphs, _calling)
+    chunk = get_schedule().chunked_prefill_size
+    max_tokens = chunk if chunk and chunk > 0 else get_schedule().max_prefill_tokens
+    ranks = get_parallel().tp_size * get_parallel().pp_size
+    graphs = get_exec().graph.cuda_graph_config
+    has_graphs = {graphs.decode.backend, graphs.prefill.backend} != {"disabled"}
+    calling = partial(_calling, runner)
+    return Model(layers, device, runner.dtype, ranks, max_tokens, has_graphs, calling, norm_weights(model))
+
+
+def _require_known_layout() -> None:
+    from sglang.srt.layers.moe.utils import get_moe_a2a_backend
+    from sglang.srt.runtime_context import get_exec, get_parallel
+
+    if any(getattr(get_parallel(), name, 1) > 1 for name in DATA_PARALLEL_SIZES):
+        raise Unsupported("has data parallelism")
+    if not (backend := get_moe_a2a_backend()).is_none():
+        raise Unsupported(f"has the all-to-all backend {backend.value}")
+    settings = get_exec().moe
+    if settings.enable_eplb or settings.ep_num_redundant_experts or settings.init_expert_location != "trivial":
+        raise Unsupported("balances its experts' load, or places them by a table")
 
 
 @contextmanager
-def _calling(tokens: int) -> Iterator[None]:
-    with torch.no_grad():
+def _calling(runner: Any, tokens: int) -> Iterator[None]:
+    """From 1.0, a layer reads its backend from the scope of its model."""
+    with torch.no_grad(), getattr(runner, "model_context", nullcontext)():
         yield
 
 
+def _every_block_reduces() -> bool:
+    """From 0.5.23, most models leave the reduction to the decoder layer."""
+    from sglang.version import __version__
+
+    release = tuple(map(int, re.findall(r"\d+", __version__)[:3]))
+    return (0, 5, 0) <= release < (0, 5, 23)
+
+
 class SglangLayer:
-    def __init__(self, experts: Any, block: Any, device: torch.device) -> None:
-        self._experts, self._block, self._device = experts, block, device
+    def __init__(self, runner: Any, experts: Any, block: Any, device: torch.device) -> None:
+        self._runner, self._experts, self._block, self._device = runner, experts, block, device
 
     @cached_property
     def facts(self) -> LayerFacts:
         experts = self._experts
         method = getattr(experts, "scheme", None) or experts.quant_method
-        runner = getattr(method, "runner", None)
-        kernel = type(method).__name__ + (f" on {runner.runner_backend.value}" if runner else "")
-        formats = next((found for names, found in FORMATS.items() if re.search(names, kernel, re.IGNORECASE)), None)
-        if formats is None:
-            raise Unsupported(f"runs its experts with {kernel}, whose formats are not known here")
+        backend = getattr(getattr(method, "runner", None) or experts, "runner_backend", None)
+        kernel = type(method).__name__ + (f" on {backend.value}" if backend else "")
+        weights, activations = formats_of(kernel, method, experts)
         rows = torch.zeros(1, experts.hidden_size, dtype=experts.params_dtype, device=self._device)
-        routing = self._block.topk(rows, rows.new_zeros(1, experts.num_experts - experts.num_fused_shared_experts))
+        logits = rows.new_zeros(1, experts.num_experts - experts.num_fused_shared_experts)
+        with _calling(self._runner, tokens=1):
+            routing = self._block.topk(rows, logits)
         return LayerFacts(
             number=experts.layer_id,
             kernels=[(1, kernel)],
-            weights=formats[0],
-            activations=formats[1],
+            weights=weights,
+            activations=activations,
             takes_logits=not hasattr(routing, "topk_ids"),
             shards=experts.moe_tp_size,
             experts_are_reduced=experts.reduce_results,
-            block_is_reduced=True,
+            block_is_reduced=True if experts.reduce_results or _every_block_reduces() else None,
         )
 
     def run_experts(self, call: Tensors) -> Tensor:
@@ -98,6 +117,9 @@ class SglangLayer:
         # Some kernels check the shape of the logits, and none reads them.
         logits = hidden_states.new_zeros(len(hidden_states), self._experts.num_experts)
         return self._experts(hidden_states, StandardTopKOutput(call["topk_weights"], call["topk_ids"], logits))
+
+    def run_choice(self, call: Tensors) -> Tensor:
+        raise Unsupported("does not show the experts that its kernel chooses")
 
     def run_block(self, hidden_states: Tensor) -> Tensor:
         return self._block(hidden_states)

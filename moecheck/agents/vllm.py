@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from itertools import groupby
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import door
+from .dither import norm_weights
 from .model import Interceptor, LayerFacts, Model, Unsupported, patched
 from .wire import Tensors, dtype_name
 
@@ -23,7 +25,15 @@ def load() -> None:
     with door.loading():
         from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-        door.guard_steps(WorkerWrapperBase, "execute_model", find_model)
+        agent = door.guard_steps(WorkerWrapperBase, "execute_model", find_model)
+        # Drafters run there. The wrapper has no such method of its own, and hands it on to its worker.
+        if not hasattr(WorkerWrapperBase, "sample_tokens"):
+            WorkerWrapperBase.sample_tokens = _sample_tokens
+        agent.guard_other_work(WorkerWrapperBase, "sample_tokens")
+
+
+def _sample_tokens(wrapper: Any, *arguments: Any, **named: Any) -> Any:
+    return wrapper.worker.sample_tokens(*arguments, **named)
 
 
 def find_model(worker: Any) -> Model:
@@ -38,8 +48,8 @@ def find_model(worker: Any) -> Model:
     ]
     device, graphs = next(model.parameters()).device, config.compilation_config.cudagraph_mode
     has_graphs = device.type == "cuda" and graphs.name != "NONE"
-    dtype = config.model_config.dtype
-    return Model(layers, device, dtype, parallel.world_size, max_tokens, has_graphs, partial(_calling, config))
+    dtype, calling = config.model_config.dtype, partial(_calling, config)
+    return Model(layers, device, dtype, parallel.world_size, max_tokens, has_graphs, calling, norm_weights(model))
 
 
 @contextmanager
@@ -63,6 +73,7 @@ class VllmLayer:
         weights = getattr(formats, "weight_quant_dtype", None)
         # Marlin quantizes its own inputs, if at all.
         activations = getattr(formats, "quant_dtype", None) or getattr(kernel, "input_dtype", None)
+        can_capture = self._method.is_monolithic and hasattr(self._experts, "routing_sink")
         return LayerFacts(
             number=int(re.findall(r"\.(\d+)\.", self._name)[0]),
             kernels=self._kernels(kernel),
@@ -72,6 +83,7 @@ class VllmLayer:
             shards=config.tp_size,
             experts_are_reduced=self._runner._fused_output_is_reduced,
             block_is_reduced=not config.skip_final_all_reduce,
+            shows_choice=can_capture and getattr(kernel, "supports_routing_replay_capture", bool)(),
         )
 
     def run_experts(self, call: Tensors) -> Tensor:
@@ -87,11 +99,28 @@ class VllmLayer:
             raise Unsupported("leaves the sum over a token's experts to a later kernel")
         return output
 
+    def run_choice(self, call: Tensors) -> Tensor:
+        shape = (len(call["hidden_states"]), self._runner.moe_config.experts_per_token)
+        topk_ids = call["hidden_states"].new_full(shape, -1, dtype=torch.int16)
+        sink = SimpleNamespace(buffer=topk_ids, capture_fn=lambda _: None)
+        before, self._experts.routing_sink = self._experts.routing_sink, sink
+        try:
+            self.run_experts(call)
+        finally:
+            self._experts.routing_sink = before
+        return topk_ids
+
     def run_block(self, hidden_states: Tensor) -> Tensor:
-        output = self._block(hidden_states)
-        # Against overflow in fp16, DeepSeek's whole residual stream is divided by the routed scale.
-        is_deepseek = type(self._block).__name__ == "DeepseekV2MoE" and self._runner.shared_experts is not None
-        return output * self._runner.routed_scaling_factor if is_deepseek and output.dtype == torch.float16 else output
+        try:
+            output = self._block(hidden_states)
+        except Exception:
+            # The shared expert's output is still in its slot, and the server's next step would assert on that.
+            if (shared := self._runner.shared_experts) is not None:
+                shared._output = [None, None]
+            raise
+        if output.dtype == torch.float16 and self._divides_by_routed_scale():
+            return output * self._runner.routed_scaling_factor
+        return output
 
     def intercepted(self, interceptor: Interceptor) -> AbstractContextManager[None]:
         entry = "forward_monolithic" if self.facts.takes_logits else "forward_modular"
@@ -113,6 +142,14 @@ class VllmLayer:
         factors = (down.alpha_or_gscale, scale, getattr(self._experts, "w2_weight", None))
         factor = next(part for part in factors if part is not None)
         return [part[local] for part in (factor, down.bias) if part is not None]
+
+    def _divides_by_routed_scale(self) -> bool:
+        """Against overflow in fp16, some models divide their whole residual stream by it."""
+        if self._runner.shared_experts is None:
+            return False
+        if mode := getattr(self._runner, "routed_scale_mode", None):
+            return mode.name == "OUTPUT_FP16_GUARD"
+        return type(self._block).__name__ == "DeepseekV2MoE"  # before vLLM had that setting
 
     def _kernels(self, kernel: Any) -> list[tuple[int, str]]:
         if not hasattr(kernel, "_select_experts_impl"):

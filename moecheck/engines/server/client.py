@@ -151,7 +151,7 @@ def _refusal(path: str, status: int, text: str) -> Exception:
         return UsageError(f"The server refused {path} ({status}). Put its API key in MOECHECK_API_KEY.")
     if status == 404:
         return Missing(f"The server has no {path} (404: {text}). Check --engine and --url.")
-    if "not JSON compliant: nan" in text:
+    if "not JSON compliant" in text:  # Python names the value only from 3.12
         return NonFiniteReply("The server's logprobs were NaN, and it could not send them.")
     kind = Rejected if status in REJECTED else HttpError
     return kind(f"The server answered {path} with {status}: {text}")

@@ -36,7 +36,7 @@ def open_engine(target: Target) -> InjectableServer:
 class Vllm(Dialect):
     program = ("vllm", "serve")
     api_key_env = "VLLM_API_KEY"
-    checked_version = "0.35.0"
+    checked_version = "0.36.0"
     log_start, log_keywords = vllm_log.FIRST_LINE, vllm_log.KEYWORDS
     takes = WITH_AN_AGENT | {"revision", "backend", "quant", "dtype", "tp", "ep", "trust_remote_code"}
     plugin = Plugin("vllm", "vllm.general_plugins", "VLLM_PLUGINS")

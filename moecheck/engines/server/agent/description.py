@@ -15,7 +15,8 @@ class LayerFacts(BaseModel):
     takes_logits: bool
     shards: PositiveInt
     experts_are_reduced: bool
-    block_is_reduced: bool
+    block_is_reduced: bool | None
+    shows_choice: bool = False
 
     @field_validator("weights", "activations")
     @classmethod

@@ -25,6 +25,7 @@ from moecheck.formats.activations import ACTIVATION_FORMATS
 from moecheck.formats.weights import WEIGHT_FORMATS
 
 SAME_ROUNDING = {"mxfp8": "fp8"}
+MAX_SPREAD_IF_REDUCED = 0.1  # between the ranks' outputs. Their parts of a sum have nothing in common
 
 
 class ServedLayer:
@@ -93,7 +94,7 @@ class ServedLayer:
 
     def run_block(self, hidden_states: Tensor) -> Tensor:
         outputs = [reply["output"] for reply in self._call("block", {"hidden_states": hidden_states})]
-        return self._whole(outputs, self._facts.block_is_reduced, len(hidden_states))
+        return self._whole(outputs, self._block_is_reduced, len(hidden_states))
 
     def real_calls(self) -> Sequence[RealCall]:
         return self._real
@@ -159,7 +160,7 @@ class ServedLayer:
             yield f"The engine has the router's logits in {dtype_name(dtype)}, where the model's own code has fp32."
         if self._kernel_scale != 1 and stored.block is None:
             yield f"The kernel applies the routed scale, x{self._kernel_scale:g}. The block may do so again, unseen."
-        if len(self._ranks) > 1 and (self._block_problem or not stored.block or not self._facts.block_is_reduced):
+        if len(self._ranks) > 1 and (self._block_problem or not stored.block or not self._block_is_reduced):
             yield "The reduction over the ranks happens outside the audited block: it is not checked."
         if self._ranks[0].description.has_graphs:
             yield "The replay of captured graphs is not covered: the audit calls each kernel directly."
@@ -174,6 +175,16 @@ class ServedLayer:
             raise
         except (KernelError, Refusal) as error:
             self._block_problem = str(error)
+
+    @cached_property
+    def _block_is_reduced(self) -> bool:
+        """Where the engine does not say, it is if all ranks give the same output."""
+        if self._facts.block_is_reduced is not None:
+            return self._facts.block_is_reduced
+        if len(self._ranks) == 1:
+            return True
+        first, *others = (reply["output"].float() for reply in self._call("block", {"hidden_states": self._one_row()}))
+        return all((other - first).norm() <= MAX_SPREAD_IF_REDUCED * first.norm() for other in others)
 
     def _logits_in_a_large_call(self) -> Tensor:
         """vLLM 0.26 has a router for up to 16 tokens of DeepSeek-V3's shape, which gives fp32 where others get bf16."""
