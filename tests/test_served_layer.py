@@ -1,5 +1,6 @@
 """Kinds of layer that only real servers have, played by transformers' DeepSeek-V3 block in bf16."""
 
+from collections import Counter
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from moecheck.causes import Cause
 from moecheck.engines.model_files import ModelFiles
 from moecheck.engines.server.agent.description import LayerFacts
 from moecheck.engines.server.agent.layer import ServedLayer
+from moecheck.engines.server.agent.ranks import Refusal
 
 LAYER, CPU = 2, torch.device("cpu")
 FACTS = LayerFacts(
@@ -27,6 +29,7 @@ FACTS = LayerFacts(
     experts_are_reduced=True,
     block_is_reduced=True,
 )
+WITH_CHOICE = FACTS.model_copy(update={"shows_choice": True})
 
 
 class OneRank:
@@ -91,6 +94,49 @@ class WithSharedSlot(OneRank):
         return self.experts(hidden_states, **self.router(hidden_states))
 
 
+class ShowingChoice(OneRank):
+    """Two ranks whose kernel writes out its experts. `change` is made to the ids of the second."""
+
+    def __init__(self, folder, exact_tokens=300, change=lambda ids: ids):
+        super().__init__(folder, exact_tokens)
+        self._change, self.asked = change, Counter()
+
+    def of_layer(self, number):
+        return 2 * super().of_layer(number)
+
+    def ask(self, ranks, operation, *others, **named):
+        assert len(ranks) == 2
+        self.asked[operation] += 1
+        (reply,) = super().ask(ranks, operation, *others, **named)
+        return [reply, ({}, {"topk_ids": self._change(reply[1]["topk_ids"])}) if operation == "choice" else reply]
+
+    def choice(self, hidden_states, router_logits):
+        return {"topk_ids": self.route(router_logits)[0].sort().values.short()}
+
+
+class WideningItsLogits(ShowingChoice):
+    def router(self, hidden_states):
+        return {"router_logits": super().router(hidden_states)["router_logits"].float()}
+
+
+class WithNoisyLogits(ShowingChoice):
+    """Too little for the block's output to show."""
+
+    def router(self, hidden_states):
+        logits = super().router(hidden_states)["router_logits"]
+        return {"router_logits": logits * (1 + 0.002 * torch.arange(logits.shape[1]).cos())}
+
+
+class WritingNothing(ShowingChoice):
+    def choice(self, hidden_states, router_logits):
+        return {"topk_ids": torch.full((len(hidden_states), 8), -1, dtype=torch.int16)}
+
+
+class RaisingOnASink(ShowingChoice):
+    def choice(self, hidden_states, router_logits):
+        raise Refusal("ValueError: capture is not supported", "engine")
+
+
 @pytest.fixture
 def folder(model):
     return model("deepseek_v3", n_routed_experts=128, num_experts_per_tok=8)
@@ -116,3 +162,31 @@ def test_a_shared_expert_in_a_slot_of_its_own_is_judged_as_the_blocks(folder, sh
     report = audited(folder, WithSharedSlot(folder, shared_weight), FACTS.model_copy(update={"takes_logits": False}))
     assert [deviation.cause for deviation in report.deviations] == causes
     assert "shared expert" in report.coverage.parts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "exact_tokens"), [(ShowingChoice, 300), (ShowingChoice, 16), (WideningItsLogits, 0)])
+def test_a_kernel_that_shows_the_right_experts_passes_in_a_few_calls(folder, kind, exact_tokens):
+    ranks = kind(folder, exact_tokens)
+    report = audited(folder, ranks, WITH_CHOICE)
+    assert not report.deviations and ranks.asked["choice"] == 6
+    assert any("logits in bf16" in note for note in report.notes) == (exact_tokens < 300)
+
+
+@pytest.mark.slow
+def test_logits_that_are_slightly_off_show_in_the_kernels_choice(folder):
+    (deviation,) = audited(folder, WithNoisyLogits(folder), WITH_CHOICE).deviations
+    assert deviation.source == "router" and "go to other experts" in deviation.detail
+
+
+@pytest.mark.slow
+def test_every_ranks_choice_is_judged(folder):
+    (deviation,) = audited(folder, ShowingChoice(folder, change=lambda ids: ids ^ 1), WITH_CHOICE).deviations
+    assert (deviation.source, deviation.cause) == ("router", Cause.WRONG_ROUTING)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [WritingNothing, RaisingOnASink])
+def test_a_kernel_that_keeps_its_choice_to_itself_is_judged_by_its_outputs(folder, kind):
+    report = audited(folder, kind(folder), WITH_CHOICE)
+    assert not report.deviations and any("did not write out" in note for note in report.notes)

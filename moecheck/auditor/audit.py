@@ -21,6 +21,7 @@ from moecheck.auditor.weights import check_input_scales, compare_weights
 from moecheck.causes import Cause
 
 MAX_ROUTER_COUNT, MORE_ROUTER_ROWS = 1031, 4096
+CHOICE_COUNTS = (1, 4, 16, 64, 256)  # and the largest. Each runs the whole kernel, whose outputs cover the other sizes
 ROWS_FOR_THE_LIMIT = 7
 
 
@@ -64,7 +65,10 @@ class Auditor:
         # A kernel that follows unusable input scales is right to be wrong.
         if layer.spec.activations and any(found.cause == Cause.BAD_INPUT_SCALE for found in weights):
             kernel = []
-        deviations = weights + kernel + self._audit_block(position, experts, bool(weights or kernel))
+        block = self._audit_block(position, experts, bool(weights or kernel))
+        if layer.spec.shows_choice:  # one mistake shows both in the kernel's choice and in its output
+            block = [found for found in block if found.cause not in {other.cause for other in kernel}]
+        deviations = weights + kernel + block
         report.deviations += deviations
         self._note_coverage(layer, experts)
         if not self._poisoned and not all(real.call.hidden_states.isfinite().all() for real in layer.real_calls()):
@@ -181,7 +185,11 @@ class Auditor:
         if self._is_round_robin:
             every_row = min(len(rows), self._options.max_tokens or len(rows))
             counts = sorted({1, 2, 3, 4, 64, every_row, *self._options.tokens, *counts[position :: len(self._layers)]})
+        if layer.spec.shows_choice:
+            counts = [count for count in counts if count in (*CHOICE_COUNTS, *self._options.tokens, counts[-1])]
         if (routed := route(layer, rows, counts)) is None:
+            if layer.spec.shows_choice:
+                self._report.note("The kernel did not write out its experts, so they are checked by its outputs alone.")
             return router, []
         add_once(self._report.coverage.parts, "router")
         if experts.maker.stored.is_cast:

@@ -29,10 +29,13 @@ ROW_MULTIPLE = 8  # one row of a shared expert can be ill-conditioned, so it fai
 
 
 def route(layer: EngineLayer, rows: Tensor, counts: Sequence[int]) -> Call | None:
-    """`rows` are hidden states, of which each call takes the next ones. None: the routing is out of sight."""
+    """`rows` are hidden states, of which each call takes the next ones. None: the routing is out of sight.
+
+    If only the experts are in sight, the weights are [T, 0].
+    """
     calls = []
     for hidden_states in rows[torch.arange(sum(counts)) % len(rows)].split(list(counts)):
-        if (routing := layer.run_router(hidden_states.clone())) is None:
+        if (routing := _routing(layer, hidden_states.clone())) is None:
             return None
         calls.append(Call(hidden_states, *routing))
     return Call.join(calls)
@@ -112,6 +115,14 @@ def is_misrouted(router: Router, routed: Call) -> Tensor:
     return torch.logical_or(*_judge_routing(router, routed))
 
 
+def _routing(layer: EngineLayer, hidden_states: Tensor) -> tuple[Tensor, Tensor] | None:
+    if not layer.spec.shows_choice:
+        return layer.run_router(hidden_states)
+    if (topk_ids := layer.run_choice(hidden_states)) is None:
+        return None
+    return topk_ids, hidden_states.new_empty(len(topk_ids), 0)
+
+
 def _judge_routing(router: Router, routed: Call) -> tuple[Tensor, Tensor]:
     """[T] twice: the rows with the wrong experts, and those with the wrong weights for the experts that they have."""
     if routed.topk_ids.shape[1] != router.top_k:
@@ -119,6 +130,8 @@ def _judge_routing(router: Router, routed: Call) -> tuple[Tensor, Tensor]:
     logits, error = router.logits(routed.hidden_states), router.logit_error(routed.hidden_states)
     topk_ids = routed.topk_ids.long().clamp(0, logits.shape[1] - 1)
     wrong_choice = ~router.could_choose(logits, error, topk_ids) | (topk_ids != routed.topk_ids).any(dim=1)
+    if not routed.topk_weights.numel():
+        return wrong_choice, torch.zeros_like(wrong_choice)
     rounding = 2 * max(torch.finfo(dtype).eps for dtype in (router.dtype, routed.topk_weights.dtype))
     limit = (2 * error.gather(1, topk_ids).amax(dim=1, keepdim=True)).expm1() + max(rounding, MIN_WEIGHT_ERROR)
     expected = router.weights(logits, topk_ids)

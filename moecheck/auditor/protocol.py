@@ -90,12 +90,13 @@ class LayerSpec:
     has_block: bool = True  # if not, the routed experts are all that was loaded
     max_tokens: int | None = None  # the most that the engine puts into one call
     handovers: tuple[int, ...] = ()  # token counts from which another kernel runs
+    shows_choice: bool = False  # it takes logits, and has `run_choice`
 
 
 class EngineLayer(Protocol):
     """One MoE layer of a running model. All but `spec` is used only inside `opened`.
 
-    The three `run` methods raise KernelError where the engine's code fails, and OutOfMemory where memory runs out.
+    The `run` methods raise KernelError where the engine's code fails, and OutOfMemory where memory runs out.
     """
 
     @property
@@ -109,6 +110,12 @@ class EngineLayer(Protocol):
 
     def run_router(self, hidden_states: Tensor) -> tuple[Tensor, Tensor] | None:
         """The ids and weights that the experts would get. None: they are out of sight."""
+
+    def run_choice(self, hidden_states: Tensor) -> Tensor | None:
+        """The ids [T, K] that the kernel chooses from the block's own logits, in any order. None: it gave none.
+
+        Only a layer whose spec has `shows_choice` needs it.
+        """
 
     def run_block(self, hidden_states: Tensor) -> Tensor:
         """Router, routed experts, routed scale, shared expert and reduction, [T, H]."""

@@ -50,6 +50,10 @@ class ChangedLayer:
         routing = self._layer.run_router(hidden_states.clone())
         return self._wrong_routing(hidden_states) or routing if routing else None
 
+    def run_choice(self, hidden_states: Tensor) -> Tensor | None:
+        routing = self._wrong_routing(hidden_states)
+        return routing[0] if routing else self._layer.run_choice(hidden_states)
+
     def run_block(self, hidden_states: Tensor) -> Tensor:
         output, router, block = self._layer.run_block(hidden_states.clone()), self._stored.router, self._stored.block
         assert router and block

@@ -39,6 +39,9 @@ class AuditedLayer:
         topk_ids, topk_weights = self._agent.run_router(self._number, hidden_states)
         return topk_ids.to(self._device), topk_weights.to(self._device)
 
+    def run_choice(self, hidden_states: Tensor) -> None:
+        """A user's kernel has no way to show it."""
+
     def run_block(self, hidden_states: Tensor) -> Tensor:
         return self._agent.run_block(self._number, hidden_states).to(self._device)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from moecheck.agents.wire import Tensors
 from moecheck.auditor.conversions import conversions
 from moecheck.auditor.model import StoredLayer
-from moecheck.auditor.protocol import Call, DeviceCrashed, FailingCall, LayerSpec, OutOfMemory, RealCall
+from moecheck.auditor.protocol import PADDING_ID, Call, DeviceCrashed, FailingCall, LayerSpec, OutOfMemory, RealCall
 from moecheck.auditor.rounding import dtype_name
 from moecheck.auditor.settling import ROUTER_ROWS, Readers, settle
 from moecheck.auditor.stored import CheckpointLayer
@@ -59,6 +59,7 @@ class ServedLayer:
             distinct_ids=True,
             max_tokens=self._ranks[0].description.max_tokens,
             handovers=tuple(tokens for tokens, _ in facts.kernels[1:]),
+            shows_choice=facts.shows_choice,
         )
 
     @contextmanager
@@ -91,6 +92,19 @@ class ServedLayer:
         if "topk_ids" not in self._routing:
             return None
         return self._own_slots(self._call("router", {"hidden_states": hidden_states})[0])
+
+    def run_choice(self, hidden_states: Tensor) -> Tensor | None:
+        if "router_logits" not in self._routing:
+            return None
+        call = {"hidden_states": hidden_states}
+        call["router_logits"] = self._call("router", call)[0]["router_logits"]
+        try:
+            topk_ids = _in_turns([reply["topk_ids"].long() for reply in self._call("choice", call)])
+        except DeviceCrashed:
+            raise
+        except (KernelError, Refusal):  # writing them out may take a path that the server never does
+            return None
+        return None if (topk_ids == PADDING_ID).all() else topk_ids
 
     def run_block(self, hidden_states: Tensor) -> Tensor:
         outputs = [reply["output"] for reply in self._call("block", {"hidden_states": hidden_states})]
@@ -137,12 +151,12 @@ class ServedLayer:
         if "router_logits" in self._routing:
             self._routing["router_logits"] = self._logits_in_a_large_call()[:1]
         logits = self._routing.get("router_logits")
-        # vLLM has DeepSeek-V3's logits in bf16, where the model's own code has them in fp32.
+        # vLLM has DeepSeek-V3's logits in bf16, where the model's own code has them in fp32. It may widen them again.
         may_round_logits = (
             stored.router is not None
             and stored.router.dtype != self.spec.dtype
             and config.get("moe_router_dtype") != "float32"
-            and (logits is None or logits.dtype != torch.float32)
+            and (logits is None or torch.equal(logits.to(self.spec.dtype).to(logits.dtype), logits))
         )
         settled = settle(self, stored, readers, scale, may_round_logits)
         self._kernel_scale, stored = settled.kernel_scale, settled.stored
@@ -255,12 +269,8 @@ class ServedLayer:
             raise KernelError(f"returned the shape {wrong[0]}, and not {[tokens, width]}", self.spec.number, tokens)
         if len(outputs) == 1:
             return outputs[0][:, :width].float()
-        by_rank = torch.stack([part[:, :width].float() for part in outputs])
-        if not is_reduced:
-            return by_rank.sum(dim=0)
-        # Every rank goes on with its own copy, so they take turns at being judged.
-        rows = torch.arange(tokens, device=by_rank.device)
-        return by_rank[rows % len(outputs), rows]
+        by_rank = [part[:, :width].float() for part in outputs]
+        return _in_turns(by_rank) if is_reduced else torch.stack(by_rank).sum(dim=0)
 
     def _call(self, operation: str, tensors: Tensors) -> list[Tensors]:
         number, tokens = self.spec.number, len(tensors["hidden_states"])
@@ -277,3 +287,9 @@ class ServedLayer:
                 raise OutOfMemory(f"The server ran out of memory in layer {number}, on {tokens} tokens.") from refusal
             raise
         return [tensors for _, tensors in replies]
+
+
+def _in_turns(by_rank: list[Tensor]) -> Tensor:
+    """Every rank goes on with its own copy, so they take turns at giving the row that is judged."""
+    rows = torch.arange(len(by_rank[0]), device=by_rank[0].device)
+    return torch.stack(by_rank)[rows % len(by_rank), rows]
