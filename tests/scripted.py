@@ -44,8 +44,13 @@ class Script:
     ruined: bool = False  # no two calls have anything in common
     writes_nan: bool = False  # in tasks
     second_best: bool = False  # its sampler writes the second likeliest token
-    spike: float = 0.0  # the first token that is scored has its top logit lowered by this many nats
+    spike: float = 0.0  # some tokens that are scored have their top logit lowered by this many nats
+    spike_every: int = 100  # tokens, from the first on
     noisy_spike: float = 0.0  # the same, while noise is measured
+    sensitivity: float = 1.0  # of the model to rounding
+    unsteady_tokens: int = 0  # after each of the first so many tokens of the vocabulary, rounding decides everything
+    dithers: bool = False
+    device: str | None = None
     misrouted: tuple[int, ...] = ()  # layers in which a token's last expert is wrong
     misrouted_share: float = 1.0
     crash: tuple[str, str] | None = None  # in "score" or "decode", a key of CRASHES
@@ -99,6 +104,7 @@ class ScriptedEngine:
 
     def __init__(self, script):
         self._script, self._backend, self._spike, self._calls = script, script.backend, script.spike, 0
+        self._scored = 0
 
     def score(self, batch, top_k, trace=False):
         self._begin("score")
@@ -107,8 +113,9 @@ class ScriptedEngine:
             tokens = np.array(request.tokens)
             before, after = tokens[request.first - 1 : -1], tokens[request.first :]
             logits = self._logits("prefill")[before]
-            logits[0, logits[0].argmax()] -= self._spike
-            self._spike = 0.0
+            spiked = np.arange(-self._scored % self._script.spike_every, len(logits), self._script.spike_every)
+            logits[spiked, logits[spiked].argmax(axis=1)] -= self._spike
+            self._scored += len(logits)
             scores.append(Scores(_logprobs(logits, after, top_k), self._trace(before) if trace else None))
         return scores
 
@@ -127,8 +134,17 @@ class ScriptedEngine:
         yield "another backend"
         self._backend = self._script.backend
 
+    def can_dither(self):
+        return self._script.dithers
+
+    @contextmanager
+    def dithered(self, seed):
+        self._backend = f"dithered {seed}"
+        yield
+        self._backend = self._script.backend
+
     def ran(self):
-        stated = ("engine", "backend", "dtype", "quant", "activations", "kv_cache")
+        stated = ("device", "engine", "backend", "dtype", "quant", "activations", "kv_cache")
         shape = {"model": "model", "moe_layers": list(range(LAYERS)), "experts": EXPERTS}
         return Ran(**shape, **{name: getattr(self._script, name) for name in stated}, notes=list(self._script.notes))
 
@@ -146,7 +162,11 @@ class ScriptedEngine:
         quantizer = "checkpoint" if script.is_checkpoint else script.engine
         table = _normal(shape, name) + ROUNDING.get(script.quant, 0) * _normal(shape, name, script.quant, quantizer)
         anew = max(ROUNDING.get(part, 0) for part in (script.dtype, script.activations, script.kv_cache))
-        return table + anew * _normal(shape, name, script.engine, self._backend, path)
+        noise = _normal(shape, name, script.engine, self._backend, path)
+        rounded = table + script.sensitivity * anew * noise
+        if name == "logits" and path == "prefill":
+            rounded[1 : 1 + script.unsteady_tokens] = noise[1 : 1 + script.unsteady_tokens]
+        return rounded
 
     def _logits(self, path):
         script, shape = self._script, (VOCABULARY, VOCABULARY)

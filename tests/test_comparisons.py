@@ -14,7 +14,7 @@ from moecheck.store.folder import write_snapshot
 FP32, BF16 = Script(), Script(dtype="bfloat16")
 VLLM = Script(engine="vllm", dtype="bfloat16")
 FLAT = Script(spread=0.2)
-MANY_TOKENS = {"checks": ["replay"], "replay": {"probes": "full"}}  # so that one token does not move the mean
+MANY_TOKENS = {"checks": ["replay"], "replay": {"probes": "full"}}
 BASELINES = Path("baselines/model/recipe")
 
 
@@ -66,14 +66,14 @@ def change_noise(change):
 @pytest.mark.parametrize(
     ("baseline", "candidate", "origin"),
     [
-        (FP32, VLLM, "bfloat16 floor"),
-        (VLLM, FP32, "bfloat16 floor"),
-        (VLLM, replace(VLLM, kv_cache="fp8"), "8-bit activations floor"),
+        (FP32, VLLM, "bfloat16 default"),
+        (VLLM, FP32, "bfloat16 default"),
+        (VLLM, replace(VLLM, kv_cache="fp8"), "8-bit activations default"),
         (FP32, Script(quant="int8"), "ceiling for int8"),
         (FP32, Script(quant="int4"), "ceiling for int4"),
         (Script(quant="int4"), Script(quant="int8"), "ceiling for int4"),
-        (FP32, replace(VLLM, quant="nvfp4", activations="nvfp4"), "4-bit activations cap"),
-        (Script(quant="fp8"), replace(VLLM, quant="fp8", activations="fp8"), "8-bit activations floor"),
+        (FP32, replace(VLLM, quant="nvfp4", activations="nvfp4"), "ceiling for 4-bit activations"),
+        (Script(quant="fp8"), replace(VLLM, quant="fp8", activations="fp8"), "ceiling for 8-bit activations"),
         (replace(BF16, quant="int4"), replace(VLLM, quant="int4"), "ceiling for int4"),
     ],
 )
@@ -81,7 +81,7 @@ def test_another_precision_is_gated(record, run, baseline, candidate, origin, sp
     record(replace(baseline, spread=spread))
     healthy = run(replace(candidate, spread=spread))
     assert statuses(healthy) == ["pass", "pass"], healthy.out
-    assert origin in limit(healthy, "replay", "mean_kl")["origin"]
+    assert origin in limit(healthy, "replay", "mean_kl" if "ceiling" in origin else "median_kl")["origin"]
     broken = run(replace(candidate, spread=spread, error=10))
     assert (broken.code, statuses(broken)) == (1, ["fail", "fail"])
     assert broken.causes("golden") == ["differs from baseline"]
@@ -162,30 +162,30 @@ def test_a_change_outside_the_lists_is_seen_in_the_chosen_tokens(record, run):
 def test_an_old_baseline_with_one_large_noise_value_judges_under_the_cap(record, run):
     peaked = replace(BF16, spread=12)
     record(peaked)
-    change_noise(lambda noise: noise.update(max_kl=4.5, tie=4.5))
+    change_noise(lambda noise: noise.update(p99_kl=4.5, tie=4.5))
     healthy = run(peaked)
     assert healthy.code == 0
-    assert (limit(healthy, "replay", "max_kl")["value"], limit(healthy, "golden", "tie")["value"]) == (8, 5)
-    assert "cap" in limit(healthy, "replay", "max_kl")["origin"]
+    assert (limit(healthy, "replay", "tail_kl")["value"], limit(healthy, "golden", "tie")["value"]) == (6, 5)
+    assert "cap" in limit(healthy, "replay", "tail_kl")["origin"]
 
 
 def test_noise_cannot_lift_a_limit_over_a_fault(call, run):
     call("record", FP32, "--baseline", "baseline", **MANY_TOKENS)
-    change_noise(lambda noise: noise.update(max_kl=5.0))
+    change_noise(lambda noise: noise.update(tail_kl=5.0))
     assert (run(FP32, **MANY_TOKENS).code, run(Script(spike=8), **MANY_TOKENS).code) == (0, 1)
 
 
-def test_record_does_not_store_one_ruined_token_as_noise(call):
+def test_record_does_not_store_ruined_tokens_as_noise(call):
     refused = call("record", Script(noisy_spike=8), **MANY_TOKENS)
     assert (refused.code, refused.causes("replay")) == (1, ["backends disagree"])
     assert call("record", Script(noisy_spike=1), **MANY_TOKENS).code == 0
 
 
-def test_as_noise_does_not_take_one_ruined_token(moecheck, call):
+def test_as_noise_does_not_take_ruined_tokens(moecheck, call):
     call("record", FP32, **MANY_TOKENS)
     assert call("run", Script(spike=8), "--keep-going", "--out", "run", **MANY_TOKENS).code == 1
     refused = moecheck("accept", "--as-noise", "run", "--force", "--reason", "meant")
-    assert refused.code == 2 and "the largest KL is" in refused.err
+    assert refused.code == 2 and "the tail KL is" in refused.err
     assert call("run", Script(spike=1.5), "--keep-going", "--out", "run", **MANY_TOKENS).code == 1
     assert moecheck("accept", "--as-noise", "run").code == 0
 

@@ -160,6 +160,7 @@ class Visit:
             uuid = str(torch.cuda.get_device_properties(model.device).uuid)
             gpu = {"uuid": uuid, "free_bytes": torch.cuda.mem_get_info()[0]}
         facts = {name: getattr(model, name) for name in ("ranks", "max_tokens", "has_graphs")}
+        facts["can_dither"] = bool(model.norm_weights)
         layers = [asdict(layer.facts) for layer in model.layers]
         return {"protocol": PROTOCOL, "dtype": dtype_name(model.dtype), "gpu": gpu, "layers": layers, **facts}, {}
 

@@ -17,6 +17,7 @@ from moecheck.engines.auditing import Auditable, AuditRequest, HasAgent
 from moecheck.engines.protocol import Engine
 from moecheck.errors import Unsupported
 from moecheck.progress import Advance, progress, say
+from moecheck.store.ran import Ran
 from moecheck.store.snapshot import CheckHeader, Measurement
 from moecheck.store.validation import Stored
 
@@ -92,6 +93,14 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
     if files := measured.header.about.get("reproduction"):
         metrics["reproduction"] = files
     return CheckResult(name, summary, metrics, findings, notes)
+
+
+def with_tf32_as_found(ran: Ran, audit: Measurement | None) -> Ran:
+    """No engine says whether its fp32 is TF32, and the other checks' limits depend on it."""
+    roundings = audit.header.about.get("coverage", {}).get("rounding") if audit else None
+    if ran.dtype != "float32" or not roundings:
+        return ran
+    return ran.model_copy(update={"tf32": any("TF32" in rounding for rounding in roundings)})
 
 
 def _max_error(of_passing_rows: float, findings: list[Finding]) -> float:

@@ -6,12 +6,13 @@ import numpy as np
 
 from moecheck.checks.protocol import SENT_AS
 from moecheck.checks.registry import NEED_NO_BASELINE
-from moecheck.compare.precision import differ_in_dense_layers, gap_between, is_finer, precision
+from moecheck.compare.precision import differ_in_dense_layers, gap_between, has_tf32, is_finer, precision
 from moecheck.errors import UsageError
 from moecheck.store.ran import Ran
 from moecheck.store.snapshot import CheckHeader, Manifest, Snapshot
 
 MODEL_SHAPE = ("architecture", "moe_layers", "experts", "hidden_size")
+STACK = ("engine", "engine_version", "backend", "device", "tp", "ep")
 WAY_OUT = "Undo the change, record a new baseline, or leave the check out with `moecheck run --only`."
 
 
@@ -73,7 +74,10 @@ def differences_to_note(baseline: Manifest, run: Manifest, has_reference: bool) 
     if has_reference or gap_between(baseline, run) is None:
         return notes
     is_alike = precision(baseline.ran) == precision(run.ran)
-    if is_alike and differ_in_dense_layers(baseline.ran, run.ran):
+    if is_alike and has_tf32(baseline.ran) != has_tf32(run.ran):
+        lead = "Only one side multiplies in TF32, which has fp16's precision"
+        way_out = "Record the baseline on this target for tighter ones."
+    elif is_alike and differ_in_dense_layers(baseline.ran, run.ran):
         lead = "Only one side has the dense layers' activations simulated"
         way_out = "Record the baseline again for tighter ones."
     elif is_alike:
@@ -87,6 +91,12 @@ def differences_to_note(baseline: Manifest, run: Manifest, has_reference: bool) 
         )
     limits = "replay and golden have wider limits, which replay.max_mean_kl in the recipe changes"
     return [*notes, f"{lead}: tasks may fall by the recipe's allowed drop, and {limits}. {way_out}"]
+
+
+def is_same_stack(baseline: Manifest, run: Manifest) -> bool:
+    if gap_between(baseline, run) or not run.ran.backend:
+        return False
+    return all(getattr(baseline.ran, key) == getattr(run.ran, key) for key in STACK)
 
 
 def changed_libraries(baseline: Manifest, run: Manifest) -> dict[str, list[str | None]]:

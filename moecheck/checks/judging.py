@@ -6,6 +6,7 @@ from moecheck.causes import Cause
 from moecheck.checks.comparability import (
     changed_libraries,
     differences_to_note,
+    is_same_stack,
     require_comparable,
     require_known_precision,
     require_reference,
@@ -75,6 +76,7 @@ def _context(name: str, baseline: Snapshot | None, run: Snapshot, reference: Sna
         dtype=arithmetic(manifest.ran),
         alpha=manifest.false_alarm_budget / max(tests, 1),
         gap=gap_between(baseline.manifest, manifest) if baseline else None,
+        same_stack=baseline is not None and is_same_stack(baseline.manifest, manifest),
         allow_garbled=manifest.allow_garbled or (baseline is not None and baseline.manifest.allow_garbled),
         recording=manifest.role == "baseline" and baseline is None,
         reference=reference.measurements.get(name) if reference else None,
@@ -83,7 +85,7 @@ def _context(name: str, baseline: Snapshot | None, run: Snapshot, reference: Sna
     if first := run.measurements[name].header.repeats:
         stored = baseline.measurements.get(first) if baseline and not context.gap else None
         earlier = _with_noise(run.measurements[first], stored)
-        return replace(context, baseline=earlier, gap=None, reference=None, reference_gap=None)
+        return replace(context, baseline=earlier, gap=None, same_stack=False, reference=None, reference_gap=None)
     return context
 
 

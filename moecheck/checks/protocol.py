@@ -21,6 +21,7 @@ class JudgeContext:
     dtype: str  # or the activations' format: a key of limits.FLOORS
     alpha: float  # a task's share of the run's false-alarm budget
     gap: Gap | None = None  # between the baseline and the run, if they do not round alike
+    same_stack: bool = False  # both have one engine, version, backend, device and layout
     allow_garbled: bool = False
     recording: bool = False  # a baseline may hold a healthy model's few bad replies
     reference: Measurement | None = None  # of higher precision; the run may be as far from it as the baseline is

@@ -10,7 +10,7 @@ from moecheck.causes import Cause
 from moecheck.checks.protocol import JudgeContext
 from moecheck.compare import paired
 from moecheck.compare.divergence import is_finite, shortfall
-from moecheck.compare.limits import limit_for
+from moecheck.compare.limits import Scale
 from moecheck.compare.verdict import CheckResult, Finding, SideBySide
 from moecheck.config.files import PACKAGE, read_records
 from moecheck.config.recipe import Recipe
@@ -114,7 +114,7 @@ def _judge_output(result: CheckResult, records: list[dict[str, Any]], context: J
     elif "margin" not in records[0]:
         result.notes.append("This engine cannot score its replies, so it is for golden to say that they are unchanged.")
     else:
-        tie, worst = limit_for("tie", context.dtype, {}), max(record["margin"] for record in records)
+        tie, worst = Scale(context.dtype).floor("tie"), max(record["margin"] for record in records)
         result.metrics["margin"] = worst
         if wrong := [record for record in records if record["margin"] > tie.value]:
             excess = f"a margin of {worst:.2g} nats is over {tie.shown('tie')}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moecheck.causes import Cause
-from moecheck.compare.limits import CAPS, FLOORS, NOISE_MULTIPLE, Limit, limit_for, unmeasured_limit, wider
+from moecheck.compare.limits import CAPS, FLOORS, NOISE_MULTIPLE, Limit, Scale, wider
 from moecheck.compare.verdict import Finding, named, percent
 from moecheck.engines.protocol import LayerTrace
 
@@ -44,16 +44,14 @@ class LayerLimits:
 
     def of(self, statistic: str, layer: int) -> Limit:
         limit = self.measured(statistic, layer)
-        if self.across_precisions:
-            return wider(limit, unmeasured_limit(statistic, self.dtype, "the precisions differ"))
-        if self.noise is None:
-            return unmeasured_limit(statistic, self.dtype, "no noise was measured")
+        if self.across_precisions or self.noise is None:
+            return wider(limit, Scale(self.dtype).default(statistic))
         return limit
 
     def measured(self, statistic: str, layer: int) -> Limit:
         """From the floor and the stored noise alone."""
         stored = "rerouted" if statistic == "rerouted" else "median"
-        return limit_for(statistic, self.dtype, {statistic: self.noise[stored][layer]} if self.noise else {})
+        return Scale(self.dtype).measured(statistic, self.noise[stored][layer] if self.noise else 0.0)
 
 
 def departures(baseline: LayerTrace, candidate: LayerTrace) -> Departures:

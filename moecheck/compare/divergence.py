@@ -1,5 +1,6 @@
 """How far apart two sets of next-token distributions are, when only their top tokens are known."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,13 +13,16 @@ MIN_PROBABILITY = 1e-300
 MIN_LOGPROB = -50.0  # servers write -inf in their own ways
 # A near-tie is a margin within this part of the list's range. In nats, every margin of a flat model would be one.
 NEAR_TIE_PART = 0.25
+# A flipped near-tie in a router can give a token any KL at all. In Granite, 2 in 100 tokens are such.
+TRIMMED_SHARE = 0.03
+TOKENS_PER_FAR_OFF = 300
 
 
-def distance(baseline: Logprobs, candidate: Logprobs) -> dict[str, float]:
-    """Every statistic that is gated. `tie` is the widest margin by which one side's top token lost on the other side.
+def distance(baseline: Logprobs, candidate: Logprobs, is_steady: np.ndarray | None = None) -> dict[str, float]:
+    """Every statistic. `tie` is the widest margin by which one side's top token lost on the other side.
 
-    The median KL sees a small change everywhere, and the tail a large one in few tokens. The last two statistics see
-    what the KL cannot where the lists hold little of the mass.
+    The median KL sees a small change everywhere, the trimmed mean one in some tokens, and the tail a large one in a
+    few of the steady ones. The last two statistics see what the KL cannot where the lists hold little of the mass.
     """
     kl = kl_by_token(baseline, candidate)
     margins = [_margins(baseline, candidate), _margins(candidate, baseline)]
@@ -26,13 +30,20 @@ def distance(baseline: Logprobs, candidate: Logprobs) -> dict[str, float]:
     shift = np.maximum(baseline.chosen, MIN_LOGPROB) - np.maximum(candidate.chosen, MIN_LOGPROB)
     return {
         "median_kl": float(np.median(kl)),
+        "trimmed_kl": _trimmed_mean(kl),
+        "tail_kl": _tail(kl if is_steady is None else kl[is_steady]),
         "mean_kl": float(kl.mean()),
         "p99_kl": float(np.quantile(kl, 0.99)),
         "max_kl": float(kl.max()),
         "tie": float(np.max(margins)),
         "top_changed": float(is_changed.mean()),
-        "chosen_shift": float(np.abs(shift).mean()),
+        "chosen_shift": _trimmed_mean(np.abs(shift)),
     }
+
+
+def far_off_allowed(tokens: int) -> int:
+    """How many of so many tokens may have any KL."""
+    return 1 + tokens // TOKENS_PER_FAR_OFF
 
 
 def kl_by_token(baseline: Logprobs, candidate: Logprobs) -> np.ndarray:
@@ -74,6 +85,16 @@ def to_arrays(prefix: str, logprobs: Logprobs) -> dict[str, np.ndarray]:
 
 def from_arrays(prefix: str, arrays: Mapping[str, np.ndarray]) -> Logprobs:
     return Logprobs(*(arrays[f"{prefix}/{name}"] for name in ("top_ids", "top", "chosen")))
+
+
+def _trimmed_mean(values: np.ndarray) -> float:
+    kept = np.sort(values)[: -math.ceil(TRIMMED_SHARE * len(values))]
+    return float(kept.mean()) if len(kept) else 0.0
+
+
+def _tail(kl: np.ndarray) -> float:
+    """The largest, after those that may be anything. It is over a limit if more tokens than those are."""
+    return float(np.sort(kl)[: -far_off_allowed(len(kl))].max(initial=0.0))
 
 
 def _margins(logprobs: Logprobs, other: Logprobs) -> np.ndarray:

@@ -14,6 +14,7 @@ UNSTATED_BITS = 8  # the stricter guess
 
 # The mean top-20 KL that a format of the weights may cost. docs/checks.md has the measurements behind these.
 CEILINGS = {"int8": 0.1, "fp8": 0.1, "fp8-block": 0.1, "nvfp4": 0.35, "mxfp4": 0.5, "int4": 0.5}
+ARITHMETIC_CEILINGS = dict(zip(ARITHMETICS, (2e-4, 0.01, 0.01, 0.05, 0.2, 0.8), strict=True))
 MIN_BITS_AS_INT8 = 6
 
 
@@ -47,8 +48,15 @@ def arithmetic(ran: Ran) -> str:
     """What sets the floors. Quantized weights are the same in every run; quantized activations round anew."""
     bits = [_bits(name) for name in map(format_name, (ran.activations, ran.dense_activations, ran.kv_cache)) if name]
     if not bits:
-        return ran.dtype or "float32"
+        return "TF32" if has_tf32(ran) else ran.dtype or "float32"
     return "4-bit activations" if min(bits) <= 4 else "8-bit activations"
+
+
+def has_tf32(ran: Ran) -> bool:
+    """Where no audit tells, a server on a GPU is presumed to: it is Triton's default for fp32."""
+    if ran.tf32 is not None:
+        return ran.tf32
+    return ran.dtype == "float32" and ran.engine != LOCAL_ENGINE and str(ran.device).lower().startswith("cuda")
 
 
 def gap_between(baseline: Manifest, candidate: Manifest) -> Gap | None:
@@ -57,7 +65,7 @@ def gap_between(baseline: Manifest, candidate: Manifest) -> Gap | None:
     weights = [format_name(side.ran.quant) for side in (baseline, candidate)]
     if weights[0] != weights[1] or _have_other_scales(baseline, candidate):
         return Gap(coarser, max(filter(None, weights), key=ceiling, default=None))
-    is_alike = precision(baseline.ran) == precision(candidate.ran)
+    is_alike = precision(baseline.ran) == precision(candidate.ran) and has_tf32(baseline.ran) == has_tf32(candidate.ran)
     return None if is_alike and not differ_in_dense_layers(baseline.ran, candidate.ran) else Gap(coarser)
 
 

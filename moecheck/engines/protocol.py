@@ -166,6 +166,16 @@ class TakesText(Protocol):
         """How such a prompt reaches the model, in words. It is stored, and must be the same in a baseline."""
 
 
+@runtime_checkable
+class Dithering(Protocol):
+    """An engine that can show how far rounding alone moves its model. A repeat cannot, if it rounds just the same."""
+
+    def can_dither(self) -> bool: ...
+
+    def dithered(self, seed: int) -> AbstractContextManager[None]:
+        """With the norms' weights moved by their last bit, so that every layer rounds anew."""
+
+
 def scoring_unsupported_reason(engine: Engine) -> str | None:
     return engine.scoring_unsupported_reason() if isinstance(engine, Served) else None
 

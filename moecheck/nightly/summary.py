@@ -86,11 +86,11 @@ def figures_of(checks: Sequence[CheckResult]) -> dict[str, Figure]:
 
 def _figures(check: CheckResult) -> Iterator[tuple[str, float, float | None, float | None]]:
     metrics = check.metrics
-    limit = metrics.get("limits", {}).get("mean_kl", {}).get("value")
+    limit = metrics.get("limits", {}).get("trimmed_kl", {}).get("value")
     if "worst_error" in metrics:
         yield from _worst_error(check)
-    if limit and "mean_kl" in (distance := metrics.get("against_baseline", metrics)):
-        yield "mean KL", distance["mean_kl"], None, limit
+    if limit and "trimmed_kl" in (distance := metrics.get("against_baseline", metrics)):
+        yield "trimmed mean KL", distance["trimmed_kl"], None, limit
     if rate := metrics.get("divergence_rate"):
         yield "divergence rate", rate["value"], None, rate["limit"]["value"]
     for key, figures in metrics.get("gated", {}).items():

@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from moecheck.causes import Cause
+from moecheck.checks.audit import with_tf32_as_found
 from moecheck.checks.judging import judge, judge_check, require_fit_to_judge
 from moecheck.checks.protocol import Plan
 from moecheck.checks.ran import judge_what_ran
-from moecheck.compare.limits import excess_noise
+from moecheck.compare.limits import describe_response, excess_noise
 from moecheck.compare.precision import arithmetic
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.config.recipe import Recipe
@@ -71,7 +72,7 @@ class Runner:
                 if not (self.keep_going or header.complete) and self._judge(name).findings:
                     break
         with self._noting_errors(name, failed):
-            self.run.manifest.ran = self.engine.ran()
+            self.run.manifest.ran = with_tf32_as_found(self.engine.ran(), self.run.measurements.get("audit"))
 
     @contextmanager
     def _noting_errors(self, name: str, failed: bool) -> Iterator[None]:
@@ -139,7 +140,10 @@ def record(recipe: Recipe, engine: Engine, plans: Mapping[str, Plan], send: Send
     for (name, plan), result in zip(plans.items(), verdict.checks, strict=True):
         plan.measure_noise(snapshot.measurements[name])
         noise = snapshot.measurements[name].header.noise
-        if excess := excess_noise(noise, arithmetic(snapshot.manifest.ran)):
+        dtype = arithmetic(snapshot.manifest.ran)
+        if excess := excess_noise(noise, dtype):
             message = f"Repeated with {noise['how']}, {excess}."
             result.findings.append(Finding(message, Cause.BACKENDS_DISAGREE))
+        elif name == "replay" and noise:
+            result.notes.append(describe_response(noise, dtype))
     return snapshot, verdict

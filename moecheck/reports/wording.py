@@ -99,6 +99,7 @@ def _model(ran: Ran) -> str:
     parts = [
         ran.model,
         ran.dtype,
+        "TF32 products" if ran.tf32 else None,
         None if ran.quant == "none" else f"{ran.quant} weights{how}",
         ran.activations and f"{ran.activations} activations",
         ran.kv_cache and f"{ran.kv_cache} KV cache",

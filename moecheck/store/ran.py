@@ -46,6 +46,7 @@ class Ran(Reported):
     experts: int = 0
     hidden_size: int | None = None
     dtype: str | None = None
+    tf32: bool | None = None  # in float32, whether the audit found the experts' products in TF32
     device: str | None = None
     loader: str | None = None
 

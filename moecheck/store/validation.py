@@ -26,14 +26,22 @@ class LayerNoise(Stored):
     reweighted: list[Size]
 
 
-class Noise(Stored):
+class Statistics(Stored):
     median_kl: Size = 0
+    trimmed_kl: Size = 0
+    probe_kl: Size = 0
+    tail_kl: Size = 0
     mean_kl: Size = 0
     p99_kl: Size = 0
     max_kl: Size = 0
     tie: Size = 0
     top_changed: Size = 0
+
+
+class Noise(Statistics):
     layers: LayerNoise | None = None
+    dithered: Statistics = Statistics()
+    unsteady: dict[str, list[int]] = {}
 
 
 def validate_manifest(manifest: Manifest) -> None:

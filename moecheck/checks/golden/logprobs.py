@@ -15,11 +15,11 @@ from moecheck.checks.golden.replies import (
 from moecheck.checks.protocol import JudgeContext
 from moecheck.compare.divergence import list_mass
 from moecheck.compare.gating import Distance, Limits
-from moecheck.compare.limits import Limit
+from moecheck.compare.limits import Limit, Scale
 from moecheck.compare.verdict import CheckResult, Finding, named
 from moecheck.engines.protocol import Logprobs
 
-# Over so few tokens, every statistic is as unsure as replay's largest KL.
+# Over so few tokens, every statistic is as unsure as replay's tail.
 REFERENCE_SLACK = dict.fromkeys((*GATE.statistics, "chosen_shift"), 3.0)
 COMPARISONS = {
     "baseline": (Cause.DIFFERS_FROM_BASELINE, "Decoding differs from the baseline"),
@@ -43,9 +43,14 @@ def judge_logprobs(result: CheckResult, replies: list[Reply], budget: float | No
         result.metrics[f"against_{comparison}"] = _worst(by_size)
         if finding := _finding(comparison, by_size, limits[comparison]):
             result.findings.append(finding)
-    if finding := _not_greedy(replies, own_limits["tie"]):
+    if finding := _not_greedy(replies, Scale(context.dtype).floor("tie")):
         result.findings.append(finding)
     shown = [name for name in (other_name, "prefill") if name in distances]
+    if other:
+        result.metrics["identical"] = _worst(distances[other_name])["max_kl"] == 0
+    if result.metrics.get("identical"):
+        result.summary += f"; logprobs identical to the {other_name}'s"
+        shown.remove(other_name)
     if figures := [f"{_worst(distances[name])['mean_kl']:.2g} nats against {name}" for name in shown]:
         result.summary += f"; mean top-{GATE.top_k} KL {', '.join(figures)}"
 
@@ -76,8 +81,8 @@ def _not_greedy(replies: list[Reply], tie: Limit) -> Finding | None:
 def _own_limits(context: JudgeContext) -> Limits:
     """For the run against itself. The noise of another precision says nothing of this one."""
     if context.baseline is None or context.gap:
-        return GATE.within(context.dtype, None)
-    return GATE.within(context.dtype, context.baseline.header.noise or None)
+        return GATE.without_baseline(context.dtype)
+    return GATE.within(context.dtype, context.baseline.header.noise)
 
 
 def _limits_for_other(own_limits: Limits, budget: float | None, context: JudgeContext) -> Limits:
@@ -86,7 +91,7 @@ def _limits_for_other(own_limits: Limits, budget: float | None, context: JudgeCo
         found = between((reference[place], reply) for place, reply in by_place(context.baseline).items())
         return GATE.from_reference(found, REFERENCE_SLACK, own_limits, context.reference_gap)
     if context.baseline and context.gap:
-        return GATE.across(context.gap, context.baseline.header.noise or None, budget)
+        return GATE.across(context.gap, context.baseline.header.noise, budget)
     return own_limits
 
 
@@ -118,5 +123,6 @@ def _finding(comparison: str, by_size: dict[int, Distance], limits: Limits) -> F
     if not failing:
         return None
     cause, lead = COMPARISONS[comparison]
-    message = f"{lead} at {named('batch size', list(failing))}: {GATE.excesses(_worst(failing), limits)[0]}."
+    first_excess, *_ = GATE.excesses(_worst(failing), limits).values()
+    message = f"{lead} at {named('batch size', list(failing))}: {first_excess}."
     return Finding(message, cause, token_counts=sorted(failing) if len(failing) < len(by_size) else None)

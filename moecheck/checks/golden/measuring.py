@@ -2,13 +2,25 @@
 
 from collections.abc import Iterator
 from itertools import cycle, islice
+from typing import Any
 
 from moecheck.checks.golden.prompts import builtin_prompts, by_id, expectations
-from moecheck.checks.golden.replies import GATE, TOP_K, between, decode_against_prefill, has_prefill, key, read_replies
+from moecheck.checks.golden.replies import (
+    GATE,
+    TOP_K,
+    Reply,
+    between,
+    decode_against_prefill,
+    has_prefill,
+    key,
+    read_replies,
+)
 from moecheck.checks.probes import padded_batches
-from moecheck.compare.divergence import to_arrays
+from moecheck.compare.divergence import distance, to_arrays
+from moecheck.compare.limits import as_dithered
 from moecheck.config.recipe import GoldenPrompt, Recipe
 from moecheck.engines.protocol import (
+    Dithering,
     Engine,
     GenerateRequest,
     Generation,
@@ -69,6 +81,19 @@ class GoldenPlan:
         distances += [between((whole[reply.id], reply) for reply in group) for group in groups[1:]]
         noise = {name: max(found[name] for found in distances) for name in GATE.statistics}
         measured.header.noise = {"how": how, **noise}
+        if isinstance(self._engine, Dithering) and self._engine.can_dither():
+            measured.header.noise |= self._response_to_rounding(self._engine, list(whole.values()))
+
+    def _response_to_rounding(self, engine: Dithering, replies: list[Reply]) -> dict[str, Any]:
+        """The replies are scored and not written again, so that no token is lost to a divergence."""
+        self._scored = []
+        with engine.dithered(seed=0):
+            self._score_new({reply.id: reply.tokens for reply in replies})
+        found = distance(
+            Logprobs.join([reply.prefill for reply in replies if reply.prefill is not None]),
+            Logprobs.join([self._prefill(reply.id, reply.tokens)[0] for reply in replies]),
+        )
+        return as_dithered({name: found[name] for name in GATE.statistics})
 
     def _decode(self, size: int) -> Iterator[dict[str, Generation]]:
         settings, ids = self._settings, list(self._prompts)
@@ -80,7 +105,7 @@ class GoldenPlan:
 
     def _store(self, generations: dict[str, Generation], size: int, into: Measurement) -> None:
         if has_prefill(into):
-            self._score_new(generations)
+            self._score_new({id: generation.tokens for id, generation in generations.items()})
         for id, generation in generations.items():
             assert generation.logprobs is not None
             texts = {"prompt": self._prompts[id].prompt, "text": generation.text}
@@ -89,8 +114,8 @@ class GoldenPlan:
             if has_prefill(into):
                 into.arrays |= to_arrays(f"{key(id, size)}/prefill", self._prefill(id, generation.tokens)[0])
 
-    def _score_new(self, generations: dict[str, Generation]) -> None:
-        new = [(id, g.tokens) for id, g in generations.items() if not self._prefill(id, g.tokens)]
+    def _score_new(self, replies: dict[str, Tokens]) -> None:
+        new = [(id, tokens) for id, tokens in replies.items() if not self._prefill(id, tokens)]
         for part in padded_batches(new, lambda reply: len(self._tokens[reply[0]]) + len(reply[1])):
             batch = [ScoreRequest(self._tokens[id] + tokens, first=len(self._tokens[id])) for id, tokens in part]
             scores = self._engine.score(batch, TOP_K)

@@ -19,7 +19,8 @@ from moecheck.store.snapshot import Measurement
 from moecheck.store.validation import Size, Stored, logprob_positions, require, require_each_once
 
 TOP_K = 10
-GATE = Gate(("mean_kl", "tie", "max_kl", "median_kl", "top_changed"), TOP_K, few_tokens=True)
+# `tie` is of one token, which is all that is compared of a reply that diverges at once.
+GATE = Gate(("trimmed_kl", "tail_kl", "median_kl", "tie", "top_changed"), TOP_K, few_tokens=True)
 
 
 class StoredExpectation(Stored):
@@ -169,4 +170,4 @@ def _distance(pairs: Sequence[tuple[Logprobs, Logprobs]]) -> dict[str, float]:
     found = distance(baseline, candidate)
     # A comparison ends where replies diverge, so one changed top token may be a large share by chance.
     found["top_changed"] = max(found["top_changed"] - 1 / len(baseline), 0.0)
-    return {name: found[name] for name in (*GATE.statistics, "chosen_shift")}
+    return {name: found[name] for name in (*GATE.statistics, "mean_kl", "max_kl", "chosen_shift")}

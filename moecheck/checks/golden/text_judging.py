@@ -14,7 +14,7 @@ from moecheck.causes import Cause
 from moecheck.checks.golden.logprobs import judge_logprobs
 from moecheck.checks.golden.replies import Reply, by_place, comparable_text, diverges_at, read_replies
 from moecheck.checks.protocol import JudgeContext
-from moecheck.compare.limits import Limit, limit_for, unmeasured_limit, wider
+from moecheck.compare.limits import Limit, Scale, wider
 from moecheck.compare.verdict import CheckResult, Finding, named
 from moecheck.store.snapshot import Measurement
 
@@ -51,9 +51,13 @@ class Divergences:
 
 
 def rate_limit(dtype: str, noise: Mapping[str, Any] | None) -> Limit:
-    """That of changed top tokens, which allows for few tokens. Here it must allow for the near-ties instead."""
-    measured = {"top_changed": noise["divergence_rate"]} if noise and "divergence_rate" in noise else None
-    return limit_for("top_changed", dtype, measured, few_tokens=True)
+    """Return the divergence rate allowed for each token. It is golden's limit for changed top tokens."""
+    scale = Scale(dtype, few_tokens=True)
+    if noise and "divergence_rate" in noise:
+        return scale.measured("top_changed", noise["divergence_rate"])
+    if dtype == "float32":
+        return scale.default("top_changed")
+    return scale.across("top_changed", {}, "no noise is known")
 
 
 def smallest_failing_rate(lengths: list[int], limit: Limit) -> float | None:
@@ -86,8 +90,8 @@ def judge_as_text(result: CheckResult, measured: Measurement, context: JudgeCont
         result.notes.append("Texts are compared with the baseline's, and not with the reference's.")
     baseline, limit = by_place(context.baseline), own_limit
     if gap := context.gap:
-        unmeasured = unmeasured_limit("top_changed", gap.coarsest, "the precisions differ", few_tokens=True)
-        limit = wider(unmeasured, rate_limit(gap.coarsest, noise))
+        widened = Scale(gap.coarsest, few_tokens=True).across("top_changed", {}, "the precisions differ")
+        limit = wider(widened, rate_limit(gap.coarsest, noise))
     by_size = {size: Divergences.among((baseline[reply.id, size], reply) for reply in groups[size]) for size in sizes}
     _gate(result, by_size, limit, "the baseline's", Cause.DIFFERS_FROM_BASELINE)
     if result.findings and measured.header.about.get("server_template"):

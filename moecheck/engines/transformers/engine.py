@@ -1,12 +1,13 @@
 """The transformers engine: one model, loaded once, for every check."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
+from moecheck.agents.dither import dithered, norm_weights
 from moecheck.auditor.calls import is_round_robin
 from moecheck.auditor.faults.injection import Injection
 from moecheck.auditor.protocol import EngineLayer
@@ -107,6 +108,12 @@ class LocalEngine:
     def varied(self) -> Iterator[str]:
         with self._variation.other_backend() as name, self._variation.other_shape():
             yield f"backend {name}, one text a batch"
+
+    def can_dither(self) -> bool:
+        return bool(norm_weights(self._source.skeleton))
+
+    def dithered(self, seed: int) -> AbstractContextManager[None]:
+        return dithered(norm_weights(self.model), self._source.dtype, seed)
 
     def ran(self) -> Ran:
         return evidence.describe(self.deployment)

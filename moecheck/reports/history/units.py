@@ -3,7 +3,13 @@
 from decimal import Decimal
 
 PERCENT = "%"
-UNITS = {"worst error": PERCENT, "divergence rate": PERCENT, "mean KL": "nats", "acceptance length": "tokens a step"}
+UNITS = {
+    "worst error": PERCENT,
+    "divergence rate": PERCENT,
+    "mean KL": "nats",
+    "trimmed mean KL": "nats",
+    "acceptance length": "tokens a step",
+}
 
 
 def unit_of(figure: str) -> str:

@@ -35,4 +35,5 @@ class Description(BaseModel):
     ranks: PositiveInt
     max_tokens: PositiveInt
     has_graphs: bool
+    can_dither: bool = False
     layers: list[LayerFacts]

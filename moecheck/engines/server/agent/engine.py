@@ -1,5 +1,6 @@
 """A server with an agent in its workers: it can be audited, and it says which kernels it has."""
 
+import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -88,6 +89,19 @@ class AuditableServer(ServerEngine):
         forward = partial(self._run_text, tokens[: min(REAL_TOKENS, self.context_length)]) if tokens else None
         with self._naming_version(), self._model.audited(request.layers, forward) as layers:
             yield layers
+
+    def can_dither(self) -> bool:
+        """Never in a server that moecheck did not start, since others may be using it."""
+        if self._target.url or isinstance(ranks := self._ranks, Exception):
+            return False
+        return all(rank.description.can_dither for rank in ranks.all)
+
+    @contextmanager
+    def dithered(self, seed: int) -> Iterator[None]:
+        ranks = self._ranks
+        assert not isinstance(ranks, Exception)
+        with self._naming_version(), self._own_prefix_cache(), ranks.dithered(seed):
+            yield
 
     def close(self) -> None:
         with self._lifetime:
@@ -184,6 +198,16 @@ class AuditableServer(ServerEngine):
         ranks = Ranks(folder.sockets(), self._target.server.request_timeout)
         self._lifetime.callback(ranks.close)
         return ranks if ranks.all else None
+
+    @contextmanager
+    def _own_prefix_cache(self) -> Iterator[None]:
+        """Or prefixes that were computed with other weights would be used again."""
+        dialect = self._dialect
+        before, dialect.cache_salt = dialect.cache_salt, uuid.uuid4().hex
+        try:
+            yield
+        finally:
+            dialect.cache_salt = before
 
     def _knock(self) -> None:
         """An agent opens its socket at the engine's first step."""

@@ -1,6 +1,5 @@
 """--inject and selftest on a server. A steady factor goes into its weights; other faults, into the audit's calls."""
 
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -97,11 +96,7 @@ class InjectableServer(AuditableServer):
     def _live(self, change: Change) -> Iterator[None]:
         from moecheck.engines.server.agent.live_faults import live_fault
 
-        fault, dialect = live_fault(self._model, change.name), self._dialect
+        fault = live_fault(self._model, change.name)
         assert fault
-        dialect.cache_salt = uuid.uuid4().hex  # or prefixes that were computed with other weights would be used again
-        try:
-            with fault.applied():
-                yield
-        finally:
-            dialect.cache_salt = None
+        with self._own_prefix_cache(), fault.applied():
+            yield

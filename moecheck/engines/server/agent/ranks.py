@@ -94,9 +94,21 @@ class Ranks:
             with suppress(NoVerdict):  # an agent resumes by itself when its socket closes
                 self.ask(self.all, "resume")
 
+    @contextmanager
+    def dithered(self, seed: int) -> Iterator[None]:
+        try:
+            self._dither(seed)
+            yield
+        finally:
+            self._dither(None)
+
     def close(self) -> None:
         for channel in self._channels:
             channel.close()
+
+    def _dither(self, seed: int | None) -> None:
+        with self.paused():
+            self.ask(self.all, "dither", seed=seed)
 
     def _exchange(
         self, channels: Sequence[Channel], fields: dict[str, Any], tensors: Tensors, device: torch.device

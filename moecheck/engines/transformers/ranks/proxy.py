@@ -105,6 +105,11 @@ class RanksProxy(LocalEngine):
         with closing(self._ranks.stream("varied")) as context:
             yield next(context)
 
+    @contextmanager
+    def dithered(self, seed: int) -> Iterator[None]:
+        with closing(self._ranks.stream("dithered", seed)) as context:
+            yield next(context)
+
     def ran(self) -> Ran:
         """Once the ranks are gone, and a check has said so, what was last known."""
         if self._is_loaded and not self._ranks.failure:
