@@ -3,16 +3,19 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 MAKERS := .venv/makers
 
-.PHONY: run test test-slow lint bench bench-rest
+.PHONY: run test test-slow test-engines lint bench bench-rest
 
 run: $(INSTALLED)
 	$(BIN)/moecheck run $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not slow and not engines" $(ARGS)
 
 test-slow: $(INSTALLED) $(MAKERS)/installed
 	$(BIN)/pytest -n 2 -m slow $(ARGS)
+
+test-engines: $(INSTALLED)
+	MOECHECK_TEST_CUDA=1 $(BIN)/pytest -m engines tests/test_engines.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -19,25 +19,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from shared_gpu import engine_of, server_settings
 
 from moecheck.auditor.report import Change
 from moecheck.checks.audit import AuditPlan
 from moecheck.checks.judging import judge
 from moecheck.config.recipe import Recipe
-from moecheck.config.target import DEFAULT_MODEL, ServerSettings, Target
+from moecheck.config.target import DEFAULT_MODEL, Target
 from moecheck.engines import open_engine
-from moecheck.engines.model_files import ModelFiles
 from moecheck.engines.protocol import ScoreRequest
 from moecheck.pipeline import runner
 from moecheck.pipeline.seeding import with_random_weights
 
 LAYER, EXPERT, ROUTED_SCALE = 1, 17, 2.5
-VLLM_SHARING = "--kv-cache-memory-bytes 400000000 --gpu-memory-utilization 0.04 --max-num-seqs 64 --enforce-eager"
-VLLM_ARGS = "--max-model-len 4096 --max-num-batched-tokens 8192"
-SGLANG_ARGS = (
-    "--attention-backend triton --sampling-backend pytorch --grammar-backend none --disable-prefill-cuda-graph "
-    "--max-total-tokens 16384 --cuda-graph-max-bs-decode 8 --mem-fraction-static 0.9"
-)
 
 
 @dataclass(frozen=True)
@@ -45,7 +39,8 @@ class SetUp:
     program: str
     checkpoint: str  # a shape, and after a colon how it is quantized
     backend: str | None = None
-    quant: str = "none"
+    tp: int = 1
+    ep: int = 1
     step: float = 1.03  # the smallest factor that the format's scales can hold
     layers: list[int] = field(default_factory=list)
     is_seeded: bool = False  # --random-weights, from the checkpoint's config.json
@@ -53,60 +48,48 @@ class SetUp:
 
 
 SET_UPS = {
-    "sglang-block": SetUp("sglang", "qwen3:block", "triton"),
-    "sglang-bf16": SetUp("sglang", "qwen3", "triton"),
-    "sglang-shared": SetUp("sglang", "glm", "triton"),
-    "sglang-block-seeded": SetUp("sglang", "qwen3:block", "triton", layers=[LAYER], is_seeded=True),
-    "block-deep-gemm": SetUp("vllm26", "qwen3:block", "deep_gemm"),
-    "block-triton": SetUp("vllm26", "qwen3:block", "triton"),
-    "gpt-oss": SetUp("vllm26", "gpt-oss:gpt-oss", step=2.0),
-    "bf16": SetUp("vllm26", "qwen3", "triton"),
-    "fp8-triton": SetUp("vllm26", "qwen3:FP8_DYNAMIC", "triton"),
-    "fp8-cutlass": SetUp("vllm26", "qwen3:FP8_DYNAMIC", "cutlass"),
-    "fp8-static": SetUp("vllm26", "qwen3:FP8", "triton"),
-    "int4": SetUp("vllm26", "qwen3:W4A16", "marlin"),
-    "nvfp4": SetUp("vllm26", "qwen3:NVFP4", "marlin"),
-    "w4a8": SetUp("vllm26", "qwen3:W4AFP8"),
-    "shared": SetUp("vllm26", "glm", "triton"),
-    "shared-fp8-one-layer": SetUp("vllm26", "glm:FP8_DYNAMIC", "triton", layers=[LAYER]),
-    "int4-seeded": SetUp("vllm26", "qwen3:W4A16", "marlin", layers=[LAYER], is_seeded=True),
-    "nvfp4-seeded": SetUp("vllm26", "qwen3:NVFP4", "marlin", layers=[LAYER], is_seeded=True),
-    "gpt-oss-seeded": SetUp("vllm26", "gpt-oss:gpt-oss", step=2.0, layers=[LAYER], is_seeded=True),
-    "0.35-bf16": SetUp("vllm35", "qwen3", "triton"),
-    "0.35-fp8": SetUp("vllm35", "qwen3:FP8_DYNAMIC", "cutlass"),
-    "granite-bf16": SetUp("vllm26", "granite", "triton"),
-    "granite-fp8": SetUp("vllm26", "granite", quant="fp8"),
+    "sglang-tp": SetUp("sglang1", "qwen3", tp=2),
+    "sglang-shared-tp": SetUp("sglang1", "glm", tp=2),
+    "sglang-ep": SetUp("sglang1", "qwen3", ep=2),
+    "tp": SetUp("vllm36", "glm", tp=2),
+    "ep": SetUp("vllm36", "qwen3", ep=2),
+    "sglang-bf16": SetUp("sglang1", "qwen3"),
+    "sglang-block": SetUp("sglang1", "qwen3:block"),
+    "sglang-shared-fp8": SetUp("sglang1", "glm:FP8_DYNAMIC"),
+    "gpt-oss": SetUp("vllm36", "gpt-oss:gpt-oss", step=2.0),
+    "block": SetUp("vllm36", "qwen3:block"),
+    "int4": SetUp("vllm36", "qwen3:W4A16"),
+    "nvfp4-seeded": SetUp("vllm36", "qwen3:NVFP4", layers=[LAYER], is_seeded=True),
+    "w4a8": SetUp("vllm36", "qwen3:W4AFP8"),
+    "fp8-static": SetUp("vllm36", "qwen3:FP8"),
+    "shared-fp8-one-layer": SetUp("vllm36", "glm:FP8_DYNAMIC", layers=[LAYER]),
+    "bf16": SetUp("vllm36", "qwen3"),
+    "0.5.17-shared-tp": SetUp("sglang", "glm", tp=2),
+    "0.26-block-deep-gemm": SetUp("vllm26", "qwen3:block", "deep_gemm"),
+    "0.26-fp8-cutlass": SetUp("vllm26", "qwen3:FP8_DYNAMIC", "cutlass"),
+    "0.26-int4-marlin": SetUp("vllm26", "qwen3:W4A16", "marlin"),
     "timed": SetUp("vllm26", "qwen3-30b", "triton", is_timed=True),
 }
 
 
-def write_checkpoint(name: str, granite: str, tokenizer: str, parent: Path) -> None:
+def write_checkpoint(name: str, tokenizer: str, parent: Path) -> None:
     import server_checkpoints
-
-    from moecheck.formats.cutting import write_layers
 
     (shape, _, preset), folder = name.partition(":"), parent / name.replace(":", "-")
     if folder.exists():
         return
     if preset:
         server_checkpoints.write_quantized(preset, parent / shape, folder)
-    elif shape == "granite":
-        folder.mkdir()
-        files = ModelFiles(granite, None)
-        write_layers(*files.checkpoint(), range(4), files.path, folder)
     else:
         server_checkpoints.write_random(shape, tokenizer, folder)
 
 
 def recipe_of(set_up: SetUp, parent: Path) -> Recipe:
-    engine = "sglang" if set_up.program == "sglang" else "vllm"
-    args = SGLANG_ARGS if engine == "sglang" else f"{VLLM_ARGS} {'' if set_up.is_timed else VLLM_SHARING}"
-    server = ServerSettings(command=[set_up.program, "serve"], args=args.split(), start_timeout=400)
-    model, quant = (
-        parent / set_up.checkpoint.replace(":", "-"),
-        {} if set_up.quant == "none" else {"quant": set_up.quant},
-    )
-    target = Target(engine=engine, model=str(model), backend=set_up.backend, server=server, **quant)
+    engine = engine_of(set_up.program)
+    without_graphs = "--disable-prefill-cuda-graph" if engine == "sglang" else "--max-num-seqs 64 --enforce-eager"
+    server = server_settings(set_up.program, "" if set_up.is_timed else without_graphs, is_alone=set_up.is_timed)
+    model = str(parent / set_up.checkpoint.replace(":", "-"))
+    target = Target(engine=engine, model=model, backend=set_up.backend, tp=set_up.tp, ep=set_up.ep, server=server)
     recipe = Recipe(target=target, checks=["audit"])
     return with_random_weights(recipe) if set_up.is_seeded else recipe
 
@@ -161,8 +144,11 @@ def row(name: str, found: dict) -> tuple[bool, str]:
     """And whether all is as it should be."""
     set_up = SET_UPS[name]
     checkpoint = set_up.checkpoint.replace(":gpt-oss", ":MXFP4").replace(":", ", ")
-    if set_up.quant != "none":
-        checkpoint += f", `--quant {set_up.quant}`"
+    for flag, ranks in (("--tp", set_up.tp), ("--ep", set_up.ep)):
+        if ranks > 1:
+            checkpoint += f", `{flag} {ranks}`"
+    if set_up.backend:
+        checkpoint += f", `--backend {set_up.backend}`"
     if set_up.layers:
         checkpoint += ", `--random-weights`" if set_up.is_seeded else ", `--layers`"
     if "drift" not in found:
@@ -191,8 +177,7 @@ def row(name: str, found: dict) -> tuple[bool, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(SET_UPS), help=f"of {', '.join(SET_UPS)}; default: all")
-    parser.add_argument("--granite", default=DEFAULT_MODEL, help="its first four layers are enough")
-    parser.add_argument("--tokenizer", help="for the random models; default: Granite's")
+    parser.add_argument("--tokenizer", default=DEFAULT_MODEL, help="for the random models")
     parser.add_argument("--jobs", type=int, default=9, help="servers at a time, of about 5 GB each")
     parser.add_argument("--models", type=Path, help="keeps the checkpoints here")
     parser.add_argument("--out", type=Path, help="keeps each verdict and server's log here")
@@ -211,7 +196,7 @@ def main() -> None:
             folder.mkdir(exist_ok=True)
         checkpoints = {SET_UPS[name].checkpoint for name in installed}
         for stage in ({name.partition(":")[0] for name in checkpoints}, {name for name in checkpoints if ":" in name}):
-            in_processes(write_checkpoint, sorted(stage), args.granite, args.tokenizer or args.granite, parent)
+            in_processes(write_checkpoint, sorted(stage), args.tokenizer, parent)
         for is_timed in (False, True):
             names = [name for name in installed if SET_UPS[name].is_timed == is_timed]
             results |= zip(names, in_processes(try_out, names, parent, out), strict=True)

@@ -1,0 +1,23 @@
+"""Servers that share one GPU, each started by a program whose name has its release, as `vllm36` or `sglang1`."""
+
+from moecheck.config.target import ServerSettings
+
+VLLM_ARGS = "--max-model-len 4096 --max-num-batched-tokens 8192"
+VLLM_SHARING = "--kv-cache-memory-bytes 400000000 --gpu-memory-utilization 0.04"
+# Kernels that need no library beyond Triton, for all but the experts.
+SGLANG_ARGS = "--attention-backend triton --sampling-backend pytorch --grammar-backend none"
+SGLANG_SHARING = "--max-total-tokens 16384 --cuda-graph-max-bs-decode 8 --mem-fraction-static 0.9"
+BY_PROGRAM = {
+    "vllm36": "--no-enable-flashinfer-autotune",  # it takes most of a minute, and times kernels beside other servers
+    "sglang": "--disable-prefill-cuda-graph",  # 0.5.17 cannot capture them with Triton's attention
+}
+
+
+def engine_of(program: str) -> str:
+    return "sglang" if program.startswith("sglang") else "vllm"
+
+
+def server_settings(program: str, more_args: str = "", is_alone: bool = False) -> ServerSettings:
+    always, sharing = (SGLANG_ARGS, SGLANG_SHARING) if engine_of(program) == "sglang" else (VLLM_ARGS, VLLM_SHARING)
+    args = f"{always} {'' if is_alone else sharing} {BY_PROGRAM.get(program, '')} {more_args}"
+    return ServerSettings(command=[program, "serve"], args=args.split(), start_timeout=600)

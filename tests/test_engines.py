@@ -1,0 +1,130 @@
+"""The agents inside real servers. `make test-engines` runs these on each of `vllm` and `sglang` that is on PATH.
+
+MOECHECK_TEST_VLLM_ARGS and MOECHECK_TEST_SGLANG_ARGS hold further flags for them, such as a share of the GPU.
+"""
+
+import os
+import shlex
+import shutil
+from contextlib import closing
+
+import pytest
+import tiny
+import torch
+
+from moecheck.auditor.report import Change
+from moecheck.checks.judging import judge
+from moecheck.config.recipe import Recipe
+from moecheck.config.target import ServerSettings, Target
+from moecheck.engines import open_engine
+from moecheck.engines.server.agent.ranks import Refusal
+from moecheck.errors import Unsupported
+from moecheck.pipeline import runner
+from moecheck.pipeline.planning import plan_checks
+
+pytestmark = pytest.mark.engines
+
+# GLM's block has all the parts: a biased router, a routed scale and a shared expert. These widths suit GPU kernels.
+SHAPE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
+ROUTED_SCALE, LAYER, EXPERT = 2.5, 2, 5
+DATA_PARALLEL = {"vllm": "--data-parallel-size 2", "sglang": "--tp-size 2 --attn-dp-size 2"}
+
+
+@pytest.fixture(scope="module", params=["vllm", "sglang"])
+def program(request):
+    if not shutil.which(request.param):
+        pytest.skip(f"{request.param} is not on PATH")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("glm")
+    return tiny.save("glm4_moe", path, **SHAPE, routed_scaling_factor=ROUTED_SCALE, first_k_dense_replace=0)
+
+
+class Server:
+    """A running server, and the baseline that was recorded on it."""
+
+    def __init__(self, engine, recipe):
+        self.engine, self._recipe, self._plans = engine, recipe, plan_checks(recipe, engine, by_name=True)
+        self.baseline, self.recorded = runner.record(recipe, engine, self._plans)
+
+    def run(self):
+        verdict = judge(self.baseline, runner.measure(self._recipe, self.engine, self._plans, self.baseline))
+        return {check.name: check for check in verdict.checks}
+
+    def run_with(self, fault):
+        with self.engine.changed(Change(fault, "", harmless=False)):
+            return self.run()
+
+
+def recipe_for(program, folder, checks, args="", **fields):
+    args = shlex.split(f"{os.environ.get(f'MOECHECK_TEST_{program.upper()}_ARGS', '')} {args}")
+    dtype = "bf16" if torch.cuda.is_available() else "fp32"
+    target = Target(engine=program, model=str(folder), dtype=dtype, server=ServerSettings(args=args), **fields)
+    return Recipe(target=target, checks=checks, allow_garbled=True)
+
+
+def require_two_ranks():
+    """MOECHECK_TEST_RANKS says that the programs can put several ranks on one GPU."""
+    if torch.cuda.device_count() == 1 and not os.environ.get("MOECHECK_TEST_RANKS"):
+        pytest.skip("two ranks need two GPUs")
+
+
+@pytest.fixture(scope="module")
+def server(program, folder):
+    recipe = recipe_for(program, folder, ["audit", "replay", "golden"])
+    with closing(open_engine(recipe.target)) as engine:
+        yield Server(engine, recipe)
+
+
+def test_a_healthy_server_passes_with_every_part_of_its_blocks_audited(server):
+    assert server.recorded.outcome == "pass", server.recorded.as_json()
+    audit = server.recorded.checks[0].metrics
+    assert audit["layers"] == 3 and {"router", "routed scale", "shared expert"} <= set(audit["parts"])
+
+
+def test_record_measures_the_response_to_rounding_and_leaves_the_weights_as_they_were(server):
+    assert all("dithered" in server.baseline.measurements[name].header.noise for name in ("replay", "golden"))
+    checks = server.run()
+    assert {check.status for check in checks.values()} == {"pass"} and checks["replay"].metrics["identical"]
+
+
+def test_a_dead_expert_is_named_and_reaches_the_servers_own_steps(server):
+    checks = server.run_with(f"dead-expert:layer={LAYER},expert={EXPERT}")
+    (finding,) = checks["audit"].findings
+    assert (finding.layers, finding.experts, finding.cause) == ([LAYER], [EXPERT], "expert dead")
+    assert checks["replay"].status == "fail"
+
+
+def test_a_routed_scale_that_is_applied_twice_is_named(server):
+    (finding,) = server.run_with(f"routed-scale:layer={LAYER},factor={ROUTED_SCALE}")["audit"].findings
+    assert finding.layers == [LAYER] and "applied twice" in finding.message
+
+
+def test_a_block_that_raises_leaves_the_server_usable(server):
+    ranks = server.engine._ranks
+    with ranks.paused(), pytest.raises(Refusal):
+        ranks.ask(ranks.all, "block", {"hidden_states": torch.ones(1, 2, SHAPE["hidden_size"]).long()}, layer=LAYER)
+    assert server.run()["replay"].metrics["identical"]
+
+
+def test_two_ranks_pass_and_a_fault_in_their_weights_is_named(program, folder):
+    require_two_ranks()
+    recipe = recipe_for(program, folder, ["audit"], tp=2)
+    with closing(open_engine(recipe.target)) as engine:
+        server = Server(engine, recipe)
+        assert server.recorded.outcome == "pass", server.recorded.as_json()
+        assert "shared expert" in server.recorded.checks[0].metrics["parts"]
+        (finding,) = server.run_with(f"scale:layer={LAYER},expert={EXPERT},factor=1.03")["audit"].findings
+    assert (finding.layers, finding.experts) == ([LAYER], [EXPERT])
+
+
+def test_data_parallelism_is_refused_and_raises_no_alarm(program, folder):
+    require_two_ranks()
+    if not torch.cuda.is_available():
+        pytest.skip("data parallelism needs a GPU")
+    recipe = recipe_for(program, folder, ["audit"], DATA_PARALLEL[program])
+    with closing(open_engine(recipe.target)) as engine, pytest.raises(Unsupported, match="has data .*parallelism"):
+        engine.prepare_audit()
