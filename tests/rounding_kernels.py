@@ -5,8 +5,11 @@ import torch
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
-def kernel(multiply, weight_early=False, shuffled=False, **declared):
-    """`multiply` takes rows [n, in] and a matrix [in, out], and gives the product in the rows' dtype or in fp32."""
+def kernel(multiply, weight_early=False, shuffled=False, store=None, **declared):
+    """`multiply` takes rows [n, in] and a matrix [in, out], and gives the product in the rows' dtype or in fp32.
+
+    `store` rounds the first product, which then stays in fp32 before and after.
+    """
 
     def project(experts, name, number, rows, bias_share=1):
         matrix = getattr(experts, name)[number]
@@ -18,7 +21,12 @@ def kernel(multiply, weight_early=False, shuffled=False, **declared):
         numbers = topk_ids.unique()
         for number in (numbers[torch.randperm(len(numbers))] if shuffled else numbers).tolist():
             rows, slots = (topk_ids == number).nonzero(as_tuple=True)
-            inner = experts._apply_gate(project(experts, "gate_up_proj", number, hidden_states[rows])).to(dtype)
+            if store:
+                inner = experts._apply_gate(
+                    store(project(experts, "gate_up_proj", number, hidden_states[rows].float()))
+                )
+            else:
+                inner = experts._apply_gate(project(experts, "gate_up_proj", number, hidden_states[rows])).to(dtype)
             weights = topk_weights[rows, slots, None]
             if weight_early:
                 part = project(experts, "down_proj", number, (inner * weights).to(dtype), weights)
@@ -83,6 +91,17 @@ def with_zero_point(rows, matrix):
     return (((rows / scale + zero).round().clamp(-128, 127) - zero) * scale @ matrix.float()).to(rows.dtype)
 
 
+def activating_apart(group):
+    """As TRT-LLM's block fp8 kernel: the activation reads gate and up from a buffer in fp8."""
+
+    def store(product):
+        groups = product.unflatten(1, (-1, min(group, product.shape[1])))
+        scale = groups.abs().amax(dim=2, keepdim=True).clamp(min=1e-20) / 448
+        return (to_fp8(groups / scale) * scale).flatten(1)
+
+    return kernel(quantized(to_fp8, lambda peaks: peaks / 448, group), store=store, activations="fp8")
+
+
 def nvfp4_scale(peaks):
     unit = peaks.amax(dim=1, keepdim=True) / 448 / 6
     return to_fp8(peaks / 6 / unit).clamp(min=2**-9) * unit
@@ -99,6 +118,8 @@ tf32 = kernel(in_tf32)
 fp8_token = kernel(quantized(to_fp8, lambda peaks: peaks / 448), activations="fp8")
 fp8_token_weight_early = kernel(quantized(to_fp8, lambda peaks: peaks / 448), weight_early=True, activations="fp8")
 fp8_group = kernel(quantized(to_fp8, lambda peaks: peaks / 448, 128), activations="fp8")
+fp8_product = activating_apart(128)
+fp8_product_32 = activating_apart(32)
 fp8_power_of_two = kernel(quantized(to_fp8, lambda peaks: (peaks / 448).log2().ceil().exp2(), 128), activations="fp8")
 fp8_tensor = kernel(quantized(to_fp8, lambda peaks: peaks.max() / 448), activations="fp8")
 fp8_with_a_margin = kernel(quantized(to_fp8, lambda peaks: peaks / 300), activations="fp8")

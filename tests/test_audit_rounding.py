@@ -93,6 +93,18 @@ def test_long_sums_in_16_bits_pass_and_hide_no_fault(audit):
     assert audit("weights_3_percent_off", "--layers", "0", **sizes).code == 1
 
 
+@slow
+def test_a_first_product_in_fp8_is_named_only_where_it_is_made_and_hides_no_fault(audit):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 128, "num_experts": 16}
+    for name in ("fp8_product", "fp8_product_32", "fp8_group", "fp8_with_a_margin"):
+        result = audit(name, "--layers", "0", **sizes)
+        is_named = "first product" in result.check("audit")["metrics"]["rounding"][0]
+        assert (result.code, is_named) == (0, "product" in name), result.out
+    result = audit("fp8_product", "--layers", "0", "--inject", "scale:expert=7,factor=1.02", **sizes)
+    (finding,) = result.check("audit")["findings"]
+    assert finding["experts"] == [7] and finding["factor"] == pytest.approx(1.02, abs=0.005)
+
+
 def test_tf32_passes_and_is_named(moecheck, model):
     result = moecheck("audit", "--model", model(), "--layers", "0", "--backend", f"{KERNELS}:tf32", "--json")
     assert (result.code, result.check("audit")["metrics"]["rounding"]) == (0, ["TF32, truncated"])

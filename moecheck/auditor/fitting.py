@@ -14,7 +14,7 @@ from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.oracle import Batch, Linear, Oracle
 from moecheck.auditor.protocol import Call, LayerSpec
 from moecheck.auditor.rounding import BF16_WEIGHTS, FULL_HEADROOM, REQUANTIZED, TF32, TRUNCATED, Random, Rounding
-from moecheck.formats.activations import ACTIVATION_FORMATS, ActivationFormat
+from moecheck.formats.activations import ACTIVATION_FORMATS, ActivationFormat, Scaling
 
 # A rounding matches if it leaves less than this share of the error that it predicts. An unrelated one leaves 1.4.
 MATCH_SHARE, CLOSE_MATCH_SHARE = 0.75, 0.45
@@ -22,6 +22,7 @@ MIN_HEADROOM = 0.02  # covers scales that a kernel holds in bf16
 MAX_NOISE_MULTIPLE = 4  # an unknown rounding may be this much coarser than the format's usual one
 MIN_NOISE_SHARE = 0.45
 SUM_TILES = (256, 128, 64, 32, 16)
+PRODUCT_GROUPS = (128, 32)  # TRT-LLM's block fp8 kernel leaves its first product in fp8, with a scale for so many
 SIZE_SLACK = 1.25
 MAX_GAIN_IF_TRUNCATED = 0.996  # each truncation to bf16 takes 0.28% off
 
@@ -183,6 +184,7 @@ def _fit_activations(
     # Only the size of the noise is known: take the finest rounding that loses as much.
     plausible = [found for found in predictions if found.loss <= MAX_NOISE_MULTIPLE * usual.loss]
     plausible = [found for found in plausible if not found.rounding.operands and found.rounding.peaks is None]
+    plausible = [found for found in plausible if not found.rounding.quantizes_product]
     plausible.sort(key=lambda found: found.loss)
     coarse_enough = (found for found in plausible if found.loss >= max(sample.observed, usual.loss))
     fit = sample.with_noise(Fit(next(coarse_enough, plausible[-1]).rounding, 0))
@@ -201,6 +203,9 @@ def _candidates(spec: LayerSpec, activation_format: ActivationFormat, stored: St
             yield replace(rounding, peaks=peaks if scaling.scope == "static" else peaks.amax(dim=0).expand_as(peaks))
         if activation_format.name == "fp8" and scaling.stored == "ceil" and stored.weight_format:
             yield replace(rounding, operands=REQUANTIZED)
+    if activation_format.name == "fp8":
+        for group in PRODUCT_GROUPS:
+            yield Rounding(dtype, activation_format, Scaling(group=group), shards=spec.shards, quantizes_product=True)
 
 
 def _best(predictions: list[Prediction]) -> Prediction:

@@ -79,11 +79,14 @@ class Rounding:
     sum_tile: int | None = None  # the sum is rounded to `dtype` after each so many terms
     shards: int = 1  # of the second product's inputs, each with scales of its own
     peaks: Tensor | None = None  # [E, 2], for a scale that is wider than a token
+    quantizes_product: bool = False  # the first one, like its inputs, for an activation kernel to read
 
     def __str__(self) -> str:
         parts = []
         if self.activations:
             parts.append(f"{self.activations.name} activations with {self.scaling}")
+        if self.quantizes_product:
+            parts.append("the first product quantized likewise")
         if self.operands:
             parts.append(self.operands.words)
         if self.sum_tile:
@@ -125,7 +128,10 @@ class Rounding:
             rows = torch.cat([self.activations.round_trip(piece, self.scaling, peak, headroom) for piece in pieces], 1)
         if operands := self.operands:
             return batch.multiply(stage, operands.rows(rows), lambda m: replace(m, weight=operands.weights(m.weight)))
-        return batch.multiply(stage, rows)
+        product = batch.multiply(stage, rows)
+        if self.activations and self.quantizes_product and stage == FIRST:
+            return self.activations.round_trip(product, self.scaling, headroom=headroom)
+        return product
 
     def simulate(self, oracle: Oracle, call: Call, random: Random, first_headroom: float = FULL_HEADROOM) -> Tensor:
         """The output of some correct kernel that rounds like this. Each row is of another such kernel."""
