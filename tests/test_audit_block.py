@@ -52,7 +52,7 @@ def a_few_last_picks_wrong(self, hidden_states):
         (
             with_setting("e_score_correction_bias", lambda self: self.e_score_correction_bias.bfloat16()),
             "router in low precision",
-            "states fp32",
+            "bias is rounded to bf16",
         ),
         *slow_cases(
             (with_setting("routed_scaling_factor", lambda _: 1.0), "wrong routing", "scale of 2.5 is dropped"),

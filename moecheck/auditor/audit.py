@@ -127,7 +127,7 @@ class Auditor:
             and (at_one_token := experts.one_token_trial(survey.first.case, not self._is_round_robin)).failed
         ):
             failure = at_one_token
-        tests = cheap_tests(layer, self._options) + self._costly_tests_for(position)
+        tests = cheap_tests(layer, experts.maker.stored, self._options) + self._costly_tests_for(position)
         if failure := failure or self._first_failure(experts, tests):
             return self._explain(experts, failure)
         self._passed[position] = tests

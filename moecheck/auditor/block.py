@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moecheck.auditor.calls import CallMaker
-from moecheck.auditor.mistakes import misapplied_routed_scale, mistaken_routers, repeated_reduction
+from moecheck.auditor.mistakes import misapplied_routed_scale, mistaken_routers, repeated_reduction, rounded_biases
 from moecheck.auditor.model import Block, StoredLayer
 from moecheck.auditor.oracle import shared_output
 from moecheck.auditor.protocol import Call, EngineLayer
@@ -145,6 +145,9 @@ def _explain_routing(router: Router, routed: Call) -> tuple[Cause, str]:
 
     if not routed.topk_weights.isfinite().all():
         return Cause.NON_FINITE, "its weights hold NaN or infinity; "
+    for detail, other in rounded_biases(router):
+        if fits(other):
+            return Cause.ROUTER_LOW_PRECISION, f"{detail}: "
     if router.dtype == torch.float32 and fits(replace(router, dtype=torch.bfloat16)):
         return Cause.ROUTER_LOW_PRECISION, "the model states fp32, and this is as in 16 bits: "
     return Cause.WRONG_ROUTING, next((f"{detail}: " for detail, other in mistaken_routers(router) if fits(other)), "")

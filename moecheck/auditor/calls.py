@@ -26,7 +26,9 @@ SEEDED_ROWS, VARIANT_ROWS = 256, 16
 # The largest pre-activation: past any clamp in use, and large enough that gate * up overflows fp16.
 PAST_CLAMP, PAST_FLOAT16 = 40.0, 4000.0
 PERTURBATION = 0.2  # of each value of a row: enough to make it round anew, even in 4 bits
-OFF_LOGIT = -20.0
+ON_LOGIT, OFF_LOGIT = 4.0, -20.0  # their sigmoids are near 1 and 0
+NEAR_TIE_ROWS, NEAR_TIE_DRAWS = 256, 8192
+NEAR_TIE_MARGIN = 2e-4  # of a logit: room for a fast sigmoid's error
 LARGE_INPUTS = "on large inputs"
 
 
@@ -165,6 +167,19 @@ class CallMaker:
         rows = self._rows(replace(call, topk_ids=topk_ids))
         return self.draw(VARIANT_ROWS, rows, "when a token names one expert twice")
 
+    def near_ties(self, count: int) -> Case:
+        """With logits that lead to other experts if the bias is in bf16. Under a small bias, few real rows do."""
+        router, pool_logits = self.stored.router, self.pool.call.router_logits
+        assert router and router.bias is not None and pool_logits is not None
+        logits = pool_logits[self.draw(NEAR_TIE_DRAWS).picks]
+        logits = (logits + PERTURBATION * self.random.normal(*logits.shape)).to(router.logits_dtype).to(logits.dtype)
+        right, rounded = (one.route(logits)[0] for one in (router, replace(router, bias=router.bias.bfloat16())))
+        is_flipped = (right.sort().values != rounded.sort().values).any(dim=1)
+        is_clear = router.must_choose(logits, torch.full_like(logits, NEAR_TIE_MARGIN), right, right)
+        preference = is_clear * (1 + is_flipped)
+        call = replace(self.draw(count).call, router_logits=logits[preference.topk(count).indices])
+        return self.draw(count, self._rows(call))
+
     def padded(self, count: int, padding: int) -> Case:
         """Filled up as for a captured graph, with NaN. Some of those rows have PADDING_ID, and some were routed."""
         case = self.draw(count, occasion="with padding rows")
@@ -185,7 +200,9 @@ class CallMaker:
         like, logits = self.pool.call, None
         if like.router_logits is not None:
             logits = OFF_LOGIT - 4 * self.random.uniform(len(topk_ids), self.spec.expert_count)
-            logits = logits.scatter(1, topk_ids, (4 + topk_weights.log()).clamp(min=OFF_LOGIT)).to(like.router_logits)
+            logits = logits.scatter(1, topk_ids, (ON_LOGIT + topk_weights.log()).clamp(min=OFF_LOGIT)).to(
+                like.router_logits
+            )
         parts = hidden_states.to(like.hidden_states), topk_ids.to(like.topk_ids), topk_weights.to(like.topk_weights)
         return self._rows(Call(*parts, logits))
 

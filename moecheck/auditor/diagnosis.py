@@ -19,6 +19,7 @@ REPEATS = 8
 # A fault that shows at all of these is taken to show at every count.
 SAMPLE_COUNTS = (1, 2, 3, 4, 7, 16, 23, 32, 64, 65, 128, 257, 512, 1031)
 ROWS_TO_SHARPEN, MAX_TO_SHARPEN = 4, 1024
+ORDINARY_ROWS, FAR_WORSE = 64, 4  # the second is a ratio of median errors
 INT16_ROWS = 2**15
 ALWAYS_REPEATABLE = (Cause.STALE_ROWS, Cause.KERNEL_RAISES, Cause.INPUTS_CHANGED)
 
@@ -40,7 +41,7 @@ class Diagnosis:
     timings: dict[tuple, Timing] = field(default_factory=dict)
 
     def explain(self, bench: Bench, maker: CallMaker, trial: Trial) -> list[Deviation]:
-        trial = _sharpened(bench, maker, trial)
+        trial = _sharpened(bench, maker, _with_ordinary_logits(bench, maker, trial))
         return [self._timed(bench, maker, trial, deviation) for deviation in _deviations(bench, maker, trial)]
 
     def _timed(self, bench: Bench, maker: CallMaker, trial: Trial, deviation: Deviation) -> Deviation:
@@ -141,6 +142,16 @@ def _suspect_experts(trial: Trial, expert_count: int) -> list[int]:
         explained = trial.wrong & torch.isin(case.call.topk_ids, suspects).any(dim=1)
     follow = explained.sum() >= 0.75 * trial.wrong.sum()
     return suspects.tolist() if follow and len(suspects) < expert_count else []
+
+
+def _with_ordinary_logits(bench: Bench, maker: CallMaker, trial: Trial) -> Trial:
+    """Logits that single out one expert leave only a trace of a router's mistake, too little to name it."""
+    spec = bench.layer.spec
+    if not (spec.takes_logits and trial.case.is_isolated) or trial.contract_violation:
+        return trial
+    ordinary = bench.run(maker.draw(min(ORDINARY_ROWS, bench.max_tokens or ORDINARY_ROWS)))
+    is_far_worse = ordinary.errors.median() > FAR_WORSE * trial.errors[trial.wrong].median()
+    return ordinary if ordinary.failed and is_far_worse else trial
 
 
 def _sharpened(bench: Bench, maker: CallMaker, trial: Trial) -> Trial:

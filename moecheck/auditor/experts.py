@@ -31,11 +31,14 @@ class Test:
     make: Callable[[CallMaker], Case]
 
 
-def cheap_tests(layer: EngineLayer, options: AuditOptions) -> list[Test]:
+def cheap_tests(layer: EngineLayer, stored: StoredLayer, options: AuditOptions) -> list[Test]:
     """For every layer. Decode's sizes come twice, since a stale buffer needs an earlier call of its size."""
     tests = [_of_size(count) for count in (*calls.DECODE_COUNTS, 1, 1, *options.tokens)]
     if not layer.real_calls():  # first, since a call of a few rows fits many causes
         tests.insert(0, _of_size(SAMPLE_ROWS))
+    if layer.spec.takes_logits and stored.router and stored.router.bias is not None:
+        count = min(calls.NEAR_TIE_ROWS, options.max_tokens or calls.NEAR_TIE_ROWS)
+        tests.insert(0, Test(count, partial(CallMaker.near_ties, count=count)))
     tests += [_of_peak(peak, 4) for peak in (calls.PAST_CLAMP, calls.PAST_FLOAT16)]
     if layer.spec.top_k > 1 and not (layer.spec.takes_logits or layer.spec.distinct_ids):
         tests.append(Test(calls.VARIANT_ROWS, CallMaker.named_twice))

@@ -14,6 +14,7 @@ from moecheck.auditor.mistakes import (
     mistaken_routers,
     mistaken_scales,
     repeated_reduction,
+    rounded_biases,
     weight_on_input,
 )
 from moecheck.auditor.model import StoredLayer
@@ -29,6 +30,7 @@ from moecheck.causes import Cause
 MAX_ROWS = 32
 SHARE_TO_FIT = 0.8  # of the rows
 MAX_ERROR_LEFT = 0.6  # of a row's error, once the prediction is taken away
+SURE_TO_SHOW = 3  # a change of a row's router weights, in row limits
 MAX_EXPERTS_SHOWN = 3
 
 
@@ -66,11 +68,15 @@ class WrongRows:
     def _candidates(self) -> Iterator[Explanation]:
         """The cheap and the specific come first."""
         yield self._zero()
+        if not self._case.is_isolated:  # there, weights that are not renormalised are much like a factor
+            yield from self._own_routing()
         yield self._scaled()
         if self._case.is_isolated:
             yield self._each_expert_scaled()
         yield from self._repeated_rows()
         yield from self._stale()
+        if self._case.is_isolated:
+            yield from self._own_routing()
         yield from self._router_weights()
         yield from self._mistaken(mistaken_formulas(self._tolerance.oracle, self._stored))
         if self._case.is_isolated:
@@ -160,12 +166,29 @@ class WrongRows:
                 is_found = nearest.amin(dim=1, keepdim=True).isfinite()
                 yield Explanation(Cause.STALE_ROWS, detail, own + rows[nearest.argmin(dim=1)] * is_found)
 
+    def _own_routing(self) -> Iterator[Explanation]:
+        """Of a kernel that takes logits. The smallest mistakes come first, since larger ones flip near-ties too."""
+        call, router = self._trial.case.call, self._stored.router
+        if router is None or (logits := call.router_logits) is None:
+            return
+        mistakes = [(Cause.ROUTER_LOW_PRECISION, detail, other, logits) for detail, other in rounded_biases(router)]
+        mistakes.append((Cause.ROUTER_LOW_PRECISION, "the logits are rounded to bf16", router, logits.bfloat16()))
+        mistakes += [(Cause.WRONG_ROUTING, detail, other, logits) for detail, other in mistaken_routers(router)]
+        for cause, detail, other, given in mistakes:
+            rerouted = Call(call.hidden_states, *other.route(given))
+            if other.scale == router.scale and not self._spoils_right_rows(rerouted):  # `_scaled` names another scale
+                yield Explanation(cause, detail, self._predict(rerouted[self._sample]))
+
+    def _spoils_right_rows(self, rerouted: Call) -> bool:
+        """Whether too many of the rows that this routing would make wrong are right."""
+        case = self._trial.case
+        right, other = (_expert_weights(call, self._tolerance.oracle.expert_count) for call in (case.call, rerouted))
+        would_show = (other - right).norm(dim=1) > SURE_TO_SHOW * self._tolerance.row_limit * right.norm(dim=1)
+        is_wrong = self._trial.wrong[would_show & case.rows.is_judged[case.picks]]
+        return bool(is_wrong.sum() < SHARE_TO_FIT * len(is_wrong))
+
     def _router_weights(self) -> Iterator[Explanation]:
-        call, router = self._case.call, self._stored.router
-        if router and call.router_logits is not None:
-            for detail, mistaken in mistaken_routers(router):
-                rerouted = Call(call.hidden_states, *mistaken.route(call.router_logits))
-                yield Explanation(Cause.WRONG_ROUTING, detail, self._predict(rerouted))
+        call = self._case.call
         weights = call.topk_weights.float()
         variants = {
             "ignored or renormalised" if self._case.is_isolated else "renormalised": weights / weights.sum(1, True),
@@ -264,3 +287,9 @@ class WrongRows:
         if not (self._by_expert or experts):
             experts = ", whatever the expert"
         return f"no known mistake fits; {where} wrong{self._in_rows() or ' in every row'}{experts}"
+
+
+def _expert_weights(call: Call, expert_count: int) -> Tensor:
+    """[T, E]"""
+    weights = call.topk_weights.float()
+    return weights.new_zeros(len(call), expert_count).scatter(1, call.topk_ids.long(), weights)

@@ -9,6 +9,7 @@ from torch import Tensor
 from moecheck.auditor.model import ACTIVATIONS, Activation, Expert, Matrix, StoredLayer
 from moecheck.auditor.oracle import FIRST, SECOND, Oracle
 from moecheck.auditor.protocol import Call
+from moecheck.auditor.rounding import dtype_name
 from moecheck.auditor.routers import Router
 from moecheck.causes import Cause
 
@@ -35,6 +36,16 @@ def mistaken_formulas(oracle: Oracle, stored: StoredLayer) -> Iterator[Mistake]:
     yield from _dropped_biases(oracle)
     yield from _other_activations(oracle, stored)
     yield from _dropped_tails(oracle)
+
+
+def rounded_biases(router: Router) -> Iterator[tuple[str, Router]]:
+    """None that changes nothing: a checkpoint may have its bias in 16 bits."""
+    if router.bias is None:
+        return
+    for dtype in (torch.bfloat16, torch.float16):
+        rounded = router.bias.to(dtype).float()
+        if not torch.equal(rounded, router.bias.float()):
+            yield f"the scores' bias is rounded to {dtype_name(dtype)}", replace(router, bias=rounded)
 
 
 def mistaken_routers(router: Router) -> Iterator[tuple[str, Router]]:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from moecheck.auditor.block import is_misrouted
-from moecheck.auditor.calls import OFF_LOGIT, as_routed
+from moecheck.auditor.calls import OFF_LOGIT, ON_LOGIT, as_routed
+from moecheck.auditor.mistakes import mistaken_routers, rounded_biases
 from moecheck.auditor.model import Expert, StoredLayer
 from moecheck.auditor.oracle import Oracle
 from moecheck.auditor.protocol import Call, DeviceCrashed, EngineLayer
@@ -83,7 +84,8 @@ def lone_experts(layer: EngineLayer, hidden_states: Tensor, experts: Tensor) -> 
     if not spec.takes_logits:
         return Call(hidden_states, topk_ids, topk_weights)
     logits = topk_weights.new_full((len(leads), spec.expert_count), 2 * OFF_LOGIT)
-    return Call(hidden_states, topk_ids, topk_weights, logits.scatter(1, topk_ids, OFF_LOGIT * (1 - topk_weights)))
+    logits = logits.scatter(1, topk_ids, OFF_LOGIT).scatter(1, topk_ids[:, :1], ON_LOGIT)
+    return Call(hidden_states, topk_ids, topk_weights, logits)
 
 
 def _nearest(layer: EngineLayer, stored: StoredLayer, readers: Readers, rows: Tensor) -> tuple[str, float]:
@@ -143,7 +145,9 @@ def _router_gain(router: Router, routed: Call) -> float:
 
 
 def _with_logits_as_run(router: Router, routed: Call) -> Router:
-    is_exact = not is_misrouted(router, routed).any()
+    """If a known mistake explains the routing, the logits are not to blame, and must not excuse it."""
+    mistaken = [other for _, other in (*rounded_biases(router), *mistaken_routers(router))]
+    is_exact = any(not is_misrouted(other, routed).any() for other in (router, *mistaken))
     return router if is_exact else replace(router, coarser_logits=routed.hidden_states.dtype)
 
 
