@@ -119,7 +119,6 @@ fp8_token = kernel(quantized(to_fp8, lambda peaks: peaks / 448), activations="fp
 fp8_token_weight_early = kernel(quantized(to_fp8, lambda peaks: peaks / 448), weight_early=True, activations="fp8")
 fp8_group = kernel(quantized(to_fp8, lambda peaks: peaks / 448, 128), activations="fp8")
 fp8_product = activating_apart(128)
-fp8_product_32 = activating_apart(32)
 fp8_power_of_two = kernel(quantized(to_fp8, lambda peaks: (peaks / 448).log2().ceil().exp2(), 128), activations="fp8")
 fp8_tensor = kernel(quantized(to_fp8, lambda peaks: peaks.max() / 448), activations="fp8")
 fp8_with_a_margin = kernel(quantized(to_fp8, lambda peaks: peaks / 300), activations="fp8")

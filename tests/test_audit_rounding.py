@@ -31,6 +31,7 @@ sums = partial_sums(lambda _: 16)
 inputs_leak = kernel(lambda x, w: in_fp4(x + 0.06 * x.roll(1, 1), w), activations="nvfp4")
 in_fp4 = quantized(to_fp4, nvfp4_scale, 16)
 fp8_undeclared = kernel(quantized(to_fp8, lambda peaks: peaks / 448))
+fp8_product_32 = activating_apart(32)  # not for the sweep: it would group gpt-oss's interleaved columns
 static = kernel(quantized(to_fp8, lambda peaks: torch.tensor(0.05)), activations="fp8")
 
 def truncating(experts, hidden_states, topk_ids, topk_weights):
