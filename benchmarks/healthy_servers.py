@@ -1,6 +1,7 @@
 """False alarms on a GPU: record Granite once, and run it on other healthy servers. It prints a table of docs/checks.md.
 
-Every step is the `moecheck` command itself, with the `quick` recipe. A set-up whose program is not on PATH is not run.
+Every step is the `moecheck` command itself, with the `quick` recipe, in bf16 unless a set-up says otherwise.
+A set-up whose program is not on PATH is not run.
 """
 
 import argparse
@@ -41,10 +42,9 @@ SET_UPS = {
     "sglang-fp8": SetUp("sglang1", "--quant fp8", "--disable-prefill-cuda-graph"),
     "vllm-again": BASELINE,
     "vllm-fp8": SetUp("vllm36", "--quant fp8"),
-    "vllm-fp16": SetUp("vllm36", "--dtype fp16", EAGER),
+    "vllm-fp16": SetUp("vllm36", "--dtype fp16 --backend triton", EAGER),
     "vllm-fp32": SetUp("vllm36", "--dtype fp32 --backend triton", EAGER),
     "vllm-triton": SetUp("vllm36", "--backend triton", EAGER),
-    "vllm-fp8-marlin": SetUp("vllm36", "--quant fp8 --backend marlin", EAGER),
     "vllm-fp8-kv": SetUp("vllm36", "--quant fp8 --backend triton", f"{EAGER} --kv-cache-dtype fp8"),
     "vllm-drafter": SetUp("vllm36", "--backend triton", f"{EAGER} {DRAFTER}"),
 }
@@ -53,7 +53,7 @@ SET_UPS = {
 def moecheck(command: str, name: str, set_up: SetUp, out: Path, *more: str) -> dict:
     recipe = yaml.safe_load((SHIPPED / "recipes/quick.yaml").read_text())
     server = server_settings(set_up.program, set_up.args).model_dump(exclude_defaults=True)
-    recipe["target"] = {"engine": engine_of(set_up.program), "server": server}
+    recipe["target"] = {"engine": engine_of(set_up.program), "dtype": "bf16", "server": server}
     (out / f"{name}.yaml").write_text(yaml.safe_dump(recipe))
     words = [command, f"{name}.yaml", *set_up.flags.split(), "--baseline", "baseline", "--json", *more]
     with (out / f"{name}.err").open("w") as errors:
@@ -92,7 +92,7 @@ def row(name: str, verdict: dict) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(SET_UPS), help=f"of {', '.join(SET_UPS)}; default: all")
-    parser.add_argument("--jobs", type=int, default=9, help="servers at a time, of about 7 GB each")
+    parser.add_argument("--jobs", type=int, default=8, help="servers at a time, of about 7 GB each")
     parser.add_argument("--out", type=Path, help="keeps the baseline and the runs in this new folder")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as pool:

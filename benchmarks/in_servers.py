@@ -61,7 +61,6 @@ SET_UPS = {
     "int4": SetUp("vllm36", "qwen3:W4A16"),
     "nvfp4-seeded": SetUp("vllm36", "qwen3:NVFP4", layers=[LAYER], is_seeded=True),
     "w4a8": SetUp("vllm36", "qwen3:W4AFP8"),
-    "fp8-static": SetUp("vllm36", "qwen3:FP8"),
     "shared-fp8-one-layer": SetUp("vllm36", "glm:FP8_DYNAMIC", layers=[LAYER]),
     "bf16": SetUp("vllm36", "qwen3"),
     "0.5.17-shared-tp": SetUp("sglang", "glm", tp=2),

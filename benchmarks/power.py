@@ -4,7 +4,10 @@ python benchmarks/power.py [--runs N]
 """
 
 import argparse
+import json
 from dataclasses import dataclass
+from itertools import permutations
+from pathlib import Path
 
 import numpy as np
 
@@ -14,11 +17,27 @@ from moecheck.checks.protocol import JudgeContext
 from moecheck.checks.tasks.gated_metrics import choose_metrics
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Manifest, Measurement, Snapshot
 
-ITEMS, DROP = 1319, 0.025
-FLIPS = 0.03  # of right-or-wrong answers, half of them each way
+RECORDED = Path(__file__).parents[1] / "tests/recordings/granite_gsm8k.jsonl"
+ITEMS, DROP = 1319, 0.04
+ODD_REPLIES = 0.03  # empty, cut off or garbled
 REWORDED, REWORDING_NOISE, MEAN_ROUGE = 0.3, 0.08, 0.35  # of summaries, and what that does to their scores
 SHARED = 0.9  # how often correlated metrics meet the same fate on an item
 ALPHA = 0.01 / 2  # of one of two tasks
+
+
+def recorded_pairs() -> list[tuple[np.ndarray, np.ndarray]]:
+    """gsm8k's two scores, [items, 2], of each two healthy bf16 runs on servers that were set up differently."""
+    runs = [json.loads(line) for line in RECORDED.read_text().splitlines()]
+    healthy = [run for run in runs if not run["server"].startswith(("bad-", "fp8-"))]
+    for run in healthy:
+        run["scores"] = np.array([list(run["strict-match"]), list(run["flexible-extract"])], float).T
+    return [
+        (one["scores"], other["scores"]) for one, other in permutations(healthy, 2) if one["server"] != other["server"]
+    ]
+
+
+PAIRS = recorded_pairs()
+FLIPS = float(np.mean([one != other for one, other in PAIRS]))  # of right-or-wrong answers, half of them each way
 
 
 @dataclass(frozen=True)
@@ -57,6 +76,17 @@ class Task:
         return np.where(generator.random(own.shape) < SHARED, generator.random((self.items, 1)), own)
 
 
+class Gsm8k(Task):
+    """Two recorded runs. Each item's two answers change sides at random, so that every draw is a new healthy pair."""
+
+    def _all_scores(self, generator: np.random.Generator, drops: list[float]) -> tuple[np.ndarray, np.ndarray]:
+        one, other = PAIRS[generator.integers(len(PAIRS))]
+        is_swapped = generator.random((self.items, 1)) < 0.5
+        baseline, candidate = np.where(is_swapped, other, one), np.where(is_swapped, one, other)
+        is_ruined = generator.random((self.items, 1)) < np.array(drops) / candidate.mean(axis=0)
+        return baseline, np.where(is_ruined, 0.0, candidate)
+
+
 def measurement(scores: np.ndarray, replies: list[dict] | None = None) -> Measurement:
     keys = [f"metric{number},none" for number in range(scores.shape[1])]
     records = [{"id": str(id), "scores": dict(zip(keys, row, strict=True))} for id, row in enumerate(scores.tolist())]
@@ -69,8 +99,8 @@ def measurement(scores: np.ndarray, replies: list[dict] | None = None) -> Measur
 
 
 def noisy_replies(generator: np.random.Generator, items: int) -> list[dict]:
-    """Of which 3% are empty, cut off or garbled by chance, so that those tests spend their share too."""
-    flags, lengths = (generator.random((items, 3)) < FLIPS).tolist(), generator.integers(20, 200, items).tolist()
+    """Of which some are empty, cut off or garbled by chance, so that those tests spend their share too."""
+    flags, lengths = (generator.random((items, 3)) < ODD_REPLIES).tolist(), generator.integers(20, 200, items).tolist()
     return [
         {"empty": empty, "cut_off": cut_off, "garbled": garbled, "tokens": tokens}
         for (empty, cut_off, garbled), tokens in zip(flags, lengths, strict=True)
@@ -107,8 +137,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=2000, help="for each case; a tenth of that for ROUGE-like drops")
     runs = parser.parse_args().runs
-    for drop in (0.015, DROP):
-        report(f"1 metric, {100 * drop} points down", failure_rate(Task(1), [drop], runs), runs)
+    print(f"{FLIPS:.1%} of answers flip, in {len(PAIRS)} ordered pairs of recorded runs")
+    report("a healthy run of recorded gsm8k", false_alarm_rate([Gsm8k(2)], runs), runs)
+    for drop in (0.015, 0.025, 0.03, DROP, 0.05):
+        report(f"recorded gsm8k, {100 * drop:g} points down", failure_rate(Gsm8k(2), [drop], runs), runs)
+    report(f"1 metric, {100 * DROP:g} points down", failure_rate(Task(1), [DROP], runs), runs)
     for is_correlated, relation in ((False, "independent"), (True, "correlated")):
         shapes = {
             "2 right-or-wrong": Task(2, is_correlated),
@@ -120,7 +153,8 @@ def main() -> None:
         for name, task in shapes.items():
             count = max(runs // 10, 1) if task.is_rouge else runs
             for fallen, drops in (("one", [0.0] * (task.metrics - 1) + [DROP]), ("all", [DROP])):
-                report(f"{name} {relation} metrics, {fallen} 2.5 points down", failure_rate(task, drops, count), count)
+                case = f"{name} {relation} metrics, {fallen} {100 * DROP:g} points down"
+                report(case, failure_rate(task, drops, count), count)
     for metrics in (1, 2):
         for score in (0.9, 0.7, 0.5, 0.3):
             rate = failure_rate(Task(metrics, True, score=score, items=64), [score / 2], runs, is_complete=False)

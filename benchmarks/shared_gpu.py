@@ -3,7 +3,7 @@
 from moecheck.config.target import ServerSettings
 
 VLLM_ARGS = "--max-model-len 4096 --max-num-batched-tokens 8192"
-VLLM_SHARING = "--kv-cache-memory-bytes 400000000 --gpu-memory-utilization 0.04"
+VLLM_SHARING = "--kv-cache-memory-bytes 1000000000 --gpu-memory-utilization 0.04"
 # Kernels that need no library beyond Triton, for all but the experts.
 SGLANG_ARGS = "--attention-backend triton --sampling-backend pytorch --grammar-backend none"
 SGLANG_SHARING = "--max-total-tokens 16384 --cuda-graph-max-bs-decode 8 --mem-fraction-static 0.9"

@@ -106,7 +106,7 @@ class Handler(BaseHTTPRequestHandler):
         except KeyError:
             return self._send(404, "Not Found")
         except (Refused, ValueError) as error:
-            return self._send(400, f"{error}: nan" if "JSON compliant" in str(error) else str(error))
+            return self._send(400, str(error))
         return self._send(200, text[: len(text) // 2] if cut else text.replace("NaN", "null"))
 
     def _send(self, status, text):

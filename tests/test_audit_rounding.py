@@ -111,6 +111,12 @@ def test_tf32_passes_and_is_named(moecheck, model):
     assert (result.code, result.check("audit")["metrics"]["rounding"]) == (0, ["TF32, truncated"])
 
 
+def test_a_factor_is_told_from_the_tf32_under_it(moecheck, model):
+    flags = ["--layers", "0", "--backend", f"{KERNELS}:tf32", "--inject", "double-allreduce", "--json"]
+    result = moecheck("audit", "--model", model(), *flags)
+    assert (result.causes("audit"), result.json["target"]["ran"]["tf32"]) == (["scaled x2"], True)
+
+
 @slow
 def test_truncation_to_bf16_is_told_from_a_factor(audit):
     result = audit("truncating", "--layers", "0")

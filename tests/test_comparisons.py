@@ -87,6 +87,12 @@ def test_another_precision_is_gated(record, run, baseline, candidate, origin, sp
     assert broken.causes("golden") == ["differs from baseline"]
 
 
+def test_weights_that_two_servers_quantize_at_load_count_as_differing(record, run):
+    record(replace(VLLM, quant="fp8", activations="fp8"))
+    result = run(replace(VLLM, engine="sglang", quant="fp8", activations="fp8"))
+    assert result.code == 0 and "the weights differ" in limit(result, "replay", "median_kl")["origin"]
+
+
 def test_one_checkpoint_on_two_engines_keeps_its_dtypes_limits(record, run):
     record(replace(BF16, quant="int4", is_checkpoint=True))
     served = replace(VLLM, quant="int4", is_checkpoint=True)

@@ -28,6 +28,22 @@ pytestmark = pytest.mark.engines
 SHAPE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
 ROUTED_SCALE, LAYER, EXPERT = 2.5, 2, 5
 DATA_PARALLEL = {"vllm": "--data-parallel-size 2", "sglang": "--tp-size 2 --attn-dp-size 2"}
+RAISING_SIZE = 1237  # of no call that the audit or the server makes
+RAISING_PLUGIN = f"""
+def load():
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+    def raising(forward):
+        def checked(self, x, *others, **named):
+            if len(x) == {RAISING_SIZE}:
+                raise RuntimeError("no such tile")
+            return forward(self, x, *others, **named)
+
+        return checked
+
+    for name in ("forward_modular", "forward_monolithic"):
+        setattr(RoutedExperts, name, raising(getattr(RoutedExperts, name)))
+"""
 
 
 @pytest.fixture(scope="module", params=["vllm", "sglang"])
@@ -59,10 +75,22 @@ class Server:
             return self.run()
 
 
-def recipe_for(program, folder, checks, args="", **fields):
+@pytest.fixture(scope="module")
+def plugins(tmp_path_factory):
+    """A folder with a plugin, under which vLLM's experts raise at one size."""
+    path = tmp_path_factory.mktemp("plugins")
+    (path / "raising.py").write_text(RAISING_PLUGIN)
+    (info := path / "raising-0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: raising\nVersion: 0\n")
+    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nraising = raising:load\n")
+    return path
+
+
+def recipe_for(program, folder, checks, args="", env=None, **fields):
     args = shlex.split(f"{os.environ.get(f'MOECHECK_TEST_{program.upper()}_ARGS', '')} {args}")
     dtype = "bf16" if torch.cuda.is_available() else "fp32"
-    target = Target(engine=program, model=str(folder), dtype=dtype, server=ServerSettings(args=args), **fields)
+    server = ServerSettings(args=args, env=env or {})
+    target = Target(engine=program, model=str(folder), dtype=dtype, server=server, **fields)
     return Recipe(target=target, checks=checks, allow_garbled=True)
 
 
@@ -73,8 +101,9 @@ def require_two_ranks():
 
 
 @pytest.fixture(scope="module")
-def server(program, folder):
-    recipe = recipe_for(program, folder, ["audit", "replay", "golden"])
+def server(program, folder, plugins):
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(plugins)]))
+    recipe = recipe_for(program, folder, ["audit", "replay", "golden"], env={"PYTHONPATH": path})
     with closing(open_engine(recipe.target)) as engine:
         yield Server(engine, recipe)
 
@@ -103,10 +132,13 @@ def test_a_routed_scale_that_is_applied_twice_is_named(server):
     assert finding.layers == [LAYER] and "applied twice" in finding.message
 
 
-def test_a_block_that_raises_leaves_the_server_usable(server):
+def test_a_kernel_that_raises_beside_a_shared_expert_leaves_vllm_usable(program, server):
+    if program != "vllm":
+        pytest.skip("only vLLM keeps the shared expert's output between calls")
     ranks = server.engine._ranks
-    with ranks.paused(), pytest.raises(Refusal):
-        ranks.ask(ranks.all, "block", {"hidden_states": torch.ones(1, 2, SHAPE["hidden_size"]).long()}, layer=LAYER)
+    rows = torch.ones(RAISING_SIZE, SHAPE["hidden_size"], dtype=getattr(torch, ranks.all[0].description.dtype))
+    with ranks.paused(), pytest.raises(Refusal, match="no such tile"):
+        ranks.ask(ranks.all, "block", {"hidden_states": rows}, layer=LAYER)
     assert server.run()["replay"].metrics["identical"]
 
 

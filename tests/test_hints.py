@@ -49,7 +49,14 @@ PRINTED_BY = {
     "pipeline/selftest.py": {"selftest"},
     **{f"cli/{name}.py": {name} for name in COMMANDS if name != "backends"},
 }
-OF_OTHER_PROGRAMS = {"--log_samples", "--config", "--head", "--gpu-memory-utilization", "--mem-fraction-static"}
+OF_OTHER_PROGRAMS = {
+    "--log_samples",
+    "--config",
+    "--set",
+    "--head",
+    "--gpu-memory-utilization",
+    "--mem-fraction-static",
+}
 
 
 def messages(path):

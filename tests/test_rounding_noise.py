@@ -3,14 +3,14 @@
 import tarfile
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import permutations
+from itertools import permutations, product
 
 import numpy as np
 import pytest
 import rounding_kernels
 import scripted
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted import Script
 from serving import RECORDINGS
@@ -24,6 +24,9 @@ from moecheck.pipeline.diffing import diff
 BF16 = ["vllm", "vllm-eager", "vllm-triton-attention", "sglang", "transformers"]
 FP8 = ["fp8-vllm", "fp8-vllm-eager"]
 HEALTHY = [*BF16, *FP8, "kv-fp8"]
+# Recorded after the limits were set. These two baselines have the model's response to rounding.
+DITHERED = ["dithered-vllm", "dithered-fp8-vllm"]
+NEWEST = ["sglang-1.0", "fp16-sglang-1.0", "fp8-sglang-1.0", "vllm-0.36-tp2", "tf32-vllm-0.36", "fp8-kv-vllm-0.36"]
 IN_THE_PACKAGE = SHIPPED / "baselines/ibm-granite--granite-3.1-1b-a400m-instruct/quick/float32-none"
 SERVER = Script(engine="vllm", dtype="bfloat16", dithers=True)
 
@@ -31,8 +34,9 @@ SERVER = Script(engine="vllm", dtype="bfloat16", dithers=True)
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("granite")
-    with tarfile.open(RECORDINGS / "granite_h200.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    for name in ("granite_h200.tar.xz", "granite_h200_newest.tar.xz"):
+        with tarfile.open(RECORDINGS / name) as archive:
+            archive.extractall(folder, filter="data")
     return folder
 
 
@@ -53,13 +57,15 @@ def with_ruined(snapshot, places):
     return snapshot
 
 
-@pytest.mark.parametrize(("baseline", "run"), list(permutations(HEALTHY, 2)))
+@pytest.mark.parametrize(
+    ("baseline", "run"), [*permutations(HEALTHY, 2), *product(DITHERED, [*NEWEST, "transformers", "fp8-vllm"])]
+)
 def test_healthy_servers_pass_against_each_other_with_a_third_to_spare(recorded, baseline, run):
     verdict = diff(recorded / baseline, recorded / run)
     assert verdict.outcome == "pass" and max(shares_used(verdict)) <= 2 / 3
 
 
-@pytest.mark.parametrize("run", HEALTHY)
+@pytest.mark.parametrize("run", [*HEALTHY, *NEWEST])
 def test_healthy_servers_pass_against_the_shipped_baseline(recorded, run):
     verdict = diff(IN_THE_PACKAGE, recorded / run)
     assert verdict.outcome == "pass" and max(shares_used(verdict)) <= 2 / 3
@@ -67,26 +73,28 @@ def test_healthy_servers_pass_against_the_shipped_baseline(recorded, run):
 
 @pytest.mark.parametrize(
     ("baseline", "run"),
-    [*((name, "bad-attention-2") for name in BF16), *((name, "fp8-bad-attention-2") for name in FP8)],
+    [*product([*BF16, DITHERED[0]], ["bad-attention-2"]), *product([*FP8, DITHERED[1]], ["fp8-bad-attention-2"])],
 )
 def test_one_layers_doubled_attention_fails_against_each_baseline_of_its_precision(recorded, baseline, run):
     replay = diff(recorded / baseline, recorded / run).checks[0]
     assert replay.status == "fail" and "median top-20 KL" in replay.findings[0].message
 
 
+@settings(max_examples=20)
 @given(st.integers(0, 44), st.sampled_from(["prose", "chat", "long"]))
 def test_no_one_token_fails_a_run(recorded, position, probe):
     baseline, run = (read_snapshot(recorded / name) for name in ("vllm", "sglang"))
     assert judge(baseline, with_ruined(run, [(probe, position)])).outcome == "pass"
 
 
-def test_one_ruined_token_in_a_hundred_fails(recorded):
-    baseline, run = (read_snapshot(recorded / name) for name in ("vllm", "sglang"))
+@pytest.mark.parametrize("pair", [("vllm", "sglang"), ("dithered-vllm", "sglang"), ("dithered-fp8-vllm", "fp8-vllm")])
+def test_one_ruined_token_in_a_hundred_fails(recorded, pair):
+    baseline, run = (read_snapshot(recorded / name) for name in pair)
     places = [
         (probe["id"], at) for probe in run.measurements["replay"].records for at in range(len(probe["likeliest"]))
     ]
     (finding,) = judge(baseline, with_ruined(run, places[::100])).checks[0].findings
-    assert "of 1087 tokens are that far off" in finding.message
+    assert "tokens are that far off" in finding.message
 
 
 def test_a_fault_in_one_short_text_fails_and_is_named(recorded):

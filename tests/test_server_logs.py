@@ -396,7 +396,7 @@ def test_the_kv_caches_format_has_one_name(ran, engine, log, fields, expected):
 
 @pytest.mark.parametrize(
     ("engine", "checked", "newer"),
-    [("vllm", "0.35.0+cpu", "0.35.1.dev7+gabc"), ("sglang", "0.5.17", "1.0.10"), ("llamacpp", "b9222-3c5", "b10001-a")],
+    [("vllm", "0.36.0+cpu", "0.36.1.dev7+gabc"), ("sglang", "0.5.17", "1.0.10"), ("llamacpp", "b9222-3c5", "b10001-a")],
 )
 def test_a_newer_version_gets_a_note(ran, engine, checked, newer):
     assert ran(engine, checked, "")["notes"] == []

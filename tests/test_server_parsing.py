@@ -11,7 +11,7 @@ from serving import LOGS, RECORDINGS
 from moecheck.compare.divergence import kl_by_token
 from moecheck.config.target import Target
 from moecheck.engines.protocol import ScoreRequest
-from moecheck.engines.server import failures, llamacpp, vllm
+from moecheck.engines.server import failures, llamacpp, sglang, vllm
 from moecheck.engines.server.redaction import Redactor
 from moecheck.engines.server.replies import as_logprobs
 from moecheck.errors import NoVerdict
@@ -98,6 +98,18 @@ def test_a_short_list_is_no_difference(seed, length):
     whole, short = (as_logprobs([(enumerate(logprobs[:n]), -1.0)], 10, 1, may_be_short=True) for n in (10, length))
     moved = as_logprobs([(enumerate(logprobs[:length] - 1), -1.0)], 10, 1, may_be_short=True)
     assert max(kl_by_token(whole, short), kl_by_token(short, whole)) < 1e-5 < 0.01 < kl_by_token(whole, moved)
+
+
+def test_sglang_may_give_a_prompts_token_the_id_0_and_no_other():
+    def scored(ids):
+        info = {"input_token_logprobs": [[None, 1, None], *([-2.0, id, None] for id in ids)]}
+        info["input_top_logprobs"] = [None, *([[-1.0, 3, None]] for _ in ids)]
+        return sglang._logprobs(info, "input", [5, 2047], top_k=1)
+
+    assert scored([5, 0]).chosen.tolist() == [-2, -2]
+    for ids in ([5, 6], [5]):
+        with pytest.raises(NoVerdict, match="other tokens"):
+            scored(ids)
 
 
 def test_secrets_and_paths_leave_a_log(monkeypatch, tmp_path):

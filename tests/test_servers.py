@@ -162,7 +162,7 @@ def test_the_models_own_penalties_are_switched_off(served, engine):
     assert (result.code, result.check("golden")["metrics"]["parted"]) == (0, 0)
 
 
-def test_tensorrt_llm_samples_as_the_recipe_says_and_no_narrower(model):
+def test_tensorrt_llm_samples_as_the_recipe_says_and_no_narrower(moecheck, model):
     request = GenerateRequest([5, 6], max_tokens=2, sampling=Sampling(temperature=0.7, top_p=0.9))
     with closing(open_engine(Target(**target("trtllm", model())))) as engine:
         list(engine.generate([request]))
@@ -203,7 +203,7 @@ def test_a_set_may_not_undo_what_was_asked_for(moecheck, recipe, flags, args, co
         (["kv_cache_config.enable_block_reuse=false"], ("fp8", "MTP")),
     ],
 )
-def test_a_set_changes_what_is_known_of_a_server_with_a_quiet_log(model, assignments, expected):
+def test_a_set_changes_what_is_known_of_a_server_with_a_quiet_log(moecheck, model, assignments, expected):
     options = {"kv_cache_config": {"dtype": "fp8"}, "speculative_config": {"decoding_type": "MTP"}}
     args = ["--log_level", "warning", *(f"--set={assignment}" for assignment in assignments)]
     with closing(open_engine(Target(**target("trtllm", model(), server={"options": options, "args": args})))) as engine:
@@ -214,7 +214,7 @@ def test_a_set_changes_what_is_known_of_a_server_with_a_quiet_log(model, assignm
 @pytest.mark.parametrize(
     ("env", "args", "sends"), [({}, [], False), ({"TRTLLM_NO_USAGE_STATS": "0"}, [], True), ({}, ["--telemetry"], True)]
 )
-def test_tensorrt_llm_sends_telemetry_only_if_the_recipe_says_so(model, monkeypatch, env, args, sends):
+def test_tensorrt_llm_sends_telemetry_only_if_the_recipe_says_so(moecheck, model, monkeypatch, env, args, sends):
     monkeypatch.delenv("TRTLLM_NO_USAGE_STATS", raising=False)
     with closing(open_engine(Target(**target("trtllm", model(), env, {"args": args})))) as engine:
         engine.ran()
@@ -308,6 +308,15 @@ def test_the_incidents_recipes_print_their_commands(moecheck, number, expected):
 def test_the_incidents_recipes_ask_only_for_what_their_engines_do():
     assert "golden" not in load_recipe("incident-4").checks
     assert load_recipe("incident-3").target.server.log_lacks == ["is not imported correctly"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_fp32"),
+    [("vllm", True), ("vllm --quant fp8", False), ("sglang", False), ("sglang --dtype fp32", True)],
+)
+def test_the_default_model_is_in_fp32_only_where_the_server_takes_that(moecheck, flags, is_fp32):
+    script = moecheck("run", "--engine", *flags.split(), "--dry-run").out
+    assert "granite" in script and ("--dtype float32" in script) == is_fp32
 
 
 def test_a_dry_run_is_a_script_without_secrets(moecheck, recipe):

@@ -1,8 +1,12 @@
+import json
+from itertools import permutations
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from serving import RECORDINGS
 
 from moecheck.checks.tasks.comparison import Comparison
 from moecheck.checks.tasks.replies import judge_replies
@@ -58,13 +62,21 @@ def flips(rate, drop=0.0, items=1319):
     return lambda generator: generator.choice([1.0, -1.0, 0.0], items, p=[rate / 2 + drop, rate / 2, 1 - rate - drop])
 
 
-@pytest.mark.parametrize("rate", [0.03, 0.3])
+@pytest.mark.parametrize("rate", [0.03, 0.07, 0.3])
 def test_harmless_flips_stay_within_the_budget_with_a_look_after_every_item(rate):
     assert alarm_rate(flips(rate), 4000) <= BUDGET.alpha
 
 
-def test_a_drop_of_two_and_a_half_points_is_seen():
-    assert alarm_rate(flips(0.03, drop=0.025), 1000) >= 0.8
+@pytest.mark.parametrize(("rate", "drop"), [(0.03, 0.025), (0.07, 0.04)])
+def test_a_drop_of_a_few_points_is_seen(rate, drop):
+    assert alarm_rate(flips(rate, drop), 1000) >= 0.8
+
+
+def test_gsm8k_on_a_gpu_passes_between_healthy_servers_and_fails_with_doubled_attention():
+    runs = [json.loads(line) for line in (RECORDINGS / "granite_gsm8k.jsonl").read_text().splitlines()]
+    faulty, *healthy = (np.array(list(run["strict-match"]), float) for run in runs)
+    assert runs[0]["server"] == "bad-attention-2" and all(alarms(scores - faulty) for scores in healthy)
+    assert np.mean([alarms(one - other) for one, other in permutations(healthy, 2)]) <= BUDGET.alpha
 
 
 @given(st.integers(1, 60))

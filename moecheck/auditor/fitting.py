@@ -77,17 +77,20 @@ class Sample:
     errors: Callable[[Tensor], Tensor]  # a difference [T, H] -> each row's relative error
 
     def __post_init__(self) -> None:
-        # A wrong factor is for the audit to find, and must not spoil the fit.
-        self.gain = ((self.output * self.exact).sum(dim=1) / self.exact.square().sum(dim=1)).nanmedian()
-        self._outputs = [self.output, self.output / self.gain]
+        self.gain = self.gain_over(self.exact)
         self.observed = self.left_by(self.exact)
 
     def typical(self, difference: Tensor) -> float:
         """Below the median, since a faulty expert may spoil many of the rows."""
         return float(self.errors(difference).clamp(max=1e30).quantile(0.35))
 
+    def gain_over(self, prediction: Tensor) -> Tensor:
+        return ((self.output * prediction).sum(dim=1) / prediction.square().sum(dim=1)).nanmedian()
+
     def left_by(self, prediction: Tensor) -> float:
-        return min(self.typical(output - prediction) for output in self._outputs)
+        """A wrong factor is for the audit to find, and must not spoil the fit. Truncation is a factor of its own."""
+        outputs = (self.output, self.output / self.gain_over(prediction))
+        return min(self.typical(output - prediction) for output in outputs)
 
     def predict(self, roundings: Sequence[Rounding]) -> list["Prediction"]:
         """Each expert is read once for all of them: in a large layer, reading costs more than the products."""

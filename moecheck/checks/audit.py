@@ -97,10 +97,12 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
 
 def with_tf32_as_found(ran: Ran, audit: Measurement | None) -> Ran:
     """No engine says whether its fp32 is TF32, and the other checks' limits depend on it."""
-    roundings = audit.header.about.get("coverage", {}).get("rounding") if audit else None
-    if ran.dtype != "float32" or not roundings:
+    if ran.dtype != "float32" or audit is None or "coverage" not in audit.header.about:
         return ran
-    return ran.model_copy(update={"tf32": any("TF32" in rounding for rounding in roundings)})
+    is_tf32 = any("TF32" in rounding for rounding in audit.header.about["coverage"]["rounding"])
+    if audit.records and not is_tf32:  # a fault can hide the rounding
+        return ran
+    return ran.model_copy(update={"tf32": is_tf32})
 
 
 def _max_error(of_passing_rows: float, findings: list[Finding]) -> float:

@@ -81,8 +81,8 @@ def differences_to_note(baseline: Manifest, run: Manifest, has_reference: bool) 
         lead = "Only one side has the dense layers' activations simulated"
         way_out = "Record the baseline again for tighter ones."
     elif is_alike:
-        lead = f"moecheck quantized one side at load, so the server's {run.ran.quant} has other scales"
-        way_out = "Record the baseline on the server for tighter ones."
+        lead = f"The weights were quantized at load, and each engine's {run.ran.quant} has other scales"
+        way_out = "Record the baseline on this engine for tighter ones."
     else:
         lead = f"Across precisions ({precision(run.ran)} against {precision(baseline.ran)}) some loss is expected"
         way_out = (

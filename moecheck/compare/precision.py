@@ -91,9 +91,15 @@ def is_finer(one: Ran, other: Ran) -> bool:
 
 
 def _have_other_scales(first: Manifest, second: Manifest) -> bool:
-    """No server has the weights that moecheck quantized at load: its fp8, say, has a scale for each tensor."""
-    local = [side for side in (first, second) if side.ran.engine == LOCAL_ENGINE]
-    return len(local) == 1 and format_name(str(local[0].requested.get("quant") or "none")) is not None
+    """Each engine quantizes at load in its own way: fp8 has a scale for each tensor in one, and each row in another."""
+    return first.ran.engine != second.ran.engine and any(map(_is_quantized_at_load, (first, second)))
+
+
+def _is_quantized_at_load(side: Manifest) -> bool:
+    """Where the engine does not say, it is if --quant was given."""
+    if side.ran.quantized_at_load is not None:
+        return side.ran.quantized_at_load
+    return format_name(str(side.requested.get("quant") or "none")) is not None
 
 
 def _coarser(first: str, second: str) -> str:

@@ -49,12 +49,19 @@ def with_target(recipe: Recipe, flags: Mapping[str, Any]) -> Recipe:
     fields = recipe.target.model_dump(exclude_unset=True) | given
     if fields.get("url"):
         fields.setdefault("model", SERVED_MODEL)
-    # The shipped baselines are in fp32, and the bare command must find them on a GPU too.
-    defaults = {} if "model" in fields else {"model": DEFAULT_MODEL, "dtype": "float32"}
+    defaults = {} if "model" in fields else _default_model(fields)
     try:
         return recipe.model_copy(update={"target": Target.model_validate(defaults | fields)})
     except ValidationError as error:
         raise refusal(error, lambda _: "The target", ("target",)) from error
+
+
+def _default_model(fields: Mapping[str, Any]) -> dict[str, str]:
+    """In fp32, as the shipped baselines are, unless that would keep the server from starting."""
+    engine, is_quantized = fields.get("engine"), fields.get("quant", "none") != "none"
+    if engine == "sglang" or (engine == "vllm" and is_quantized):
+        return {"model": DEFAULT_MODEL}
+    return {"model": DEFAULT_MODEL, "dtype": "float32"}
 
 
 def with_audit(recipe: Recipe, flags: Mapping[str, Any]) -> Recipe:

@@ -63,6 +63,7 @@ class Ran(Reported):
     dense_activations: str | None = None  # simulated outside the routed experts; the coarsest, if there are several
     kv_cache: str | None = None
     quantization: str | None = None  # "real" or "simulated"
+    quantized_at_load: bool | None = None  # by a server, and not in the checkpoint
     layers_unquantized: list[int] = []
 
     tp: int = 1

@@ -30,7 +30,7 @@ REPORTED = (*GATE.statistics, "mean_kl", "p99_kl", "max_kl", "chosen_shift")
 WORST_SHOWN, CONTEXT_TOKENS = 3, 8
 SAME_STACK = (
     "The baseline has the same engine, version, backend, device and ranks, and most such runs repeat bit for bit. "
-    "So something has changed, as a server's flag, a library or a kernel."
+    "So something has changed: a flag, a library or a kernel, or only how a server batched the probes."
 )
 
 

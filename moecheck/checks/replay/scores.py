@@ -18,7 +18,7 @@ from moecheck.store.validation import Size, Stored, logprob_positions, require, 
 
 GATE = Gate(("median_kl", "trimmed_kl", "probe_kl", "tail_kl", "top_changed"), TOP_K)
 TRACE_PARTS = [part.name for part in fields(LayerTrace)]
-MIN_PROBE_TOKENS = 16  # for a median of its own
+MIN_PROBE_TOKENS = 32  # for a median of its own: unsteady tokens come in runs, and can fill half of a shorter one
 UNSTEADY = "unsteady"  # a key of the stored noise: by probe, the positions that rounding alone moves far
 
 
@@ -43,7 +43,8 @@ class Comparison:
     def __init__(self, baseline: Measurement, candidate: Measurement, noise: Noise) -> None:
         ids, unsteady = probe_ids(candidate), noise.get(UNSTEADY, {})
         self.baseline, self.candidate = logprobs_of(baseline, ids), logprobs_of(candidate, ids)
-        self.places = [(probe["id"], at) for probe in candidate.records for at in range(len(probe["likeliest"]))]
+        self._lengths = {probe["id"]: len(probe["likeliest"]) for probe in candidate.records}
+        self.places = [(id, position) for id, length in self._lengths.items() for position in range(length)]
         self.is_steady = np.array([position not in unsteady.get(id, ()) for id, position in self.places])
         self.kl = kl_by_token(self.baseline, self.candidate)
 
@@ -57,9 +58,9 @@ class Comparison:
 
     def probe_medians(self) -> dict[str, float]:
         """A fault in the calls of one size touches only some probes."""
-        owners = np.array([id for id, _ in self.places])
-        by_probe = {id: self.kl[owners == id] for id in dict.fromkeys(owners.tolist())}
-        return {id: float(np.median(kl)) for id, kl in by_probe.items() if len(kl) >= MIN_PROBE_TOKENS}
+        ends = np.cumsum(list(self._lengths.values()))
+        by_probe = zip(self._lengths, np.split(self.kl, ends[:-1]), strict=True)
+        return {id: float(np.median(kl)) for id, kl in by_probe if len(kl) >= MIN_PROBE_TOKENS}
 
     def is_identical(self) -> bool:
         return all(map(np.array_equal, vars(self.baseline).values(), vars(self.candidate).values()))

@@ -130,6 +130,7 @@ class Evidence:
         return {
             "quant": quant,
             "quantization": "real" if formats.weights else None,
+            **({"quantized_at_load": stored.quant != quant} if formats.weights else {}),
             "activations": formats.activations,
             "kv_cache": formats.kv_cache,
         }

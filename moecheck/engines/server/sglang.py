@@ -132,7 +132,9 @@ def _logprobs(info: dict[str, Any], side: str, tokens: list[int], top_k: int) ->
     require(info.get(f"{side}_top_logprobs"), f"sent no {side} logprobs")
     start = 1 if side == "input" else 0
     chosen, tops = info[f"{side}_token_logprobs"][start:], info[f"{side}_top_logprobs"][start:]
-    require([entry[1] for entry in chosen] == tokens, "sent the logprobs of other tokens")
+    # In a prompt, SGLang gives the vocabulary's last token the id 0, though the logprob is that token's.
+    is_alike = all(entry[1] in (token, 0) for entry, token in zip(chosen, tokens, strict=False))
+    require(is_alike and len(chosen) == len(tokens), "sent the logprobs of other tokens")
     positions: list[Position] = [
         ([(id, value) for value, id, _ in top], entry[0]) for top, entry in zip(tops, chosen, strict=True)
     ]
