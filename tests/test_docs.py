@@ -9,7 +9,7 @@ from moecheck.auditor.faults.catalogue import FAULTS
 from moecheck.config.files import PACKAGE
 
 ROOT = PACKAGE.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def anchors(page):
