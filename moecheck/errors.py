@@ -11,7 +11,7 @@ class UsageError(Exception):
 
 
 class Unsupported(UsageError):
-    """The engine cannot do this check. It is skipped, unless it was asked for by name."""
+    """The engine cannot do this check. Among others it is skipped, or has no verdict if the engine does offer it."""
 
 
 class NoVerdict(Exception):
@@ -19,7 +19,7 @@ class NoVerdict(Exception):
 
 
 class AgentError(NoVerdict):
-    """moecheck's agent does not work in this server. The audit is skipped, unless it was asked for by name."""
+    """moecheck's agent does not work in this server. The other checks still run."""
 
 
 class NonFiniteReply(NoVerdict):

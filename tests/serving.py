@@ -16,6 +16,8 @@ TASK = {"gsm8k": {"data": "builtin", "limit": 12, "shots": 0, "max_tokens": 6}}
 def target(engine, folder, env=None, server=None, **fields):
     env = {"JOURNAL": str(Path.cwd() / "journal.jsonl"), **(env or {})}
     server = {"command": [sys.executable, str(STAND_IN), engine], "env": env, **(server or {})}
+    if engine in ("vllm", "sglang"):
+        server.setdefault("agent", "AGENT" in env)
     return {"engine": engine, "model": str(folder), "dtype": "fp32", "server": server, **fields}
 
 

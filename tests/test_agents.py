@@ -1,6 +1,5 @@
 """The audit inside a server, through a stand-in that loads an agent as vLLM does."""
 
-import json
 import socket
 import subprocess
 import sys
@@ -32,7 +31,7 @@ QUICK = {"golden": {"batch_sizes": [2], "max_tokens": 2}}
 def served(moecheck, recipe, model):
     def run(command, *flags, agent="healthy", server=None, **fields):
         env = {"AGENT": agent, "GLOO_SOCKET_IFNAME": "lo"} if agent else {}
-        path = recipe(target=target("vllm", model(), env, server), **QUICK | fields)
+        path = recipe(target=target("vllm", model(), env, {"agent": True} | (server or {})), **QUICK | fields)
         return moecheck(command, path, "--json", *flags)
 
     return run
@@ -153,8 +152,18 @@ def test_a_kernel_that_hangs_gives_no_verdict(served):
 def test_an_agent_that_does_not_work_is_never_a_pass_and_stops_no_other_check(served, agent, reason):
     alone, among_others = served("audit", agent=agent), served("run", "--no-baseline", agent=agent)
     assert alone.code == 125 and reason in alone.out and "vllm 0.32.0" in alone.out
-    skipped = among_others.check("audit")
-    assert (among_others.code, skipped["status"]) == (0, "skipped") and reason in json.dumps(skipped)
+    summary = among_others.check("audit")["summary"]
+    assert (among_others.code, among_others.check("golden")["status"]) == (125, "pass")
+    assert reason in summary and "--only" in summary
+
+
+def test_a_refused_set_up_has_no_verdict_unless_the_audit_is_left_out(served, moecheck, baseline):
+    flags = ["--baseline", baseline(), "--out", "run"]
+    refused = served("run", *flags, agent="unsupported")
+    assert refused.code == 125 and "balances its experts' load" in refused.check("audit")["summary"]
+    not_taken = moecheck("accept", "run", "--dry-run")
+    assert "no verdict on audit" in not_taken.out + not_taken.err
+    assert served("run", *flags, agent="unsupported", server={"agent": False}).code == 0
 
 
 @pytest.mark.parametrize(
@@ -252,8 +261,8 @@ def test_the_copy_of_some_layers_is_deleted_once_the_server_has_loaded_it(model,
 def test_a_running_server(moecheck, running, model):
     url, folder = running(has_agent=False)
     flags = ["--engine", "vllm", "--url", url, "--json"]
-    skipped = moecheck("run", *flags, "--no-baseline", "--allow-garbled").check("audit")
-    assert skipped["status"] == "skipped" and f"PYTHONPATH=$XDG_CACHE_HOME/moecheck/{folder.name}" in skipped["summary"]
+    refused = moecheck("run", *flags, "--no-baseline", "--allow-garbled").check("audit")
+    assert refused["status"] == "error" and f"PYTHONPATH=$XDG_CACHE_HOME/moecheck/{folder.name}" in refused["summary"]
 
     running(has_agent=True)
     passed = moecheck("audit", *flags)

@@ -154,7 +154,7 @@ def test_a_second_audit_on_one_engine_is_as_thorough_as_the_first(engine):
 
     def coverage():
         with local.audited_layers(AuditRequest(batches)) as layers:
-            return run_audit(layers, AuditOptions(max_tokens=64), lambda _: None).coverage
+            return run_audit(layers, AuditOptions(max_tokens=64)).coverage
 
     first, second = coverage(), coverage()
     assert first == second and first.real_rows == 3 * 29

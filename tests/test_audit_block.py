@@ -89,7 +89,7 @@ def gate_and_up_swapped(self, rows):
     ("owner", "forward", "cause", "words"),
     [
         (DeepseekV3MoE, routed_times(1.02), "wrong routed scale", "x1.02"),
-        (DeepseekV3MoE, shared_dropped_in_prefill, "wrong shared expert", "at 300 tokens"),
+        (DeepseekV3MoE, shared_dropped_in_prefill, "wrong shared expert", "at 257, 264, 272"),
         *slow_cases(
             (DeepseekV3MoE, routed_times(2.5), "wrong routed scale", "x2.5"),
             (DeepseekV3MLP, gate_and_up_swapped, "wrong shared expert", ""),

@@ -158,10 +158,9 @@ def test_static_scales_are_the_checkpoints(moecheck, model, tmp_path, monkeypatc
         checkpoints.quantize(model("qwen3_moe"), tmp_path / preset, preset, skip="attn", ignore=["re:.*attn"])
     flags = ["audit", "--layers", "1", "--backend", "kernels.py:static", "--json", "--model"]
     unstated = moecheck(*flags, "FP8_DYNAMIC")
-    assert unstated.code == 0 and "Large inputs are clipped" in unstated.out
+    assert unstated.code == 1 and "has a cap" in unstated.out
     stated = moecheck(*flags, "FP8")
     assert stated.code == 0 and "the checkpoint's static scales" in stated.check("audit")["metrics"]["rounding"][0]
-    assert "clipped" not in stated.out
 
 
 @slow

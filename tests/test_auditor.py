@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 from moecheck.auditor.audit import audit
 from moecheck.auditor.calls import seeded_call, token_counts
 from moecheck.auditor.fitting import Sample
+from moecheck.auditor.judge import MedianTest
 from moecheck.auditor.matmul import full_precision
 from moecheck.auditor.oracle import Oracle
 from moecheck.auditor.report import AuditOptions, Change
 from moecheck.auditor.rounding import Random, Rounding
 from moecheck.auditor.routers import Router
-from moecheck.auditor.systematic import MedianTest
 from moecheck.compare.selftest import Outcome
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.formats.activations import ACTIVATION_FORMATS
@@ -109,7 +109,7 @@ def test_a_mistake_is_tried_on_a_few_experts_at_a_time():
 def test_the_oracle_believes_the_checkpoint_and_not_the_engine():
     layer = toy_engine.ToyLayer(1)
     layer._second[77] *= 1.001
-    (found,) = audit([layer], AuditOptions(), lambda _: None).deviations
+    (found,) = audit([layer], AuditOptions()).deviations
     assert (found.cause, found.experts, found.factor) == ("scaled", [77], pytest.approx(1.001))
 
 
@@ -132,10 +132,10 @@ def test_a_catch_counts_only_where_the_fault_is(layers, experts, counts, result)
 
 @given(st.integers(1, 32))
 def test_the_sizes_are_those_that_servers_use(top_k):
-    counts = token_counts(top_k, [], None)
+    counts = token_counts(top_k, None)
     assert set(counts) >= {*range(1, 65), *range(8, 513, 8), 8191}
     assert any(count * top_k > 2**15 and count % 2 for count in counts)
-    assert token_counts(top_k, [9000], 300)[-2:] == [300, 9000]
+    assert token_counts(top_k, 300)[-1] == 300 and token_counts(top_k, 9000, 9000)[-1] == 9000
 
 
 def test_the_oracles_precision_is_its_own_and_the_kernels_comes_back():

@@ -45,7 +45,7 @@ class OneRank:
         self._config, self._block, self._exact_tokens = model.config, model.model.layers[LAYER].mlp, exact_tokens
 
     def of_layer(self, _):
-        return [SimpleNamespace(description=SimpleNamespace(max_tokens=300, has_graphs=False))]
+        return [SimpleNamespace(description=SimpleNamespace(max_tokens=300, has_graphs=False, rank=0))]
 
     def ask(self, _, operation, tensors=None, device=None, layer=None):
         return [({}, getattr(self, operation)(**tensors or {}))]
@@ -192,7 +192,7 @@ def folder(model):
 def audited(folder, rank, facts):
     (experts,) = (each for each in ModelFiles(str(folder), None).checkpoint()[1] if each.number == LAYER)
     layer = ServedLayer(rank, facts, CheckpointLayer(experts, torch.bfloat16, CPU), 2**29)
-    return audit([layer], AuditOptions(), lambda _: None)
+    return audit([layer], AuditOptions())
 
 
 @pytest.mark.slow
@@ -236,7 +236,7 @@ def test_every_ranks_choice_is_judged(folder):
 @pytest.mark.parametrize("kind", [WritingNothing, RaisingOnASink])
 def test_a_kernel_that_keeps_its_choice_to_itself_is_judged_by_its_outputs(folder, kind):
     report = audited(folder, kind(folder), WITH_CHOICE)
-    assert not report.deviations and any("did not write out" in note for note in report.notes)
+    assert not report.deviations and any("did not write out" in gap.reason for gap in report.gaps)
 
 
 EACH_WAY_TO_ROUTE = pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def audited(running, stated, at_load=None):
         request = AuditRequest(layers=engine.ran().moe_layers[-1:])
         with engine.audited_layers(request) as (layer,):
             layer = FromFiles(layer, stated, at_load)
-            return audit([layer], AuditOptions(max_tokens=64), lambda _: None), layer.settled
+            return audit([layer], AuditOptions(max_tokens=64)), layer.settled
 
 
 def cut(source, numbers, folder):

@@ -161,6 +161,7 @@ class Visit:
             gpu = {"uuid": uuid, "free_bytes": torch.cuda.mem_get_info()[0]}
         facts = {name: getattr(model, name) for name in ("ranks", "max_tokens", "has_graphs")}
         facts["can_dither"] = bool(model.norm_weights)
+        facts["rank"] = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
         layers = [asdict(layer.facts) for layer in model.layers]
         return {"protocol": PROTOCOL, "dtype": dtype_name(model.dtype), "gpu": gpu, "layers": layers, **facts}, {}
 

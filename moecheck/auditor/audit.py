@@ -1,206 +1,293 @@
-"""The audit's plan: which layer gets which calls, and what is said of them."""
+"""The audit's plan: which layer gets which calls, and what that leaves out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from moecheck.auditor.block import audit_block, audit_router, held_router, route
-from moecheck.auditor.calls import engines_edges, is_round_robin, token_counts
-from moecheck.auditor.diagnosis import Diagnosis
-from moecheck.auditor.experts import ExpertsAudit, Test, cheap_tests, costly_tests
+from moecheck.auditor import calls, judge
+from moecheck.auditor.block import BlockAudit, clearly_routed
+from moecheck.auditor.coverage import Claim, Gap, Part
+from moecheck.auditor.diagnosis import Diagnosis, explain_loss
+from moecheck.auditor.experts import ExpertsAudit, Test, cheap_tests, costly_tests, of_size
 from moecheck.auditor.fitting import Fit
 from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.oracle import Oracle
-from moecheck.auditor.protocol import EngineLayer
+from moecheck.auditor.protocol import EngineLayer, LayerSpec, OutOfMemory
 from moecheck.auditor.report import AuditOptions, AuditReport, Deviation, add_once, short_ranges
 from moecheck.auditor.routers import Router
+from moecheck.auditor.routing import audit_router, held_router, route
 from moecheck.auditor.systematic import survey_experts
-from moecheck.auditor.trial import Caller, Trial
-from moecheck.auditor.weights import check_input_scales, compare_weights
+from moecheck.auditor.trial import Bench, Caller, Trial
+from moecheck.auditor.weights import check_finite, check_input_scales, compare_weights
 from moecheck.causes import Cause
 
-MAX_ROUTER_COUNT, MORE_ROUTER_ROWS = 1031, 4096
+MAX_ROUTER_COUNT = 1031  # the block's output shows the routing of larger calls
+MORE_ROUTER_ROWS = 4096
 CHOICE_COUNTS = (1, 4, 16, 64, 256)  # and the largest. Each runs the whole kernel, whose outputs cover the other sizes
 ROWS_FOR_THE_LIMIT = 7
-
-
-@torch.no_grad()
-def audit(
-    layers: Sequence[EngineLayer], options: AuditOptions, after_layer: Callable[[list[Deviation]], None]
-) -> AuditReport:
-    """`after_layer` is given each layer's deviations as soon as it is done."""
-    auditor = Auditor(layers, options)
-    for position, layer in enumerate(layers):
-        with layer.opened() as stored:
-            deviations = auditor.audit_layer(position, stored)
-        after_layer(deviations)
-    auditor.revisit()
-    return auditor.finished_report()
 
 
 class Auditor:
     def __init__(self, layers: Sequence[EngineLayer], options: AuditOptions) -> None:
         spec = layers[0].spec
-        self._layers, self._report = layers, AuditReport()
+        self._layers, self.report = layers, AuditReport()
         self._options = options = self._within_limit(options, spec.max_tokens)
-        self._counts = token_counts(spec.top_k, options.tokens, options.max_tokens, engines_edges(spec))
+        self._counts = calls.token_counts(spec.top_k, options.max_tokens, spec.max_tokens)
         self._costly = costly_tests(self._counts)
-        self._is_round_robin = is_round_robin(spec.device, len(layers))
-        self._caller, self._diagnosis = Caller(self._report.coverage), Diagnosis(self._report, self._counts)
+        self._is_round_robin = calls.is_round_robin(spec.device, len(layers))
+        self._caller = Caller(self.report.coverage)
+        self._diagnosis = Diagnosis(self.report, self._counts)
         self._fit: Fit | None = None
-        self._failed_tests: list[Test] = []  # round-robin ones, which then go to every layer
-        self._passed: dict[int, list[Test]] = {}  # by position, for the layers whose experts have not failed
+        self._failed_tests: list[Test] = []  # those that only some layers get, and which then go to all
+        self._passed: dict[int, list[Test]] = {}  # by position, for the layers with no deviation
         self._poisoned: list[Deviation] = []
 
+    def run(self) -> Iterator[list[Deviation]]:
+        """Yields each layer's deviations. The report can be judged at each of them, and is whole at the end."""
+        for position, layer in enumerate(self._layers):
+            with torch.no_grad(), layer.opened() as stored:
+                deviations = self.audit_layer(position, stored)
+            self.report.deviations += deviations
+            yield deviations
+        with torch.no_grad():
+            self._revisit()
+        self.report.deviations = sorted(self.report.deviations, key=lambda found: found.layer) or self._poisoned
+
     def audit_layer(self, position: int, stored: StoredLayer) -> list[Deviation]:
-        layer, report = self._layers[position], self._report
-        add_once(report.notes, *stored.notes)
+        layer, coverage = self._layers[position], self.report.coverage
+        spec = layer.spec
+        add_once(self.report.notes, *stored.notes)
+        self.report.gaps += [replace(gap, layers=[spec.number]) for gap in stored.gaps]
+        coverage.layers += 1
+        coverage.experts += spec.expert_count
+        stored = _read_once(stored, spec)
+        if not_finite := list(check_finite(spec.number, stored, spec.expert_count)):
+            return not_finite
         weights, stored = self._audit_weights(layer, stored)
         experts = ExpertsAudit(layer, stored, self._caller, self._options, self._fit)
-        kernel = self._audit_experts(position, experts)
-        # Infinite weights make any kernel's output NaN.
-        if any(found.cause == Cause.NON_FINITE for found in weights):
-            kernel = [found for found in kernel if found.cause != Cause.NON_FINITE]
-        # A kernel that follows unusable input scales is right to be wrong.
-        if layer.spec.activations and any(found.cause == Cause.BAD_INPUT_SCALE for found in weights):
-            kernel = []
-        block = self._audit_block(position, experts, bool(weights or kernel))
-        if layer.spec.shows_choice:  # one mistake shows both in the kernel's choice and in its output
-            block = [found for found in block if found.cause not in {other.cause for other in kernel}]
-        deviations = weights + kernel + block
-        report.deviations += deviations
-        self._note_coverage(layer, experts)
+        tests = self._tests_for(position, stored)
+        kernel = _not_due_to(weights, self._audit_experts(experts, tests), spec)
+        router, routing = self._audit_router(position, experts)
+        if spec.shows_choice:  # one mistake shows both in the kernel's choice and in its output
+            routing = [found for found in routing if found.cause not in {other.cause for other in kernel}]
+        deviations = weights + kernel + routing or self._audit_block(experts, router, tests)
+        if not deviations:
+            self._passed[position] = tests
+        add_once(coverage.kernels, *layer.kernels())
         if not self._poisoned and not all(real.call.hidden_states.isfinite().all() for real in layer.real_calls()):
             detail = "its inputs hold NaN or infinity already, so the fault is before the experts"
-            self._poisoned = [Deviation(layer.spec.number, "inputs", Cause.NON_FINITE, detail)]
+            self._poisoned = [Deviation(spec.number, "inputs", Cause.NON_FINITE, detail)]
         return deviations
 
-    def revisit(self) -> None:
+    def _revisit(self) -> None:
         """Gives the earlier layers those calls that failed in a later one."""
-        for position, passed in list(self._passed.items()):
-            if tests := [test for test in self._failed_tests if test not in passed]:
-                layer = self._layers[position]
-                with layer.opened() as stored:
-                    _, stored = self._audit_weights(layer, stored)
-                    experts = ExpertsAudit(layer, stored, self._caller, self._options, self._fit)
-                    self._report.deviations += self._explain(experts, self._first_failure(experts, tests))
-
-    def finished_report(self) -> AuditReport:
-        report = self._report
-        report.deviations = sorted(report.deviations, key=lambda found: found.layer) or self._poisoned
-        if self._is_round_robin:
-            report.note(
-                "On a CPU, each size over 4 tokens goes to one layer; `moecheck audit --tokens` sends it to all."
-            )
-        return report
+        for position, passed in self._passed.items():
+            if not (tests := [test for test in self._failed_tests if test not in passed]):
+                continue
+            layer = self._layers[position]
+            with layer.opened() as stored:
+                _, stored = self._audit_weights(layer, _read_once(stored, layer.spec))
+                experts = ExpertsAudit(layer, stored, self._caller, self._options, self._fit)
+                deviations = self._run_on_experts(experts, tests)
+                if not deviations and (block := self._open_block(experts, self._audit_router(position, experts)[0])):
+                    deviations = self._run_on_block(block, tests)
+                self.report.deviations += deviations
 
     def _within_limit(self, options: AuditOptions, limit: int | None) -> AuditOptions:
         if limit is None:
             return options
         if too_many := [count for count in options.tokens if count > limit]:
-            self._report.note(f"The engine takes {limit:,} tokens in a call, so {short_ranges(too_many)}: not checked.")
+            reason = f"the engine takes {limit:,} tokens in a call"
+            self.report.gaps.append(Gap("experts", reason, is_known=True, token_counts=too_many))
         tokens = tuple(count for count in options.tokens if count <= limit)
         return replace(options, tokens=tokens, max_tokens=min(options.max_tokens or limit, limit))
+
+    def _tests_for(self, position: int, stored: StoredLayer) -> list[Test]:
+        layer, options = self._layers[position], self._options
+        spec, largest = layer.spec, options.max_tokens or torch.inf
+        own_counts = sorted({*options.tokens, *(min(edge, options.max_tokens or edge) for edge in calls.edges(spec))})
+        shared_out = self._costly
+        if self._is_round_robin:
+            shared_out = self._costly[position :: len(self._layers)]
+            self._gap(spec, "experts", "on a CPU each size over 4 tokens goes to one layer, unless --tokens names it")
+        shared_out = [test for test in shared_out if not (test.is_ordinary and test.tokens in own_counts)]
+        tests = cheap_tests(layer, stored, options, own_counts) + self._failed_tests
+        tests += [test for test in shared_out if test not in tests]
+        if position == 0 and (longest := calls.longest_call(spec)):
+            tests.append(replace(of_size(longest), is_ordinary=False))
+        tests = [test for test in tests if test.tokens <= largest or test.tokens in options.tokens]
+        self._diagnosis.token_counts = sorted({*self._counts, *own_counts})
+        return tests
 
     def _audit_weights(self, layer: EngineLayer, stored: StoredLayer) -> tuple[list[Deviation], StoredLayer]:
         """Where the weights are wrong, the kernel is judged on them as they are, so that each fault is named once."""
         number = layer.spec.number
-        stored = replace(stored, read_expert=Oracle.of(stored, layer.spec.expert_count).read_expert)  # read each once
         deviations: list[Deviation] = []
         if stored.input_peaks is not None:
             deviations += check_input_scales(number, stored.input_peaks)
         if (loaded := layer.loaded_experts()) is None:
-            self._report.note("The loaded weights are repacked or unreadable: they are checked by their outputs.")
+            self._gap(layer.spec, "weights", "the engine has repacked them or keeps them, and only their outputs show")
         elif differences := list(compare_weights(number, stored, loaded)):
             deviations += differences
             stored = stored if layer.spec.packed else replace(stored, read_expert=loaded.__getitem__)
         return deviations, stored
 
-    def _audit_experts(self, position: int, experts: ExpertsAudit) -> list[Deviation]:
-        layer, coverage, fit = experts.bench.layer, self._report.coverage, experts.bench.tolerance.fit
-        self._fit = fit
-        survey = survey_experts(experts.bench, experts.maker)
+    def _audit_experts(self, experts: ExpertsAudit, tests: Sequence[Test]) -> list[Deviation]:
+        bench, maker, coverage = experts.bench, experts.maker, self.report.coverage
+        spec, self._fit = bench.layer.spec, bench.tolerance.fit
+        add_once(coverage.parts, "experts")
+        add_once(coverage.rounding, str(self._fit))
+        coverage.limit = max(coverage.limit, bench.tolerance.floors.row)
+        if judge.has_wrong_scales(self._fit):
+            return [explain_loss(bench)]
+        survey = survey_experts(bench, maker)
         failure = survey.failure or next((trial for trial in experts.real_trials() if trial.failed), None)
-        if (
-            not failure
-            and (at_one_token := experts.one_token_trial(survey.first.case, not self._is_round_robin)).failed
-        ):
-            failure = at_one_token
-        tests = cheap_tests(layer, experts.maker.stored, self._options) + self._costly_tests_for(position)
-        if failure := failure or self._first_failure(experts, tests):
-            return self._explain(experts, failure)
-        self._passed[position] = tests
-        coverage.smallest_gain = max(coverage.smallest_gain, survey.smallest_gain)
-        coverage.experts -= len(survey.unreached)
+        failure = failure or experts.one_token_trial(survey.first.case, not self._is_round_robin)
+        if failure.failed:
+            return self._diagnosis.explain(bench, maker, failure)
+        if judge.loses_too_much(self._fit):
+            return [explain_loss(bench)]
+        if deviations := self._run_on_experts(experts, tests):
+            return deviations
+        if judge.loses_too_little(self._fit):
+            return [explain_loss(bench)]
         if survey.unreached:
-            self._report.note(f"Layer {layer.spec.number}: experts {short_ranges(survey.unreached)} were not reached.")
-        if fit.is_too_exact and layer.spec.activations:
-            detail = f"the kernel declares {layer.spec.activations.name} activations, and shows no such rounding"
-            return [Deviation(layer.spec.number, "kernel", Cause.ACTIVATIONS_UNQUANTIZED, detail)]
+            coverage.experts -= len(survey.unreached)
+            reason = f"no call reached experts {short_ranges(survey.unreached)}"
+            self._gap(spec, "experts", reason, is_known=spec.takes_logits)  # a router's bias can keep an expert out
+        claim = self._claim(bench, maker, survey.smallest_gain)
+        coverage.row_limit, coverage.smallest_gain = claim.row_limit, claim.smallest_gain
         return []
 
-    def _costly_tests_for(self, position: int) -> list[Test]:
-        if not self._is_round_robin:
-            return self._costly
-        return self._failed_tests + self._costly[position :: len(self._layers)]
-
-    def _first_failure(self, experts: ExpertsAudit, tests: Sequence[Test]) -> Trial | None:
+    def _run_on_experts(self, experts: ExpertsAudit, tests: Sequence[Test]) -> list[Deviation]:
+        bench, maker = experts.bench, experts.maker
         for test in tests:
-            if trial := experts.run(test, self._report):
-                if self._is_round_robin and test in self._costly and test not in self._failed_tests:
-                    self._failed_tests.append(test)
-                return trial
-        return None
+            trial = self._try(bench, test, partial(experts.run, test))
+            if trial is None or not trial.failed:
+                continue
+            if experts.may_be_clipped_rightly(trial):
+                reason = "large inputs are clipped, and by no known use of the checkpoint's static scales"
+                self._gap(bench.layer.spec, "experts", reason, is_known=False)
+                continue
+            self._share_out(test)
+            return self._diagnosis.explain(bench, maker, trial)
+        return []
 
-    def _explain(self, experts: ExpertsAudit, failure: Trial | None) -> list[Deviation]:
-        return self._diagnosis.explain(experts.bench, experts.maker, failure) if failure else []
-
-    def _audit_block(self, position: int, experts: ExpertsAudit, has_failed: bool) -> list[Deviation]:
-        layer, stored, parts = experts.bench.layer, experts.maker.stored, self._report.coverage.parts
-        add_once(parts, "experts")
-        if not layer.spec.has_block:
-            self._report.note("Only the routed experts were loaded, so the router and the block are not checked.")
-            return []
-        if stored.router is None:
-            self._report.note("The oracle does not know this router, so it borrows the model's: it is not checked.")
-            return []
-        router, deviations = self._audit_router(position, experts, stored.router)
-        if stored.block is None:
-            self._report.note("The oracle does not know what this block adds to its routed experts: not checked.")
-        if stored.block is None or deviations or has_failed:
-            return deviations
-        in_block = audit_block(experts.bench, experts.maker, router, stored.block)
-        if in_block is None:
-            self._report.note(f"Layer {layer.spec.number}: no row is clearly routed, so the block is not checked.")
-            return []
-        add_once(parts, "router", "routed scale", *(["shared expert"] if stored.block.shared else []))
-        return in_block
-
-    def _audit_router(self, position: int, experts: ExpertsAudit, router: Router) -> tuple[Router, list[Deviation]]:
+    def _audit_router(self, position: int, experts: ExpertsAudit) -> tuple[Router | None, list[Deviation]]:
         """Also gives the router as the engine may rightly hold it."""
-        layer = experts.bench.layer
+        layer, stored = experts.bench.layer, experts.maker.stored
+        if (router := stored.router) is None:
+            self._gap(layer.spec, "router", "the oracle does not know it, and borrows the model's", is_whole=True)
+            return None, []
         rows = experts.maker.router_rows(0 if self._is_round_robin else MORE_ROUTER_ROWS)
+        counts = self._router_counts(position, len(rows))
+        if not (by_rank := route(layer, rows, counts)):
+            is_seen_in_block = stored.block is not None
+            reason = "the kernel did not write out its experts, and only the outputs show them"
+            self._gap(layer.spec, "router", reason, is_whole=not is_seen_in_block)
+            return router, []
+        add_once(self.report.coverage.parts, "router")
+        self.report.coverage.claim("router", Claim(counts, max(counts)))
+        if stored.is_cast:
+            router = held_router(router, layer.spec.dtype, by_rank[0])
+        return router, audit_router(layer, router, by_rank, counts)
+
+    def _router_counts(self, position: int, row_count: int) -> list[int]:
+        asked_for = self._options.tokens
         counts = [count for count in self._counts if count <= MAX_ROUTER_COUNT]
         if self._is_round_robin:
-            every_row = min(len(rows), self._options.max_tokens or len(rows))
-            counts = sorted({1, 2, 3, 4, 64, every_row, *self._options.tokens, *counts[position :: len(self._layers)]})
-        if layer.spec.shows_choice:
-            counts = [count for count in counts if count in (*CHOICE_COUNTS, *self._options.tokens, counts[-1])]
-        if (routed := route(layer, rows, counts)) is None:
-            if layer.spec.shows_choice:
-                self._report.note("The kernel did not write out its experts, so they are checked by its outputs alone.")
-            return router, []
-        add_once(self._report.coverage.parts, "router")
-        if experts.maker.stored.is_cast:
-            router = held_router(router, layer.spec.dtype, routed)
-        return router, audit_router(layer, router, routed, counts)
+            every_row = min(row_count, self._options.max_tokens or row_count)
+            counts = sorted(
+                {*calls.DECODE_COUNTS, min(64, every_row), every_row, *counts[position :: len(self._layers)]}
+            )
+        if self._layers[position].spec.shows_choice:
+            counts = [count for count in counts if count in (*CHOICE_COUNTS, counts[-1])]
+        return sorted({*counts, *asked_for})
 
-    def _note_coverage(self, layer: EngineLayer, experts: ExpertsAudit) -> None:
-        coverage, tolerance = self._report.coverage, experts.bench.tolerance
-        coverage.layers += 1
-        coverage.experts += layer.spec.expert_count
-        coverage.limit = max(coverage.limit, tolerance.floors.row)
-        coverage.row_limit = max(coverage.row_limit, tolerance.typical_limit(experts.maker.draw(ROWS_FOR_THE_LIMIT)))
-        add_once(coverage.rounding, str(tolerance.fit))
-        add_once(coverage.kernels, *layer.kernels())
+    def _audit_block(self, experts: ExpertsAudit, router: Router | None, tests: Sequence[Test]) -> list[Deviation]:
+        if (block := self._open_block(experts, router)) is None:
+            return []
+        shared = ["shared expert"] if block.maker.pool.shared is not None else []
+        add_once(self.report.coverage.parts, "router", "routed scale", *shared)
+        if deviations := self._run_on_block(block, tests) or block.check_terms():
+            return deviations
+        self._claim(block.bench, block.maker, block.smallest_gain)
+        return []
+
+    def _open_block(self, experts: ExpertsAudit, router: Router | None) -> BlockAudit | None:
+        spec, stored = experts.bench.layer.spec, experts.maker.stored
+        if router is None or stored.block is None:
+            if not any(gap.part == "block" and gap.is_whole for gap in stored.gaps):
+                unknown = "its router" if router is None else "what it adds to the routed experts"
+                self._gap(spec, "block", f"the oracle does not know {unknown}", is_whole=True)
+            return None
+        if not len(call := clearly_routed(experts.maker, router)):
+            self._gap(spec, "block", "every row is a near-tie in the router", is_known=False, is_whole=True)
+            return None
+        return BlockAudit(experts.bench, experts.maker, router, stored.block, call)
+
+    def _run_on_block(self, block: BlockAudit, tests: Sequence[Test]) -> list[Deviation]:
+        by_size = {test.tokens: test for test in tests if test.is_ordinary}
+        for tokens, test in by_size.items():
+            trial = self._try(block.bench, test, partial(block.run, tokens))
+            if trial and trial.failed:
+                self._share_out(test)
+                return [self._diagnosis.timed(block.bench, block.maker, trial, block.explain(trial))]
+        return []
+
+    def _try(self, bench: Bench, test: Test, run: Callable[[], Trial]) -> Trial | None:
+        """None, with a gap, if memory ran out."""
+        spec = bench.layer.spec
+        try:
+            return run()
+        except OutOfMemory:
+            reason = "the kernel ran out of memory"
+        except torch.OutOfMemoryError:
+            reason = "the oracle ran out of memory"
+        is_due = judge.must_fit_in_memory(test.tokens, spec, self._options.tokens)
+        if is_due:
+            reason += "; free some, or set audit.max_tokens in the recipe"
+        self.report.gaps.append(Gap(bench.part, reason, not is_due, layers=[spec.number], token_counts=[test.tokens]))
+        return None
+
+    def _share_out(self, test: Test) -> None:
+        is_for_some_layers = test.tokens > max(self._counts) or (self._is_round_robin and test in self._costly)
+        if is_for_some_layers and test not in self._failed_tests:
+            self._failed_tests.append(test)
+
+    def _claim(self, bench: Bench, maker: calls.CallMaker, smallest_gain: float) -> Claim:
+        """Adds a layer's pass to the claim of its part, and returns that."""
+        sample = maker.draw(ROWS_FOR_THE_LIMIT)
+        row_limit = bench.tolerance.typical_limit(sample)
+        if not sample.is_usable.any():
+            self._gap(bench.layer.spec, bench.part, "the oracle has no finite answer for any row", is_known=False)
+        elif judge.is_blind(row_limit):
+            reason = f"rounding alone may change a typical row wholly, with {bench.tolerance.fit}"
+            self._gap(bench.layer.spec, bench.part, reason, is_known=False)
+        sizes = sorted(bench.judged_sizes)
+        self.report.coverage.claim(bench.part, Claim(sizes, max(sizes, default=0), row_limit, smallest_gain))
+        return self.report.coverage.claims[bench.part]
+
+    def _gap(self, spec: LayerSpec, part: Part, reason: str, is_known: bool = True, is_whole: bool = False) -> None:
+        self.report.gaps.append(Gap(part, reason, is_known, is_whole, [spec.number]))
+
+
+def audit(layers: Sequence[EngineLayer], options: AuditOptions) -> AuditReport:
+    auditor = Auditor(layers, options)
+    for _ in auditor.run():
+        pass
+    return auditor.report
+
+
+def _read_once(stored: StoredLayer, spec: LayerSpec) -> StoredLayer:
+    return replace(stored, read_expert=Oracle.of(stored, spec.expert_count).read_expert)
+
+
+def _not_due_to(weights: Sequence[Deviation], kernel: list[Deviation], spec: LayerSpec) -> list[Deviation]:
+    """The kernel's deviations, less those that any kernel would have with these weights."""
+    causes = {found.cause for found in weights}
+    if spec.activations and Cause.BAD_INPUT_SCALE in causes:
+        return []
+    return [found for found in kernel if not (found.cause == Cause.NON_FINITE and found.cause in causes)]

@@ -1,6 +1,5 @@
 """The calls that the audit makes: real rows, with routing and sizes that real text seldom brings."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,8 +20,12 @@ TOKEN_COUNTS = sorted({*range(1, 65), *range(72, 513, 8), 65, 127, 129, 255, 257
 # Kernels that count tokens times top-k in 16 bits fail from here on, and some only if the last tile is ragged.
 MANY_SLOTS = 2**15 + 64
 MAX_UNASKED_TOKENS = 2**15  # a server that does not chunk its prefills has no limit but its context
+INT32_ELEMENTS = 2**31
+WIDEST_ROW = 7168  # DeepSeek-V3's and Kimi K2's
+MAX_ELEMENTS_ON_A_CPU = 2**27
 CROWDS, LARGE_CALL = (300, 2053), 261
 SEEDED_ROWS, VARIANT_ROWS = 256, 16
+MIN_SEEDED_SIZE = 1 / 16
 # The largest pre-activation: past any clamp in use, and large enough that gate * up overflows fp16.
 PAST_CLAMP, PAST_FLOAT16 = 40.0, 4000.0
 PERTURBATION = 0.2  # of each value of a row: enough to make it round anew, even in 4 bits
@@ -37,24 +40,44 @@ def is_round_robin(device: torch.device, layers: int) -> bool:
     return device.type == "cpu" and layers > MAX_LAYERS_SWEPT_IN_FULL
 
 
-def engines_edges(spec: LayerSpec) -> list[int]:
-    """Each side of a change of kernel, and the largest call."""
-    edges = [count for first in spec.handovers for count in (first - 1, first)]
-    return [*edges, min(spec.max_tokens, MAX_UNASKED_TOKENS)] if spec.max_tokens else edges
+def edges(spec: LayerSpec) -> list[int]:
+    """Each side of a change of kernel."""
+    return [count for first in spec.handovers for count in (first - 1, first)]
 
 
-def token_counts(top_k: int, extra: Sequence[int], max_tokens: int | None, edges: Sequence[int] = ()) -> list[int]:
-    counts = {*TOKEN_COUNTS, *edges}
+def token_counts(top_k: int, max_tokens: int | None, engines_limit: int | None = None) -> list[int]:
+    counts = set(TOKEN_COUNTS)
+    if engines_limit:
+        counts.add(min(engines_limit, MAX_UNASKED_TOKENS))
     if max(TOKEN_COUNTS) * top_k < MANY_SLOTS:
         counts.add(-(-MANY_SLOTS // top_k) | 1)
     if max_tokens:
         counts = {min(count, max_tokens) for count in counts}
-    return sorted({*counts, *extra})
+    return sorted(counts)
+
+
+def tokens_past_int32(top_k: int, width: int) -> int:
+    """A call in which a slot's offset overflows 32 bits, with some rows to spare."""
+    return INT32_ELEMENTS // (top_k * width) + 64 | 1
+
+
+def longest_call(spec: LayerSpec) -> int | None:
+    """Past 2^31 elements, if the engine takes that. One that states no limit is tried as far as the widest model."""
+    if spec.max_tokens:
+        tokens = tokens_past_int32(spec.top_k, spec.hidden_size)
+        return tokens if tokens <= spec.max_tokens else None
+    tokens = tokens_past_int32(spec.top_k, max(spec.hidden_size, WIDEST_ROW))
+    is_too_slow = spec.device.type == "cpu" and tokens * spec.top_k * spec.hidden_size > MAX_ELEMENTS_ON_A_CPU
+    return None if is_too_slow else tokens
 
 
 def seeded_call(spec: LayerSpec, stored: StoredLayer, random: Random) -> Call:
     """Rows of unit variance, as after a norm layer, for when no model is there to give real ones."""
-    hidden_states = random.normal(SEEDED_ROWS, spec.hidden_size).to(spec.dtype)
+    hidden_states = random.normal(SEEDED_ROWS, spec.hidden_size)
+    if stored.input_peaks is not None:  # the real ones may be smaller, and the static scales made for those
+        room = stored.input_peaks[:, FIRST].nanmedian() / hidden_states.abs().max()
+        hidden_states = hidden_states * room.nan_to_num(1).clamp(MIN_SEEDED_SIZE, 1)
+    hidden_states = hidden_states.to(spec.dtype)
     logits = random.normal(SEEDED_ROWS, spec.expert_count)
     if spec.takes_logits and stored.router:
         return Call(hidden_states, *stored.router.route(logits), logits.to(stored.router.logits_dtype))

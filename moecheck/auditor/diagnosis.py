@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moecheck.auditor.calls import CallMaker
 from moecheck.auditor.explanations import WrongRows
+from moecheck.auditor.limits import TWIN_FLOOR_FACTOR, loss_ceiling
 from moecheck.auditor.protocol import Call, FailingCall, OutOfMemory
 from moecheck.auditor.report import AuditReport, Deviation
 from moecheck.auditor.tolerance import Case
@@ -37,15 +38,17 @@ class Diagnosis:
     """One serves all layers, since those that fail alike share the search for sizes."""
 
     report: AuditReport
-    token_counts: list[int]
+    token_counts: list[int]  # to search
     timings: dict[tuple, Timing] = field(default_factory=dict)
 
     def explain(self, bench: Bench, maker: CallMaker, trial: Trial) -> list[Deviation]:
         trial = _sharpened(bench, maker, _with_ordinary_logits(bench, maker, trial))
-        return [self._timed(bench, maker, trial, deviation) for deviation in _deviations(bench, maker, trial)]
+        return [self.timed(bench, maker, trial, deviation) for deviation in _deviations(bench, maker, trial)]
 
-    def _timed(self, bench: Bench, maker: CallMaker, trial: Trial, deviation: Deviation) -> Deviation:
-        key = (deviation.cause, tuple(deviation.experts), trial.case.occasion)
+    def timed(self, bench: Bench, maker: CallMaker, trial: Trial, deviation: Deviation) -> Deviation:
+        """With the sizes and the ranks at which it shows."""
+        deviation = replace(deviation, ranks=list(trial.ranks))
+        key = (bench.part, deviation.cause, tuple(deviation.experts), trial.case.occasion, bench.layer.spec.handovers)
         if key not in self.timings and len(self.timings) < MAX_TIMINGS and not trial.is_systematic:
             self.timings[key] = self._find_timing(bench, maker, trial, deviation.experts)
         timing = self.timings.get(key, Timing([]))
@@ -53,7 +56,8 @@ class Diagnosis:
             detail = "the same call gives different outputs"
             return replace(deviation, cause=Cause.NOT_REPEATABLE, detail=detail, factor=None, experts=[])
         occasion, top_k = trial.case.occasion, bench.layer.spec.top_k
-        if timing.token_counts == [count for count in self.token_counts if count * top_k > INT16_ROWS] != []:
+        overflowing = [count for count in self.token_counts if count * top_k > INT16_ROWS]
+        if overflowing and timing.token_counts == overflowing:
             occasion = f"above {INT16_ROWS:,} rows of tokens times top-k"
         return replace(deviation, token_counts=timing.token_counts, occasion=occasion)
 
@@ -95,7 +99,7 @@ class Diagnosis:
 
     def _keep_reproduction(self, bench: Bench, trial: Trial) -> None:
         """The first one kept is about the smallest, since counts are tried in rising order."""
-        if self.report.reproduction or not trial.failed:
+        if self.report.reproduction or not trial.failed or bench.part == "block":
             return
         case, tolerance = trial.case, bench.tolerance
         known = case.rows.row_limit[case.picks].nan_to_num(0, torch.inf)
@@ -104,6 +108,25 @@ class Diagnosis:
             call = Call.join([case.call, case.padding]) if case.padding else case.call
             failing = FailingCall(call, trial.output, case.expected, tolerance.metric.column_weights, case.size, limits)
             self.report.reproduction = bench.layer.reproduction(failing)
+
+
+def explain_loss(bench: Bench) -> Deviation:
+    """For a kernel whose quantized activations have the wrong scales, or lose more or less than they should."""
+    number, fit = bench.layer.spec.number, bench.tolerance.fit
+    activations, scaling = fit.rounding.activations, fit.rounding.scaling
+    assert activations and scaling
+    ceiling = loss_ceiling(activations)
+    if fit.rounding.ignores_calibration:
+        detail = f"the checkpoint's calibrated input scales are ignored for 1, and a typical row loses {fit.loss:.0%}"
+        return Deviation(number, "kernel", Cause.WRONG_SCALES, detail)
+    if fit.loss <= ceiling:
+        detail = f"the kernel declares {activations.name} activations, and shows no such rounding"
+        return Deviation(number, "kernel", Cause.ACTIVATIONS_UNQUANTIZED, detail)
+    loss = f"a typical row loses more than {activations.name} can"
+    if scaling.is_static:
+        detail = f"the static scales clip or flush the activations: {loss}"
+        return Deviation(number, "checkpoint", Cause.BAD_INPUT_SCALE, detail, fit.loss, ceiling)
+    return Deviation(number, "kernel", Cause.LOW_PRECISION, f"with {fit}, {loss}", fit.loss, ceiling)
 
 
 def _deviations(bench: Bench, maker: CallMaker, trial: Trial) -> list[Deviation]:
@@ -120,7 +143,7 @@ def _deviations(bench: Bench, maker: CallMaker, trial: Trial) -> list[Deviation]
         if trial.is_systematic and found.factor is not None:
             error, limit = abs(found.factor - 1), bench.tolerance.floors.gain
         elif trial.is_systematic:
-            limit = 2 * bench.tolerance.floors.gain
+            limit = TWIN_FLOOR_FACTOR * bench.tolerance.floors.gain
         named = [] if found.cause == Cause.STALE_ROWS and len(group) > 1 else group  # there each call had one expert
         deviations.append(Deviation(number, "kernel", found.cause, found.detail, error, limit, found.factor, named))
     return deviations

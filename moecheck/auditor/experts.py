@@ -10,32 +10,34 @@ from torch import Tensor
 from moecheck.auditor import calls
 from moecheck.auditor.calls import CallMaker, as_routed, seeded_call
 from moecheck.auditor.fitting import Fit, Sample, fit_rounding
+from moecheck.auditor.limits import floors_for
 from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.oracle import Oracle
-from moecheck.auditor.protocol import Call, EngineLayer, OutOfMemory, RealCall
-from moecheck.auditor.report import AuditOptions, AuditReport
+from moecheck.auditor.protocol import Call, EngineLayer, RealCall, by_rank
+from moecheck.auditor.report import AuditOptions
 from moecheck.auditor.rounding import Random
-from moecheck.auditor.tolerance import Case, Metric, Tolerance, floors_for
+from moecheck.auditor.tolerance import Case, Metric, Tolerance
 from moecheck.auditor.trial import Bench, Caller, Earlier, Trial
 from moecheck.causes import Cause
 
 SAMPLE_ROWS = 32
 MIN_REAL_ROWS = 16
-# Past these, running out of memory and then raising are a kernel's limits, which the verdict states, and no faults.
-MAX_TOKENS_THAT_MUST_FIT, MAX_TOKENS_THAT_MUST_RUN = 513, 16384
 
 
 @dataclass(frozen=True)
 class Test:
     tokens: int
     make: Callable[[CallMaker], Case]
+    is_ordinary: bool = False  # only its size sets it apart, so the block gets it too
 
 
-def cheap_tests(layer: EngineLayer, stored: StoredLayer, options: AuditOptions) -> list[Test]:
+def cheap_tests(
+    layer: EngineLayer, stored: StoredLayer, options: AuditOptions, own_counts: Sequence[int]
+) -> list[Test]:
     """For every layer. Decode's sizes come twice, since a stale buffer needs an earlier call of its size."""
-    tests = [_of_size(count) for count in (*calls.DECODE_COUNTS, 1, 1, *options.tokens)]
+    tests = [of_size(count) for count in (*calls.DECODE_COUNTS, 1, 1, *own_counts)]
     if not layer.real_calls():  # first, since a call of a few rows fits many causes
-        tests.insert(0, _of_size(SAMPLE_ROWS))
+        tests.insert(0, of_size(SAMPLE_ROWS))
     if layer.spec.takes_logits and stored.router and stored.router.bias is not None:
         count = min(calls.NEAR_TIE_ROWS, options.max_tokens or calls.NEAR_TIE_ROWS)
         tests.insert(0, Test(count, partial(CallMaker.near_ties, count=count)))
@@ -49,7 +51,7 @@ def cheap_tests(layer: EngineLayer, stored: StoredLayer, options: AuditOptions) 
 
 
 def costly_tests(counts: Sequence[int]) -> list[Test]:
-    tests = [_of_size(count) for count in counts if count not in calls.DECODE_COUNTS]
+    tests = [of_size(count) for count in counts if count not in calls.DECODE_COUNTS]
     tests += [Test(count, partial(CallMaker.crowded, count=count)) for count in calls.CROWDS]
     tests += [_of_peak(peak, calls.LARGE_CALL) for peak in (calls.PAST_CLAMP, calls.PAST_FLOAT16)]
     return tests
@@ -90,50 +92,32 @@ class ExpertsAudit:
             return self.bench.run_in_calls(isolated[torch.arange(spec.expert_count)], 1)
         return self.bench.run_in_calls(self.maker.covering(), 1)
 
-    def run(self, test: Test, report: AuditReport) -> Trial | None:
-        """Gives the trial if it failed."""
-        if self.bench.max_tokens and test.tokens > self.bench.max_tokens:
-            return None
-        try:
-            trial = self.bench.run(test.make(self.maker))
-        except OutOfMemory:
-            if test.tokens <= MAX_TOKENS_THAT_MUST_FIT:
-                raise
-            report.note(f"The kernel ran out of memory on {test.tokens} tokens, so that size is not checked.")
-            return None
-        except torch.OutOfMemoryError:
-            if test.tokens <= MAX_TOKENS_THAT_MUST_FIT:
-                raise
-            report.note(f"The oracle ran out of memory on {test.tokens} tokens, so that size is not checked.")
-            return None
-        violation = trial.contract_violation
-        if violation and violation[0] == Cause.KERNEL_RAISES and test.tokens > MAX_TOKENS_THAT_MUST_RUN:
-            report.note(f"On {test.tokens} tokens {violation[1]}, so that size is not checked.")
-            return None
-        if trial.failed and self._is_clipped(trial):
-            report.note("Large inputs are clipped, as by static scales that are not the checkpoint's: not checked.")
-            return None
-        return trial if trial.failed else None
+    def run(self, test: Test) -> Trial:
+        return self.bench.run(test.make(self.maker))
 
     def _judge_real(self, case: Case, real: RealCall) -> Trial:
         if real.output is None:
-            return self.bench.judge(case, case.expected, (Cause.KERNEL_RAISES, f"it {real.error}"))
-        output = real.output.to(self.maker.spec.device, torch.float32)
+            return self.bench.judge(case, case.expected[None], (Cause.KERNEL_RAISES, f"it {real.error}"))
+        output = by_rank(real.output).to(self.maker.spec.device, torch.float32)
         caller, earlier = self.bench.caller, self.bench.caller.last_real.get(len(case), ())
         caller.count(real.call, output)
-        caller.last_real[len(case)] = tuple(Earlier(real.call.hidden_states, rows) for rows in (output, case.expected))
+        hidden_states = real.call.hidden_states
+        caller.last_real[len(case)] = Earlier(hidden_states, output[0]), Earlier(hidden_states, case.expected)
         return replace(self.bench.judge(case, output, None), earlier=earlier)
 
-    def _is_clipped(self, trial: Trial) -> bool:
+    def may_be_clipped_rightly(self, trial: Trial) -> bool:
+        """Static scales clip large inputs, and the oracle can follow that only if it has matched them."""
         tolerance, case = self.bench.tolerance, trial.case
-        if not tolerance.fit.is_unknown or case.occasion != calls.LARGE_INPUTS or trial.contract_violation:
+        if self.maker.stored.input_peaks is None or not tolerance.fit.is_unknown:
+            return False
+        if case.occasion != calls.LARGE_INPUTS or trial.contract_violation:
             return False
         gains = tolerance.metric.gains(trial.output, case.expected)[trial.wrong]
         return bool(((gains < 1) & trial.output[trial.wrong].any(dim=1)).all())
 
 
-def _of_size(count: int) -> Test:
-    return Test(count, lambda maker: maker.of_size(count))
+def of_size(count: int) -> Test:
+    return Test(count, lambda maker: maker.of_size(count), is_ordinary=True)
 
 
 def _of_peak(peak: float, count: int) -> Test:
@@ -159,7 +143,7 @@ def _calibrate(
     size, _ = metric.sizes(exact, squares)
 
     def run() -> Tensor:
-        return caller.call(layer, call)[0]
+        return caller.call(layer, call)[0][0]
 
     sample = Sample(oracle, call, run(), exact, lambda difference: metric.errors(difference, size))
     fit = fit_rounding(spec, stored, sample, floors_for(spec, stored, spec.dtype, None).row, run, likely)

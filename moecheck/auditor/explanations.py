@@ -1,11 +1,12 @@
 """Naming a cause: each explanation predicts the wrong rows, and counts only if its prediction fits them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from moecheck.auditor.calls import LARGE_INPUTS
 from moecheck.auditor.mistakes import (
     Mistake,
     each_slot,
@@ -16,13 +17,15 @@ from moecheck.auditor.mistakes import (
     repeated_reduction,
     rounded_biases,
     weight_on_input,
+    with_clamped_gate,
+    with_saturation,
 )
 from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.oracle import Oracle
 from moecheck.auditor.protocol import Call
 from moecheck.auditor.report import short_ranges
 from moecheck.auditor.rounding import Rounding
-from moecheck.auditor.systematic import twin_errors, wrong_columns
+from moecheck.auditor.systematic import steadily_wrong_columns, twin_errors
 from moecheck.auditor.tolerance import Tolerance, relative
 from moecheck.auditor.trial import Trial
 from moecheck.causes import Cause
@@ -32,6 +35,8 @@ SHARE_TO_FIT = 0.8  # of the rows
 MAX_ERROR_LEFT = 0.6  # of a row's error, once the prediction is taken away
 SURE_TO_SHOW = 3  # a change of a row's router weights, in row limits
 MAX_EXPERTS_SHOWN = 3
+MAX_BOUND_EXPONENT, FINEST_BOUND_STEP = 24, 0.01  # of a clamp that is searched for, in powers of two
+MAX_LEFT_BY_CLAMP = 0.25  # of the clamped output
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,9 @@ class WrongRows:
             return scaled
         fitting = (candidate for candidate in self._candidates() if self._fits(candidate.prediction))
         best = next(fitting, None)
+        is_like_a_clamp = best is None or best.cause != Cause.WRONG_ACTIVATION
+        if self._case.occasion == LARGE_INPUTS and is_like_a_clamp and (clamp := self._clamp()):
+            return clamp
         if best and self._residuals(best.prediction).median() > 1.5 * self._tolerance.fit.noise + 1e-4:
             best = min([best, *fitting], key=lambda found: float(self._residuals(found.prediction).median()))
         return best or self._low_precision() or Explanation(Cause.UNEXPLAINED, self._whereabouts(), self._output)
@@ -114,6 +122,46 @@ class WrongRows:
             return None
         is_one_factor = (factors[rows] - (scaled.factor or 1)).abs().quantile(0.9) < offsets.median() / 3
         return scaled if is_one_factor else self._each_expert_scaled()
+
+    def _clamp(self) -> Explanation | None:
+        """Far past its bound, so little is left that it would pass for zeros or a factor."""
+        oracle, call = self._tolerance.oracle, self._case.call
+
+        def with_capped_scale(bound: float) -> Tensor:
+            capped = replace(call, hidden_states=call.hidden_states.clamp(-bound, bound))
+            return self._predict(capped, with_saturation(oracle, bound))
+
+        ways: list[tuple[Cause, str, Callable[[float], Tensor]]] = [
+            (Cause.WRONG_SCALES, "the activations' scale has a cap, which clips them", with_capped_scale),
+            (Cause.WRONG_ACTIVATION, "it saturates", lambda bound: self._predict(call, with_saturation(oracle, bound))),
+            (
+                Cause.WRONG_ACTIVATION,
+                "gate and up are clamped",
+                lambda at: self._predict(call, with_clamped_gate(oracle, at)),
+            ),
+        ]
+        explanations = []
+        for cause, detail, predict in ways[0 if self._tolerance.fit.rounding.activations else 1 :]:
+            bound = self._best_bound(predict)
+            explanations.append(Explanation(cause, f"{detail} at about {float(f'{bound:.2g}'):,g}", predict(bound)))
+        best = min(explanations, key=lambda found: self._left_of_output(found.prediction))
+        most = min(MAX_LEFT_BY_CLAMP, MAX_ERROR_LEFT * self._left_of_output(self._case.expected))
+        return best if self._left_of_output(best.prediction) < most else None
+
+    def _best_bound(self, predict: Callable[[float], Tensor]) -> float:
+        def left(exponent: float) -> float:
+            return self._left_of_output(predict(2**exponent))
+
+        exponent: float = min(range(MAX_BOUND_EXPONENT), key=left)
+        step = 0.5
+        while step > FINEST_BOUND_STEP:
+            exponent = min((exponent - step, exponent, exponent + step), key=left)
+            step /= 2
+        return 2**exponent
+
+    def _left_of_output(self, prediction: Tensor) -> float:
+        metric = self._tolerance.metric
+        return float(metric.errors(self._output - prediction, metric.norm(self._output)).median())
 
     def _zero(self) -> Explanation:
         zero, count = torch.zeros_like(self._output), len(self._trial.case)
@@ -274,7 +322,7 @@ class WrongRows:
         shares = shares * self._tolerance.metric.column_weights
         columns = (shares > shares.max() / 4).nonzero()[:, 0]
         if trial.is_systematic and not self._by_expert:
-            steady = wrong_columns(self._tolerance, trial)
+            steady = steadily_wrong_columns(self._tolerance, trial)
             columns = steady if len(steady) else columns
         where = f"columns {short_ranges(columns.tolist())} are"
         if len(columns) == 1:

@@ -1,7 +1,7 @@
 """Finding out how a kernel rounds, from its output on one small call.
 
-The fit sets the noise that is allowed and never a verdict: a fault that passes for noise here is still systematic,
-which `systematic.py` tests.
+The fit sets the noise that is allowed and never a verdict. A fault that passes for noise here is still systematic,
+which `systematic.py` tests, and `judge.py` holds the fit to what its format can lose.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,18 +13,27 @@ from torch import Tensor
 from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.oracle import Batch, Linear, Oracle
 from moecheck.auditor.protocol import Call, LayerSpec
-from moecheck.auditor.rounding import BF16_WEIGHTS, FULL_HEADROOM, REQUANTIZED, TF32, TRUNCATED, Random, Rounding
-from moecheck.formats.activations import ACTIVATION_FORMATS, ActivationFormat, Scaling
+from moecheck.auditor.rounding import (
+    ALL_TRUNCATED,
+    BF16_WEIGHTS,
+    FULL_HEADROOM,
+    REQUANTIZED,
+    TF32,
+    TRUNCATED,
+    Random,
+    Rounding,
+)
+from moecheck.formats.activations import ACTIVATION_FORMATS, FP8_MAX, ActivationFormat, Scaling
 
 # A rounding matches if it leaves less than this share of the error that it predicts. An unrelated one leaves 1.4.
 MATCH_SHARE, CLOSE_MATCH_SHARE = 0.75, 0.45
 MIN_HEADROOM = 0.02  # covers scales that a kernel holds in bf16
 MAX_NOISE_MULTIPLE = 4  # an unknown rounding may be this much coarser than the format's usual one
-MIN_NOISE_SHARE = 0.45
 SUM_TILES = (256, 128, 64, 32, 16)
 PRODUCT_GROUPS = (128, 32)  # TRT-LLM's block fp8 kernel leaves its first product in fp8, with a scale for so many
 SIZE_SLACK = 1.25
 MAX_GAIN_IF_TRUNCATED = 0.996  # each truncation to bf16 takes 0.28% off
+MAX_LEFT_IF_TRUNCATED = 0.9  # of what a mere factor leaves
 
 
 @dataclass(frozen=True)
@@ -32,8 +41,11 @@ class Fit:
     rounding: Rounding
     noise: float  # a typical row's error, for a correct kernel
     share_left: float | None = None  # of the rounding's own error, if it matches
-    is_too_exact: bool = False  # for the activations that the kernel declares
     undeclared: Rounding | None = None  # quantized activations that match, and that it does not declare
+    # With declared activations, a typical row's distance from the exact output.
+    loss: float = 0.0  # the kernel's
+    usual_loss: float = 0.0  # with the format's usual scales
+    finest_loss: float = 0.0  # with the best of the known ones
 
     @property
     def is_modelled(self) -> bool:
@@ -150,12 +162,16 @@ def fit_rounding(
 
 
 def _fit_truncation(plain: Rounding, sample: Sample) -> Fit | None:
-    """vLLM's CPU kernel may truncate the second product's inputs and its output, which is nearly the gain floor."""
+    """Truncation looks like a factor near the gain floor. Unlike one, it can be predicted value by value."""
     if not sample.gain < MAX_GAIN_IF_TRUNCATED:
         return None
+    (at_every_cast,) = sample.predict([replace(plain, operands=ALL_TRUNCATED)])
+    # vLLM's CPU kernel truncates only the second product's inputs and its output.
     rounding = replace(plain, operands=TRUNCATED)
     output = TRUNCATED.rows(sample.oracle(sample.call, rounding.modelled)[0])
     found = Prediction(rounding, sample.typical(output - sample.exact), sample.typical(output - sample.output))
+    if at_every_cast.left < min(found.left, MAX_LEFT_IF_TRUNCATED * sample.observed):
+        found = at_every_cast
     return _close_fit(sample, found)
 
 
@@ -178,21 +194,20 @@ def _fit_activations(
     if likely and likely.share_left is not None:
         same = sample.predict([rounding for rounding in candidates if str(rounding) == str(likely.rounding)])
         if same and same[0].share_left < min(CLOSE_MATCH_SHARE, SIZE_SLACK * likely.share_left):
-            return sample.with_noise(Fit(same[0].rounding, 0, same[0].share_left))
+            return sample.with_noise(Fit(same[0].rounding, 0, same[0].share_left, loss=same[0].loss))
     predictions = sample.predict(candidates)
     best, usual = _best(predictions), predictions[0]
     if best.share_left < MATCH_SHARE:
-        return sample.with_noise(Fit(best.rounding, 0, best.share_left))
+        return sample.with_noise(Fit(best.rounding, 0, best.share_left, loss=best.loss))
 
     # Only the size of the noise is known: take the finest rounding that loses as much.
     plausible = [found for found in predictions if found.loss <= MAX_NOISE_MULTIPLE * usual.loss]
     plausible = [found for found in plausible if not found.rounding.operands and found.rounding.peaks is None]
     plausible = [found for found in plausible if not found.rounding.quantizes_product]
     plausible.sort(key=lambda found: found.loss)
-    coarse_enough = (found for found in plausible if found.loss >= max(sample.observed, usual.loss))
+    coarse_enough = (found for found in plausible if found.loss >= max(sample.observed / SIZE_SLACK, usual.loss))
     fit = sample.with_noise(Fit(next(coarse_enough, plausible[-1]).rounding, 0))
-    is_too_exact = sample.observed < min(MIN_NOISE_SHARE * usual.loss, MATCH_SHARE * plausible[0].loss)
-    return replace(fit, is_too_exact=is_too_exact)
+    return replace(fit, loss=sample.observed, usual_loss=usual.loss, finest_loss=plausible[0].loss)
 
 
 def _candidates(spec: LayerSpec, activation_format: ActivationFormat, stored: StoredLayer) -> Iterator[Rounding]:
@@ -209,6 +224,11 @@ def _candidates(spec: LayerSpec, activation_format: ActivationFormat, stored: St
     if activation_format.name == "fp8":
         for group in PRODUCT_GROUPS:
             yield Rounding(dtype, activation_format, Scaling(group=group), shards=spec.shards, quantizes_product=True)
+    static = next((scaling for scaling in activation_format.scalings if scaling.is_static), None)
+    if static and stored.input_peaks is not None:
+        peak = activation_format.largest * (FP8_MAX if static.stored == "fp8" else 1)
+        peaks = torch.full_like(stored.input_peaks, peak)
+        yield Rounding(dtype, activation_format, static, shards=spec.shards, peaks=peaks, ignores_calibration=True)
 
 
 def _best(predictions: list[Prediction]) -> Prediction:

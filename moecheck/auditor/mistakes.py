@@ -38,6 +38,17 @@ def mistaken_formulas(oracle: Oracle, stored: StoredLayer) -> Iterator[Mistake]:
     yield from _dropped_tails(oracle)
 
 
+def with_clamped_gate(oracle: Oracle, bound: float) -> Oracle:
+    return replace(oracle, activation=replace(oracle.activation, limit=bound))
+
+
+def with_saturation(oracle: Oracle, bound: float) -> Oracle:
+    """Of the second product's inputs."""
+    return replace(
+        oracle, activation=Activation(lambda rows: oracle.activation(rows).clamp(-bound, bound), gated=False)
+    )
+
+
 def rounded_biases(router: Router) -> Iterator[tuple[str, Router]]:
     """None that changes nothing: a checkpoint may have its bias in 16 bits."""
     if router.bias is None:

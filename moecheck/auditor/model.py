@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from moecheck.auditor.coverage import Gap
 from moecheck.auditor.routers import Router
 from moecheck.formats.activations import ActivationFormat
 from moecheck.formats.weights import WeightFormat
@@ -83,7 +84,8 @@ class StoredLayer:
     read_unquantized: Callable[[int], Expert] | None = None  # where the weights are quantized at load
     input_peaks: Tensor | None = None  # [E, 2]: what each matrix's static input scale maps to the format's largest
     post_norm: Callable[[Tensor, Tensor], Tensor] | None = None  # on the experts' outputs, given each row's expert
-    notes: tuple[str, ...] = ()  # for the verdict: code that is borrowed from the engine, and the like
+    notes: tuple[str, ...] = ()  # for the verdict, on how the engine works
+    gaps: tuple[Gap, ...] = ()  # that only the engine knows of
     bytes_held: int = 2**29  # of experts in fp32, by the oracle; one is held whatever its size
 
     @property

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moecheck.auditor.matmul import full_precision
@@ -93,7 +92,21 @@ class Oracle:
 
 
 @full_precision()
-def shared_output(shared: SharedExpert, hidden_states: Tensor, linear: Callable[..., Tensor] = F.linear) -> Tensor:
-    rows, (first, second) = hidden_states.float(), (matrix.float() for matrix in shared.expert)
-    output = linear(shared.activation(linear(rows, first.weight, first.bias)), second.weight, second.bias)
-    return output if shared.gate is None else output * (rows @ shared.gate.float().T).sigmoid()
+def _shared_weights(shared: SharedExpert, hidden_states: Tensor) -> Tensor:
+    """[T, 1]: what the shared expert's output is multiplied by."""
+    rows = hidden_states.float()
+    return torch.ones_like(rows[:, :1]) if shared.gate is None else (rows @ shared.gate.float().T).sigmoid()
+
+
+def shared_as_routed(shared: SharedExpert, hidden_states: Tensor) -> tuple[Oracle, Call]:
+    """The shared expert as a layer of one expert, so that it is computed and simulated like any other."""
+    first, second = shared.expert
+    expert = first.float(), second.float()
+    weights = _shared_weights(shared, hidden_states)
+    call = Call(hidden_states, torch.zeros_like(weights, dtype=torch.long), weights)
+    return Oracle(lambda _: expert, 1, shared.activation), call
+
+
+def shared_output(shared: SharedExpert, hidden_states: Tensor) -> Tensor:
+    oracle, call = shared_as_routed(shared, hidden_states)
+    return oracle(call)[0]

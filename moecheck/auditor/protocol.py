@@ -51,6 +51,25 @@ class Call:
         return Call(**{name: torch.cat([getattr(call, name) for call in calls]) for name in names})
 
 
+def by_rank(result: Tensor) -> Tensor:
+    """[ranks, T, n], of what a `run` method gave."""
+    return result if result.ndim == 3 else result[None]
+
+
+def join_by_rank(results: Sequence[Tensor]) -> Tensor:
+    """[ranks, all T, n]. A result with one copy stands for every rank's."""
+    copies = [by_rank(result) for result in results]
+    ranks = max(map(len, copies))
+    return torch.cat([each.expand(ranks, -1, -1) for each in copies], dim=1)
+
+
+def stack_if_unequal(copies: Sequence[Tensor]) -> Tensor:
+    """The ranks' copies of one result. Equal ones need to be judged only once."""
+    if all(torch.equal(copy, copies[0]) for copy in copies[1:]):
+        return copies[0]
+    return torch.stack(list(copies))
+
+
 @dataclass(frozen=True)
 class RealCall:
     """A call that a forward pass made."""
@@ -91,12 +110,14 @@ class LayerSpec:
     max_tokens: int | None = None  # the most that the engine puts into one call
     handovers: tuple[int, ...] = ()  # token counts from which another kernel runs
     shows_choice: bool = False  # it takes logits, and has `run_choice`
+    first_rank: int = 0  # of those that hold the layer
 
 
 class EngineLayer(Protocol):
     """One MoE layer of a running model. All but `spec` is used only inside `opened`.
 
-    The `run` methods raise KernelError where the engine's code fails, and OutOfMemory where memory runs out.
+    The `run` methods raise KernelError where the engine's code fails, and OutOfMemory where memory runs out. Where each
+    rank goes on with a copy of its own, they may give all of them, stacked in a first dimension.
     """
 
     @property

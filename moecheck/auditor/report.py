@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
 
+from moecheck.auditor.coverage import Coverage, Gap
+
 MAX_RANGES_SHOWN = 8
 NO_LAYER = -1  # of a stored matrix that lies outside the text model's layers
 
@@ -31,36 +33,16 @@ class Deviation:
     experts: list[int] = field(default_factory=list)
     token_counts: list[int] = field(default_factory=list)  # empty: at every count tried
     occasion: str = ""  # what else it takes, such as "on large inputs"
-
-
-@dataclass
-class Coverage:
-    """What a pass claims."""
-
-    layers: int = 0
-    experts: int = 0
-    calls: int = 0
-    rows: int = 0
-    real_rows: int = 0
-    worst_error: float = 0.0  # of the rows that passed
-    limit: float = 0.0  # the floor for a row's error
-    row_limit: float = 0.0  # a typical row's limit, given the kernel's rounding
-    largest_call: int = 0  # in tokens
-    smallest_gain: float = 0.0  # of any one expert, that would have shown
-    parts: list[str] = field(default_factory=list)  # of the block
-    rounding: list[str] = field(default_factory=list)
-    kernels: list[str] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)  # empty: on all of them, or in their sum
 
 
 @dataclass
 class AuditReport:
     coverage: Coverage = field(default_factory=Coverage)
     deviations: list[Deviation] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # on how the engine works, and never on what was left out
     reproduction: dict[str, bytes] = field(default_factory=dict)  # file name -> content
-
-    def note(self, sentence: str) -> None:
-        add_once(self.notes, sentence)
 
 
 @dataclass(frozen=True)
@@ -76,6 +58,16 @@ class Change:
     experts: tuple[int, ...] = ()
     token_counts: tuple[int, ...] = ()
     audit_only: bool = False  # it is made in the audit's calls, and the model itself stays as it is
+
+
+def describe_gap(gap: Gap, layer_count: int) -> str:
+    place = f"the {gap.part}"
+    if gap.token_counts:
+        place += f" at {short_ranges(gap.token_counts)} tokens"
+    if 0 < len(gap.layers) < layer_count:
+        place += f" in {'layers' if len(gap.layers) > 1 else 'layer'} {short_ranges(gap.layers)}"
+    is_unchecked = gap.is_whole or not gap.is_known
+    return f"{'Not checked' if is_unchecked else 'Checked in part'}: {place}, since {gap.reason}."
 
 
 def add_once(listed: list[str], *entries: str) -> None:

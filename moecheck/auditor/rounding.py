@@ -19,6 +19,7 @@ SPLIT_K = 4  # any kernel may add this many partial sums in its own dtype
 FULL_HEADROOM = 0.25  # scales that are up to this much larger round independently of the modelled ones
 SMALLER_CALL = 0.25  # the least share of its rows' peak that a simulated call's peak is
 MAX_DRAWN_ON_CPU = 2**16
+TRUNCATION_GAIN = 0.9972  # of one truncation to bf16, on average
 
 
 class Random:
@@ -48,11 +49,17 @@ class Operands:
     words: str
     weights: Callable[[Tensor], Tensor]
     rows: Callable[[Tensor], Tensor] = lambda rows: rows
+    product: Callable[[Tensor, int], Tensor] = lambda product, stage: product
 
 
 def _dropping(bits: int, half_step: int = 0) -> Callable[[Tensor], Tensor]:
     """Clears fp32's lowest bits: 13 for TF32, and 16 for bf16. Without a `half_step`, that truncates."""
     return lambda values: ((values.contiguous().view(torch.int32) + half_step) >> bits << bits).view(torch.float32)
+
+
+def _truncated_product(product: Tensor, stage: int) -> Tensor:
+    """The second is truncated one to three times on its way to the sum. Only the mean of that can be predicted."""
+    return _dropping(16)(product) if stage == FIRST else product * TRUNCATION_GAIN**2
 
 
 def fp8_with_power_of_two_scales(weight: Tensor) -> Tensor:
@@ -67,6 +74,7 @@ TF32 = (
 )
 BF16_WEIGHTS = Operands("weights dequantized in bf16", lambda weight: weight.bfloat16().float())
 TRUNCATED = Operands("bf16, truncated", lambda weight: weight, _dropping(16))
+ALL_TRUNCATED = Operands("bf16, truncated at every cast", lambda weight: weight, _dropping(16), _truncated_product)
 REQUANTIZED = Operands("weights quantized again with power-of-two scales", fp8_with_power_of_two_scales)
 
 
@@ -80,10 +88,13 @@ class Rounding:
     shards: int = 1  # of the second product's inputs, each with scales of its own
     peaks: Tensor | None = None  # [E, 2], for a scale that is wider than a token
     quantizes_product: bool = False  # the first one, like its inputs, for an activation kernel to read
+    ignores_calibration: bool = False  # `peaks` stand for a scale of 1, where the checkpoint has static ones
 
     def __str__(self) -> str:
         parts = []
-        if self.activations:
+        if self.activations and self.ignores_calibration:
+            parts.append(f"{self.activations.name} activations with a static scale of 1")
+        elif self.activations:
             parts.append(f"{self.activations.name} activations with {self.scaling}")
         if self.quantizes_product:
             parts.append("the first product quantized likewise")
@@ -127,7 +138,11 @@ class Rounding:
             pieces = rows.chunk(self.shards if stage == SECOND else 1, dim=1)
             rows = torch.cat([self.activations.round_trip(piece, self.scaling, peak, headroom) for piece in pieces], 1)
         if operands := self.operands:
-            return batch.multiply(stage, operands.rows(rows), lambda m: replace(m, weight=operands.weights(m.weight)))
+            rows = operands.rows(rows)
+            product = batch.multiply(
+                stage, rows, lambda matrix: replace(matrix, weight=operands.weights(matrix.weight))
+            )
+            return operands.product(product, stage)
         product = batch.multiply(stage, rows)
         if self.activations and self.quantizes_product and stage == FIRST:
             return self.activations.round_trip(product, self.scaling, headroom=headroom)

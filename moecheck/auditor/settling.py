@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moecheck.auditor.block import is_misrouted
 from moecheck.auditor.calls import OFF_LOGIT, ON_LOGIT, as_routed
+from moecheck.auditor.judge import is_misrouted
 from moecheck.auditor.mistakes import mistaken_routers, rounded_biases
 from moecheck.auditor.model import Expert, StoredLayer
 from moecheck.auditor.oracle import Oracle
-from moecheck.auditor.protocol import Call, DeviceCrashed, EngineLayer
+from moecheck.auditor.protocol import Call, DeviceCrashed, EngineLayer, by_rank
 from moecheck.auditor.rounding import Random
 from moecheck.auditor.routers import Router
 from moecheck.auditor.tolerance import Metric
@@ -59,7 +59,7 @@ def settle(
     is_in_kernel = _is_nearer(gain, stated_scale)
     is_in_router = is_in_kernel and spec.takes_logits
     if router and (routing := layer.run_router(rows)):
-        routed = Call(rows, *routing)
+        routed = Call(rows, by_rank(routing[0])[0], by_rank(routing[1])[0])
         is_in_router = _is_nearer(_router_gain(router, routed), stated_scale)
         if may_round_logits:
             router = _with_logits_as_run(replace(router, scale=stated_scale if is_in_router else 1.0), routed)
@@ -131,11 +131,12 @@ def _output(layer: EngineLayer, call: Call) -> Tensor | None:
     """None: the kernel raises, which the audit will meet too."""
     size = min(MAX_CALL, layer.spec.max_tokens or MAX_CALL)
     try:
-        return torch.cat([layer.run_experts(call[at : at + size]).float() for at in range(0, len(call), size)])
+        outputs = [layer.run_experts(call[start : start + size]) for start in range(0, len(call), size)]
     except DeviceCrashed:
         raise
     except KernelError:
         return None
+    return torch.cat([by_rank(output)[0].float() for output in outputs])
 
 
 def _router_gain(router: Router, routed: Call) -> float:

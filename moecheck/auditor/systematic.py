@@ -1,7 +1,4 @@
-"""Faults under the noise of a single row. Rounding has no direction; a fault lines up with an expert or a column.
-
-Each test is of a median over many rows, with bounds from the rows' order alone, so no shape of noise is assumed.
-"""
+"""Faults under the noise of a single row. Rounding has no direction; a fault lines up with an expert or a column."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,19 +8,18 @@ import torch
 from torch import Tensor
 
 from moecheck.auditor.calls import CallMaker
+from moecheck.auditor.judge import MedianTest, expert_tests, wrong_columns
+from moecheck.auditor.limits import BIAS_FACTOR
 from moecheck.auditor.rounding import Rounding
-from moecheck.auditor.tolerance import Case, Tolerance
+from moecheck.auditor.tolerance import Bias, Case, Tolerance
 from moecheck.auditor.trial import Bench, Trial
 
 ROWS_EACH = (8, 64, 512, 4096)  # an expert gets the next number only while it is neither cleared nor found wrong
+ROUND_FACTOR = 8  # from one of those numbers to the next
 MAX_ROWS = 2**14  # in each of the last two rounds, which go to the most doubtful experts
 MAX_CALL = 1024
-# Standard errors of a median: to call an expert wrong, and to clear it.
-WRONG_Z, CLEAR_Z = 6.0, 3.0
-MIN_ROWS_TO_FAIL = 32
-FLOOR_SHARE = 0.6  # of the smallest fault that is sure to show
 MARGINS = (1.2, 1.65)  # they put a row's largest value midway between two steps of fp4, and of fp8
-PAIRS_FOR_BIAS, BIAS_MULTIPLE = 256, 1.5
+PAIRS_FOR_BIAS = 256
 
 
 @dataclass(frozen=True)
@@ -51,30 +47,33 @@ def survey_experts(bench: Bench, maker: CallMaker) -> Survey:
             trial = _run(bench, maker, experts, rows_each)
         if trial.contract_violation:
             return Survey(first, failure or trial)
-        gains, common = _tests(tolerance, trial, len(experts), usual_gain)
-        if (is_wrong := is_reached[experts] & (gains.is_wrong | common.is_wrong)).any():
+        tests, common_gain = _tests(tolerance, trial, len(experts), usual_gain)
+        if (is_wrong := is_reached[experts] & torch.stack([test.is_wrong for test in tests]).any(dim=0)).any():
+            if tests[0].is_wrong.any():  # so that the factor which is named is the expert's own
+                trial = replace(trial, output=trial.output / (1 + common_gain))
             return Survey(first, replace(trial, wrong=is_wrong.repeat(rows_each), is_systematic=True))
         # A few wrong rows in the first round may be the tip of one expert's fault, which the second can name.
         if trial is not first and (failure or trial.failed):
             return Survey(first, failure or trial)
-        resolution[experts] = gains.resolution
+        resolution[experts] = tests[0].resolution
         has_wrong_rows = trial.wrong.view(rows_each, -1).any(dim=0)
-        is_open = is_reached[experts] & (has_wrong_rows | ~(gains.is_clear & common.is_clear))
-        by_doubt = torch.maximum(gains.doubt, common.doubt)[is_open].argsort(descending=True)
-        experts = experts[is_open][by_doubt][: None if trial is first else MAX_ROWS // (8 * rows_each)]
+        is_clear = torch.stack([test.is_clear for test in tests]).all(dim=0)
+        is_open = is_reached[experts] & (has_wrong_rows | ~is_clear)
+        doubt = torch.stack([test.doubt for test in tests]).amax(dim=0)
+        experts = experts[is_open][doubt[is_open].argsort(descending=True)]
+        if trial is not first:
+            experts = experts[: MAX_ROWS // (ROUND_FACTOR * rows_each)]
         if not len(experts):
             break
-    if not failure and len(wrong_columns(tolerance, first)):
+    if not failure and len(steadily_wrong_columns(tolerance, first)):
         failure = replace(first, wrong=first.case.rows.is_judged, is_systematic=True)
     return Survey(first, failure, float((resolution * is_reached).max()), unreached)
 
 
-def wrong_columns(tolerance: Tolerance, trial: Trial) -> Tensor:
-    """Those that are off by a steady factor, against the others. Of a pair of twins, only one row counts."""
-    rows = slice(0, len(trial.case) // 2)
-    output, expected = trial.output[rows], trial.case.expected[rows]
-    offsets = (output / (expected * tolerance.metric.gains(output, expected).nanmedian()) - 1).nan_to_num(0, 0, 0)
-    return MedianTest(offsets, max(tolerance.floors.row, tolerance.row_limit / 2)).is_wrong.nonzero()[:, 0]
+def steadily_wrong_columns(tolerance: Tolerance, trial: Trial) -> Tensor:
+    """Of a pair of twins, only one row counts."""
+    half = len(trial.case) // 2
+    return wrong_columns(tolerance, trial.output[:half], trial.case.first(half).expected)
 
 
 def twin_errors(tolerance: Tolerance, difference: Tensor, size: Tensor) -> Tensor:
@@ -82,40 +81,6 @@ def twin_errors(tolerance: Tolerance, difference: Tensor, size: Tensor) -> Tenso
     first, second = (difference / size[:, None]).chunk(2)
     common = tolerance.metric.dot(first, second)
     return common.sign() * common.abs().sqrt()
-
-
-class MedianTest:
-    """For each column of `values` [n, m], whether its median is beyond the floor."""
-
-    def __init__(self, values: Tensor, floor: Tensor | float) -> None:
-        self._sorted, self._floor = values.nan_to_num(0).sort(dim=0).values, floor
-        self._median = self._sorted[len(values) // 2]
-
-    @property
-    def is_wrong(self) -> Tensor:
-        low, high = self._bounds(WRONG_Z)
-        is_sure = (torch.maximum(low, -high) > self._floor / 2) & (len(self._sorted) >= MIN_ROWS_TO_FAIL)
-        return is_sure & (self._median.abs() > self._floor)
-
-    @property
-    def is_clear(self) -> Tensor:
-        low, high = self._bounds(CLEAR_Z)
-        return (torch.maximum(-low, high) < self._floor / FLOOR_SHARE) & (self._median.abs() <= self._floor)
-
-    @property
-    def resolution(self) -> Tensor:
-        """The smallest median that these values rule out."""
-        low, high = self._bounds(CLEAR_Z)
-        return torch.maximum(-low, high).clamp(min=self._floor / FLOOR_SHARE)
-
-    @property
-    def doubt(self) -> Tensor:
-        return self._median.abs() / self._floor
-
-    def _bounds(self, z: float) -> tuple[Tensor, Tensor]:
-        count = len(self._sorted)
-        rank = max(0, int((count - z * count**0.5) / 2))
-        return self._sorted[rank], self._sorted[count - 1 - rank]
 
 
 def _run(bench: Bench, maker: CallMaker, experts: Tensor, rows_each: int) -> Trial:
@@ -129,21 +94,20 @@ def _is_clear_cut(trial: Trial, experts: int) -> bool:
     return bool(shares[shares > 0].min() > 0.75 or trial.errors.max() > 0.5)
 
 
-def _tests(tolerance: Tolerance, trial: Trial, experts: int, usual_gain: float) -> tuple[MedianTest, MedianTest]:
-    """Of each expert's gain, and of the error that its twins share, which any fault of weights or formula leaves."""
-    figures, floor = _figures(tolerance, trial.case, trial.output, experts), tolerance.floors.gain
+def _tests(tolerance: Tolerance, trial: Trial, experts: int, usual_gain: float) -> tuple[list[MedianTest], float]:
+    gains, twins = _figures(tolerance, trial.case, trial.output, experts)
+    bias = Bias(*gains.new_zeros(3, experts))
     # The first round fails no expert, and has too few rows to tell bias from noise.
-    if not trial.case.rows.may_be_biased or len(figures[0]) == ROWS_EACH[0]:
-        return MedianTest(figures[0], floor), MedianTest(figures[1], 2 * floor)
-    bias = BIAS_MULTIPLE * _bias(tolerance, trial.case, experts, usual_gain)
-    return MedianTest(figures[0], bias[0].clamp(min=floor)), MedianTest(figures[1], bias[1].clamp(min=2 * floor))
+    if trial.case.rows.may_be_biased and len(gains) > ROWS_EACH[0]:
+        bias = _bias(tolerance, trial.case, experts, usual_gain)
+    return expert_tests(gains, twins, tolerance.floors.gain, bias), bias.common_gain
 
 
-def _bias(tolerance: Tolerance, case: Case, experts: int, usual_gain: float) -> Tensor:
-    """[2, experts]: what a rounding that the expected output lacks can do to both figures.
+def _bias(tolerance: Tolerance, case: Case, experts: int, usual_gain: float) -> Bias:
+    """A rounding that the expected output lacks may flush values to zero.
 
-    It may flush values to zero. With a margin in its scales, it may also round each row's largest value the same way;
-    that shows in every expert, so it is allowed as far as `usual_gain` bears it out.
+    With a margin in its scales, it may also round each row's largest value the same way. That shows in every expert,
+    so it is allowed as far as `usual_gain` bears it out.
     """
     half = len(case) // 2
     rows = torch.arange(min(half, PAIRS_FOR_BIAS * experts), device=case.picks.device)
@@ -156,10 +120,13 @@ def _bias(tolerance: Tolerance, case: Case, experts: int, usual_gain: float) -> 
 
     flushed = bias_of(case.rows.rounding)
     if not tolerance.fit.is_unknown or abs(usual_gain) < tolerance.floors.gain / 3:
-        return flushed
+        return Bias(flushed[0], flushed[1], own_gain=flushed[0])
     usual = replace(case.rows.rounding, scaling=None, peaks=None)
     worst = torch.stack([bias_of(usual, margin) for margin in MARGINS]).amax(dim=0)
-    return torch.maximum(flushed, worst * (BIAS_MULTIPLE * abs(usual_gain) / worst[0].median()).clamp(max=1))
+    worst *= (BIAS_FACTOR * abs(usual_gain) / worst[0].median()).clamp(max=1)
+    gain, twin_error = torch.maximum(flushed, worst)
+    own_gain = torch.maximum(flushed[0], (worst[0] - worst[0].median()).abs())
+    return Bias(gain, twin_error, own_gain, common_gain=usual_gain)
 
 
 def _figures(tolerance: Tolerance, case: Case, output: Tensor, experts: int) -> tuple[Tensor, Tensor]:

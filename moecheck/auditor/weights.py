@@ -7,17 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moecheck.auditor.judge import judge_matrix
 from moecheck.auditor.model import Expert, StoredLayer
 from moecheck.auditor.report import Deviation
 from moecheck.causes import Cause
 from moecheck.formats.weights import WeightFormat
 
-# Rounding to the nearest step loses at most half of one on every weight, and 0.29 of one on average.
-ROW_STEPS, MATRIX_STEPS = 0.51, 0.36
-# Clipping shrinks a matrix a little, in step with the format's loss. A wrong scale moves all of it one way.
-GAIN_SHARE = 0.4
-# Rows far smaller than their matrix can underflow a shared scale, and do not matter.
-SMALL_ROW = 0.1
 SAME_FACTOR = 0.02
 
 
@@ -47,6 +42,18 @@ def compare_weights(number: int, stored: StoredLayer, loaded: Sequence[Expert]) 
                 )
 
 
+def check_finite(number: int, stored: StoredLayer, expert_count: int) -> Iterator[Deviation]:
+    """The oracle has no answer for rows that meet NaN or infinity in the checkpoint, and so would find none wrong."""
+    if experts := [expert for expert in range(expert_count) if not _is_finite(*_tensors(stored.read_expert(expert)))]:
+        yield Deviation(number, "checkpoint", Cause.NON_FINITE, "the weights hold NaN or infinity", experts=experts)
+    router, shared = stored.router, stored.block.shared if stored.block else None
+    # A bias of minus infinity only keeps an expert out.
+    if router and not _is_finite(router.weight, router.logit_bias, None if router.bias is None else router.bias.relu()):
+        yield Deviation(number, "checkpoint", Cause.NON_FINITE, "the router holds NaN or infinity")
+    if shared and not _is_finite(*_tensors(shared.expert), shared.gate):
+        yield Deviation(number, "checkpoint", Cause.NON_FINITE, "the shared expert holds NaN or infinity")
+
+
 def check_input_scales(number: int, peaks: Tensor) -> Iterator[Deviation]:
     """Any kernel that uses the checkpoint's static scales would go wrong in these experts, whichever runs here."""
     problems = {"missing or NaN": peaks.isnan(), "zero, negative or infinite": (peaks <= 0) | peaks.isinf()}
@@ -54,6 +61,14 @@ def check_input_scales(number: int, peaks: Tensor) -> Iterator[Deviation]:
         if experts := is_bad.any(dim=1).nonzero()[:, 0].tolist():
             detail = f"{words}, as when calibration never reached an expert"
             yield Deviation(number, "checkpoint", Cause.BAD_INPUT_SCALE, detail, experts=experts)
+
+
+def _tensors(expert: Expert) -> list[Tensor | None]:
+    return [tensor for matrix in expert for tensor in (matrix.weight, matrix.bias)]
+
+
+def _is_finite(*tensors: Tensor | None) -> bool:
+    return all(tensor is None or math.isfinite(tensor.sum(dtype=torch.float32)) for tensor in tensors)
 
 
 def _compare_projection(
@@ -91,32 +106,20 @@ def _compare_matrix(
     # A loader may multiply in the dtype of the scales, which as a rule is bf16.
     rounding = torch.finfo(matrix.dtype if is_lossy else torch.bfloat16).eps if weight_format else 0.0
     matrix, original = matrix.float(), original.float()
-    losses, sizes = (matrix - original).norm(dim=1), original.norm(dim=1)
-    row_limits, matrix_limit = _limits(original, sizes, weight_format if is_lossy else None)
-    error, limit = float(losses.norm() / sizes.norm()), matrix_limit + rounding
-    gain = float((matrix * original).sum() / sizes.square().sum())
-    if error <= limit and (losses <= row_limits + rounding * sizes).all() and abs(gain - 1) <= GAIN_SHARE * limit:
+    is_right, error, limit = judge_matrix(matrix, original, weight_format if is_lossy else None, rounding)
+    if is_right:
         return None
+    gain = float((matrix * original).sum() / original.square().sum())
     if not matrix.any():
         return Difference(Cause.EXPERT_DEAD, "the weights are zero, as after a zero scale", error, limit)
-    if gain and (matrix / gain - original).norm() / sizes.norm() <= max(limit, 1e-2) and abs(gain - 1) > error / 4:
+    left_by_gain = (matrix / gain - original).norm() / original.norm()
+    if left_by_gain <= max(limit, 1e-2) and abs(gain - 1) > error / 4:
         return Difference(Cause.SCALED, "as after a dropped or doubled scale", error, limit, gain)
     if weight_format and _fits_with_other_scales(matrix, original, weight_format, limit):
         detail = "the values are right but some scales are not: shifted, shared or zero"
         return Difference(Cause.WRONG_SCALES, detail, error, limit)
     detail = "they are farther from the checkpoint's than the format can explain"
     return Difference(Cause.WEIGHTS_DIFFER, detail, error, limit)
-
-
-def _limits(original: Tensor, sizes: Tensor, weight_format: WeightFormat | None) -> tuple[Tensor, float]:
-    """The most that each row can lose, and the most that the matrix can, relative to its norm."""
-    if weight_format is None:
-        return torch.zeros_like(sizes), 0.0
-    if weight_format.row_loss and weight_format.matrix_loss:
-        return weight_format.row_loss * sizes.clamp(min=SMALL_ROW * sizes.mean()), weight_format.matrix_loss
-    steps = weight_format.block_peaks(original) / (weight_format.magnitudes - 1.5)
-    row_steps = steps.norm(dim=1) * min(weight_format.block(original.shape[1])[1], original.shape[1]) ** 0.5
-    return ROW_STEPS * row_steps, MATRIX_STEPS * float(row_steps.norm() / sizes.norm())
 
 
 def _fits_with_other_scales(matrix: Tensor, original: Tensor, weight_format: WeightFormat, limit: float) -> bool:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
-from moecheck.auditor.report import AuditOptions, AuditReport, Deviation
+from moecheck.auditor.coverage import Claim, Gap, joined
+from moecheck.auditor.report import AuditOptions, AuditReport, Deviation, describe_gap
 from moecheck.causes import Cause
+from moecheck.checks.comparability import how_to_leave_out
 from moecheck.checks.deviations import DeviationRecord, findings_of
 from moecheck.checks.probes import TOP_K, probe_batches, requests
 from moecheck.checks.protocol import JudgeContext
@@ -16,7 +17,7 @@ from moecheck.config.recipe import Recipe
 from moecheck.engines.auditing import Auditable, AuditRequest, HasAgent
 from moecheck.engines.protocol import Engine
 from moecheck.errors import Unsupported
-from moecheck.progress import Advance, progress, say
+from moecheck.progress import progress, say
 from moecheck.store.ran import Ran
 from moecheck.store.snapshot import CheckHeader, Measurement
 from moecheck.store.validation import Stored
@@ -28,11 +29,13 @@ class StoredCoverage(Stored):
     calls: int
     worst_error: float
     limit: float
+    claims: dict[str, Claim] = {}
 
 
 class AuditAbout(Stored):
     coverage: StoredCoverage
     notes: list[str]
+    gaps: list[Gap] = []
     reproduction: list[str] = []  # the files of the smallest failing call
 
 
@@ -53,10 +56,18 @@ class AuditPlan:
         self.header = CheckHeader(kind="audit")
 
     def measure(self, into: Measurement) -> Iterator[None]:
-        from moecheck.auditor.audit import audit  # it imports torch, which judging does not need
+        from moecheck.auditor.audit import Auditor  # it imports torch, which judging does not need
 
         with self._engine.audited_layers(self._request) as layers, progress("audit", len(layers)) as advance:
-            _store(audit(layers, self._options, partial(_after_layer, advance, set())), into)
+            auditor = Auditor(layers, self._options)
+            told: set[str] = set()
+            for deviations in auditor.run():
+                _tell(deviations, told)
+                advance(1)
+                _store(auditor.report, into)
+                if deviations:  # so that they outlive whatever ends the audit
+                    yield
+            _store(auditor.report, into)
         into.header.complete = True
         yield
 
@@ -79,20 +90,25 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
     findings = findings_of(measured.records)
     noun = "layer" if coverage["layers"] == 1 else "layers"
     scope = f"{coverage['experts']} experts in {coverage['layers']} {noun}"
+    gaps = [Gap(**gap) for gap in measured.header.about.get("gaps", [])]
+    unexpected = [gap for gap in gaps if not gap.is_known]
     if findings:
         wrong = {layer for finding in findings for layer in finding.layers or []}
         summary = f"{named('layer', sorted(wrong))} wrong; {scope} checked"
+    elif unexpected:
+        summary = f"{describe_gap(unexpected[0], coverage['layers'])} {how_to_leave_out(name)}"
     else:
         summary = (
             f"{scope} match the oracle and the checkpoint in {coverage['calls']} calls; "
             f"worst row off by {percent(coverage['worst_error'])} "
             f"(a typical row's limit: {percent(coverage.get('row_limit') or coverage['limit'])})"
         )
-    notes = [*([] if findings else _claims(coverage)), *measured.header.about["notes"]]
+    notes = [] if findings or unexpected else _claims(coverage)
+    notes += [describe_gap(gap, coverage["layers"]) for gap in gaps] + measured.header.about["notes"]
     metrics = coverage | {"max_error": _max_error(coverage["worst_error"], findings)}
     if files := measured.header.about.get("reproduction"):
         metrics["reproduction"] = files
-    return CheckResult(name, summary, metrics, findings, notes)
+    return CheckResult(name, summary, metrics, findings, notes, gaps=gaps)
 
 
 def with_tf32_as_found(ran: Ran, audit: Measurement | None) -> Ran:
@@ -112,29 +128,43 @@ def _max_error(of_passing_rows: float, findings: list[Finding]) -> float:
     return max([of_passing_rows, *(finding.error or 0.0 for finding in findings)])
 
 
-def _after_layer(advance: Advance, told: set[str], deviations: list[Deviation]) -> None:
+def _tell(deviations: list[Deviation], told: set[str]) -> None:
     """Tells of each cause at once, since an author need not wait for the other layers."""
     for finding in findings_of(asdict(deviation) for deviation in deviations if deviation.cause not in told):
         experts = f", {named('expert', finding.experts)}" if finding.experts else ""
         say(f"audit: FAIL, {finding.cause} in {named('layer', finding.layers or [])}{experts}")
     told.update(deviation.cause for deviation in deviations)
-    advance(1)
 
 
 def _store(report: AuditReport, into: Measurement) -> None:
     into.records = [asdict(deviation) for deviation in report.deviations]
     into.attachments = report.reproduction
-    files = list(report.reproduction)
-    into.header.about = {"coverage": asdict(report.coverage), "notes": report.notes, "reproduction": files}
+    into.header.about = {
+        "coverage": asdict(report.coverage),
+        "gaps": [asdict(gap) for gap in joined(report.gaps)],
+        "notes": list(report.notes),
+        "reproduction": list(report.reproduction),
+    }
 
 
 def _claims(coverage: dict[str, Any]) -> list[str]:
-    """What a pass covered. Older snapshots do not say."""
+    """What a pass covered. Older snapshots say less, or nothing."""
     if "largest_call" not in coverage:
         return []
-    return [
-        f"Covered: {', '.join(coverage['parts'])}; calls of 1 to {coverage['largest_call']:,} tokens.",
-        f"Rounding that fitted: {'; '.join(coverage['rounding'])}.",
-        f"One expert off by {percent(coverage['smallest_gain'])} would have shown, "
-        f"and so would one typical row off by {percent(coverage['row_limit'])}.",
-    ]
+    notes = [f"Covered: {', '.join(coverage['parts'])}.", f"Rounding that fitted: {'; '.join(coverage['rounding'])}."]
+    of_experts = {name: coverage[name] for name in ("largest_call", "row_limit", "smallest_gain")}
+    claims = coverage.get("claims") or {"experts": {"token_counts": [], **of_experts}}
+    return notes + [_claim(part, Claim(**claim)) for part, claim in claims.items()]
+
+
+def _claim(part: str, claim: Claim) -> str:
+    calls = f"calls of 1 to {claim.largest_call:,} tokens"
+    if claim.token_counts:
+        calls += f", {len(claim.token_counts)} sizes of them in every layer"
+    if part == "router":
+        return f"The router: {calls}. Any other expert than a near-tie explains would have shown."
+    scaled = "One expert" if part == "experts" else "The routed scale"
+    return (
+        f"The {part}: {calls}. {scaled} off by {percent(claim.smallest_gain)} would have shown, "
+        f"and so would one typical row off by {percent(claim.row_limit)}."
+    )

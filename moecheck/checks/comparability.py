@@ -16,6 +16,16 @@ STACK = ("engine", "engine_version", "backend", "device", "tp", "ep")
 WAY_OUT = "Undo the change, record a new baseline, or leave the check out with `moecheck run --only`."
 
 
+def how_to_leave_out(check: str) -> str:
+    return f"To go without {check} on purpose, leave it out of `moecheck run --only` or of the recipe's `checks`."
+
+
+def finished_checks(snapshot: Snapshot) -> list[str]:
+    """Without those that repeat another check of the same run."""
+    headers = {name: measurement.header for name, measurement in snapshot.measurements.items()}
+    return [name for name, header in headers.items() if header.complete and not (header.interruption or header.repeats)]
+
+
 def require_comparable(baseline: Snapshot, ran: Ran, headers: Mapping[str, CheckHeader]) -> None:
     _require_same_model(baseline.manifest.ran, ran)
     for name in sorted(headers.keys() & baseline.measurements.keys()):

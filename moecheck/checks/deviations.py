@@ -46,7 +46,14 @@ def _manner(deviation: Deviation, factors: list[float]) -> tuple:
     if factor is not None:
         factor = next((known for known in factors if abs(factor - known) <= SAME_FACTOR * abs(known)), factor)
         factors.append(factor)
-    return deviation.source, deviation.cause, factor, tuple(deviation.token_counts), deviation.occasion
+    return (
+        deviation.source,
+        deviation.cause,
+        factor,
+        tuple(deviation.token_counts),
+        deviation.occasion,
+        *deviation.ranks,
+    )
 
 
 def _finding(group: list[Deviation]) -> Finding:
@@ -62,6 +69,8 @@ def _finding(group: list[Deviation]) -> Finding:
     ]
     if first.source in SOURCES:
         where.append(SOURCES[first.source])
+    if first.ranks:
+        where.append(f"on {named('rank', first.ranks)}")
     if first.token_counts:
         where.append(f"at {short_ranges(first.token_counts)} tokens")
     if first.occasion:
@@ -71,4 +80,4 @@ def _finding(group: list[Deviation]) -> Finding:
     message = f"{', '.join(where)}: {cause}{f' ({details})' if details else ''}."
     if error is not None and error != float("inf"):
         message += f" Error {percent(error, 3)} of the correct value, limit {percent(first.limit or 0)}."
-    return Finding(message, cause, layers, experts, first.token_counts, factor, error, first.source)
+    return Finding(message, cause, layers, experts, first.token_counts, factor, error, first.source, first.ranks)

@@ -6,6 +6,8 @@ from moecheck.causes import Cause
 from moecheck.checks.comparability import (
     changed_libraries,
     differences_to_note,
+    finished_checks,
+    how_to_leave_out,
     is_same_stack,
     require_comparable,
     require_known_precision,
@@ -47,7 +49,7 @@ def judge_check(name: str, baseline: Snapshot | None, run: Snapshot, reference: 
     header = measured.header
     if header.interruption:
         result = _interrupted(name, header.interruption)
-        if header.interruption.status == "fail" and measured.records:
+        if header.interruption.status != "skipped" and measured.records:
             result.findings += _findings_before_interruption(name, baseline, run, reference)
     elif not (header.complete or measured.records):
         result = CheckResult(name, "unfinished", otherwise="error")
@@ -60,12 +62,22 @@ def judge_check(name: str, baseline: Snapshot | None, run: Snapshot, reference: 
             result.otherwise = "error"
             stopped = "Stopped at the first failure; `moecheck run --keep-going` runs the rest."
             result.notes.append(stopped if result.findings else "Unfinished.")
-    if header.complete and result.status == "skipped" and run.manifest.fail_on_skipped:
+    could_not_run = header.complete and (header.interruption is not None or result.status == "skipped")
+    if could_not_run and run.manifest.fail_on_skipped:
         result.findings.append(Finding("The check was skipped, and the recipe has fail_on_skipped.", Cause.SKIPPED))
+    if header.complete and header.interruption and result.status == "skipped" and _is_expected(name, baseline):
+        result.summary = f"the baseline has it, but {result.summary}. {how_to_leave_out(name)}"
+        result.otherwise = "error"
     # A broken kernel passes the scan, so among other checks it cannot be what a pass rests on.
-    if result.status == "skipped" or (header.kind == "scan" and len(run.measurements) > 1 and not result.findings):
+    is_side_scan = header.kind == "scan" and len(run.measurements) > 1
+    if not result.findings and (could_not_run or result.status == "skipped" or is_side_scan):
         result.could_fail = False
     return result
+
+
+def _is_expected(name: str, baseline: Snapshot | None) -> bool:
+    """A baseline's audit or scan says nothing of what another engine offers."""
+    return baseline is not None and name in finished_checks(baseline) and name not in NEED_NO_BASELINE
 
 
 def _context(name: str, baseline: Snapshot | None, run: Snapshot, reference: Snapshot | None) -> JudgeContext:
@@ -105,7 +117,7 @@ def _interrupted(name: str, interruption: Interruption) -> CheckResult:
 def _findings_before_interruption(
     name: str, baseline: Snapshot | None, run: Snapshot, reference: Snapshot | None
 ) -> list[Finding]:
-    """What the records so far show. The check has failed anyway, so a baseline that cannot judge them is no error."""
+    """What the records so far show. The check is no pass anyway, so a baseline that cannot judge them is no error."""
     measured = run.measurements[name]
     so_far = replace(measured, header=measured.header.model_copy(update={"interruption": None}))
     try:
@@ -127,9 +139,7 @@ def _notes(baseline: Snapshot | None, run: Snapshot, has_reference: bool) -> lis
         notes += differences_to_note(baseline.manifest, manifest, has_reference)
         if fault := baseline.manifest.requested.get("inject"):
             notes.append(f"The baseline itself was made with a fault injected: {fault}.")
-        headers = {name: measurement.header for name, measurement in baseline.measurements.items()}
-        recorded = [name for name, header in headers.items() if not (header.repeats or header.interruption)]
-        if left_out := [name for name in recorded if name not in run.measurements]:
+        if left_out := [name for name in finished_checks(baseline) if name not in run.measurements]:
             notes.append(f"Not run, though the baseline has them: {', '.join(left_out)}.")
     elif manifest.role == "run" and not set(run.measurements) <= NEED_NO_BASELINE:
         notes.append("No baseline was used: a change that keeps the model consistent with itself is not seen.")

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 from typing import Any, Literal
 
+from moecheck.auditor import coverage
 from moecheck.auditor.report import ranges
 from moecheck.errors import KernelError, NoVerdict, UsageError, report_bug
 from moecheck.store.ran import Ran
@@ -23,6 +24,7 @@ class Finding:
     factor: float | None = None
     error: float | None = None
     source: str | None = None  # of an audit's or a scan's: the part that is wrong
+    ranks: list[int] | None = None  # whose copies are wrong, if not all are
 
 
 @dataclass
@@ -52,10 +54,12 @@ class CheckResult:
     texts: list[SideBySide] = field(default_factory=list)
     otherwise: Status = "pass"  # the status when there is no finding
     could_fail: bool = True  # False if a broken model would have passed too
+    gaps: list[coverage.Gap] = field(default_factory=list)
 
     @property
     def status(self) -> Status:
-        return "fail" if self.findings else self.otherwise
+        status = coverage.status(bool(self.findings), self.gaps)
+        return self.otherwise if status == "pass" else status
 
     @property
     def is_evidence(self) -> bool:
@@ -66,7 +70,8 @@ class CheckResult:
         findings = [{key: value for key, value in asdict(f).items() if value not in (None, [])} for f in self.findings]
         shown = {"tables": list(map(asdict, self.tables)), "texts": list(map(asdict, self.texts))}
         head = {"name": self.name, "status": self.status, "could_fail": self.could_fail, "summary": self.summary}
-        return {**head, "metrics": self.metrics, "findings": findings, "notes": self.notes, **shown}
+        gaps = list(map(asdict, self.gaps))
+        return {**head, "metrics": self.metrics, "findings": findings, "gaps": gaps, "notes": self.notes, **shown}
 
 
 @dataclass

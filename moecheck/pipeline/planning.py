@@ -2,24 +2,28 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from moecheck.checks import scan
+from moecheck.checks.comparability import how_to_leave_out
 from moecheck.checks.protocol import HasPrompts, Plan
 from moecheck.checks.registry import find_check, in_running_order, kind_of
 from moecheck.checks.replay import AFTER_LOAD, ReplayPlan
 from moecheck.config import loading
 from moecheck.config.recipe import Recipe, ScanSettings
 from moecheck.config.target import Target
+from moecheck.engines.auditing import HasAgent
 from moecheck.engines.protocol import Engine, Served, Speculating
 from moecheck.errors import AgentError, Unsupported, UsageError
 from moecheck.store.encoding import sharing_a_file
 from moecheck.store.snapshot import CheckHeader, Interruption, Measurement
 
 
-class SkippedPlan:
-    def __init__(self, kind: str, reason: str) -> None:
-        interruption = Interruption(status="skipped", message=reason)
+class UnrunPlan:
+    """A check that is `skipped` by design, or that was due and is an `error`."""
+
+    def __init__(self, kind: str, status: Literal["skipped", "error"], reason: str) -> None:
+        interruption = Interruption(status=status, message=reason)
         self.header = CheckHeader(kind=kind, complete=True, interruption=interruption)
 
     def measure(self, into: Measurement) -> Iterator[None]:
@@ -85,20 +89,31 @@ def unasked_scan(recipe: Recipe, engine: Engine, layers: Sequence[int] | None = 
     except UsageError as error:
         if recipe.scan.original or not isinstance(engine, Served):
             raise
-        return {} if recipe.fail_on_skipped else {"scan": SkippedPlan("scan", str(error))}
+        return {} if recipe.fail_on_skipped else {"scan": UnrunPlan("scan", "skipped", str(error))}
 
 
 def _plan(name: str, recipe: Recipe, engine: Engine, by_name: bool) -> Plan:
+    kind = kind_of(name)
     try:
-        return find_check(kind_of(name)).plan(name, recipe, engine)
+        return find_check(kind).plan(name, recipe, engine)
     except Unsupported as error:
         if by_name:
             raise UsageError(f"Cannot run {name}: {error}. Leave it out of --only.") from error
-        return SkippedPlan(kind_of(name), str(error))
+        if not _is_offered(kind, recipe, engine):
+            return UnrunPlan(kind, "skipped", str(error))
+        reason = str(error)
     except AgentError as error:
         if by_name:
             raise
-        return SkippedPlan(kind_of(name), str(error).removesuffix("."))
+        reason = str(error)
+    return UnrunPlan(kind, "error", f"{reason.removesuffix('.')}. {how_to_leave_out(name)}")
+
+
+def _is_offered(kind: str, recipe: Recipe, engine: Engine) -> bool:
+    """Whether the user can expect this check of this engine, so that it is no pass to go without it."""
+    if kind == "audit":
+        return isinstance(engine, HasAgent) and recipe.target.server.agent
+    return kind == "scan"
 
 
 def check_names(listed: Iterable[str]) -> dict[str, str]:

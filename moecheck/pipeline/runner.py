@@ -57,7 +57,8 @@ class Runner:
                 self._measure_check(name, plan, failed)
                 status = self._judge(name).status
                 failed |= "fail" in (status, judge_what_ran(run.manifest, not header.interruption).status)
-                if status == "error" or (header.interruption and header.interruption.cause == Cause.CRASH):
+                has_crashed = header.interruption and header.interruption.cause == Cause.CRASH
+                if has_crashed or (status == "error" and not header.complete):
                     cut_short = name
             self.send(Look(run.manifest, {name: run.measurements[name]}))
 
@@ -69,7 +70,8 @@ class Runner:
             for _ in plan.measure(measurement):
                 self.at_look()
                 self.send(Look(self.run.manifest, {name: measurement}))
-                if not (self.keep_going or header.complete) and self._judge(name).findings:
+                goes_on = self.keep_going or header.kind == "audit"  # which must name every layer that is wrong
+                if not (goes_on or header.complete) and self._judge(name).findings:
                     break
         with self._noting_errors(name, failed):
             self.run.manifest.ran = with_tf32_as_found(self.engine.ran(), self.run.measurements.get("audit"))
@@ -90,9 +92,7 @@ class Runner:
         except NonFiniteReply as error:
             interruption = Interruption(status="fail", message=str(error), cause=Cause.NON_FINITE)
         except Exception as error:
-            if self._has_failed(name):
-                return
-            if isinstance(error, UsageError) and not failed:
+            if isinstance(error, UsageError) and not (failed or self._has_failed(name)):
                 raise
             message = str(error) if isinstance(error, NoVerdict | UsageError) else report_bug(error)
             interruption = Interruption(status="error", message=message)

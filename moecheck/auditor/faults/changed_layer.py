@@ -12,7 +12,7 @@ from moecheck.auditor.faults.in_kernel import HARMLESS, Kernel
 from moecheck.auditor.faults.injection import Injection
 from moecheck.auditor.model import Expert, StoredLayer
 from moecheck.auditor.oracle import Oracle, shared_output
-from moecheck.auditor.protocol import Call, EngineLayer, FailingCall, RealCall
+from moecheck.auditor.protocol import Call, EngineLayer, FailingCall, RealCall, by_rank
 
 
 def subject_of(layer: EngineLayer) -> Subject:
@@ -78,8 +78,8 @@ class ChangedLayer:
         return {}
 
     def _run(self, call: Call) -> Tensor:
-        """On a copy, since a change may use the rows again and the kernel may work in place."""
-        return self._layer.run_experts(replace(call, hidden_states=call.hidden_states.clone()))
+        """The first rank's. On a copy, since a change may use the rows again and the kernel may work in place."""
+        return by_rank(self._layer.run_experts(replace(call, hidden_states=call.hidden_states.clone())))[0]
 
     def _wrong_routing(self, hidden_states: Tensor) -> tuple[Tensor, Tensor] | None:
         injection, router = self._triggered("router", len(hidden_states)), self._stored.router

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from moecheck.checks.comparability import require_comparable
+from moecheck.checks.comparability import finished_checks, require_comparable
 from moecheck.checks.golden.replies import GATE as GOLDEN_GATE
 from moecheck.checks.judging import judge
 from moecheck.checks.replay import noise_between
@@ -62,9 +62,8 @@ def promote(old: Snapshot | None, run: Snapshot, at_the_time: Verdict | None) ->
     earlier = old.measurements if old else {}
     garbled = run.manifest.allow_garbled or bool(old and old.manifest.allow_garbled)
     manifest = run.manifest.model_copy(update={"role": "baseline", "allow_garbled": garbled})
-    proposal = Proposal(
-        "baseline", Snapshot(manifest, dict(earlier)), judge(old, judged), objections=_objections_to(run)
-    )
+    proposal = Proposal("baseline", Snapshot(manifest, dict(earlier)), judge(old, judged))
+    proposal.objections = _objections_to(run, proposal.verdict, old)
     proposal.changes = dict.fromkeys(earlier, "kept: the run does not have it")
     finished = [
         name for name, each in run.measurements.items() if each.header.complete and not each.header.interruption
@@ -88,7 +87,8 @@ def promote(old: Snapshot | None, run: Snapshot, at_the_time: Verdict | None) ->
 
 def widen(old: Snapshot, run: Snapshot) -> Proposal:
     """A healthy run's distance from the baseline, taken as noise."""
-    proposal = Proposal("noise", deepcopy(old), judge(old, run), objections=_objections_to(run))
+    proposal = Proposal("noise", deepcopy(old), judge(old, run))
+    proposal.objections = _objections_to(run, proposal.verdict, old)
     for check in proposal.verdict.checks:
         before, measured = old.measurements.get(check.name), run.measurements.get(check.name)
         if not (before and measured and (seen := _noise_seen(check, before, measured))):
@@ -108,13 +108,19 @@ def widen(old: Snapshot, run: Snapshot) -> Proposal:
     return proposal
 
 
-def _objections_to(run: Snapshot) -> list[str]:
-    """Whatever its verdict."""
+def _objections_to(run: Snapshot, verdict: Verdict, baseline: Snapshot | None) -> list[str]:
+    """Other than a failure."""
     objections = []
     if fault := run.manifest.requested.get("inject"):
         objections.append(f"a fault was injected ({fault})")
     if unfinished := [name for name, measurement in run.measurements.items() if not measurement.header.complete]:
         objections.append(f"it did not finish {', '.join(unfinished)} (`moecheck run --keep-going` would)")
+    unjudged = [check.name for check in verdict.checks if check.status == "error"]
+    if unjudged := [name for name in unjudged if name not in unfinished]:
+        objections.append(f"it has no verdict on {', '.join(unjudged)}")
+    expected = finished_checks(baseline) if baseline else []
+    if lacking := [name for name in expected if name not in (*finished_checks(run), *unfinished, *unjudged)]:
+        objections.append(f"it lacks the baseline's {', '.join(lacking)}")
     return objections
 
 

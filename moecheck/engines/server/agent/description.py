@@ -33,6 +33,7 @@ class Description(BaseModel):
     dtype: Literal["float32", "bfloat16", "float16"]
     gpu: Gpu | None
     ranks: PositiveInt
+    rank: int = 0
     max_tokens: PositiveInt
     has_graphs: bool
     can_dither: bool = False

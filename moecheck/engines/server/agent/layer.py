@@ -13,8 +13,18 @@ from torch import Tensor
 
 from moecheck.agents.wire import Tensors
 from moecheck.auditor.conversions import conversions
+from moecheck.auditor.coverage import Gap
 from moecheck.auditor.model import StoredLayer
-from moecheck.auditor.protocol import PADDING_ID, Call, DeviceCrashed, FailingCall, LayerSpec, OutOfMemory, RealCall
+from moecheck.auditor.protocol import (
+    PADDING_ID,
+    Call,
+    DeviceCrashed,
+    FailingCall,
+    LayerSpec,
+    OutOfMemory,
+    RealCall,
+    stack_if_unequal,
+)
 from moecheck.auditor.rounding import dtype_name
 from moecheck.auditor.settling import ROUTER_ROWS, Readers, settle
 from moecheck.auditor.stored import CheckpointLayer
@@ -25,13 +35,14 @@ from moecheck.formats.activations import ACTIVATION_FORMATS
 from moecheck.formats.weights import WEIGHT_FORMATS
 
 SAME_ROUNDING = {"mxfp8": "fp8"}
-MAX_SPREAD_IF_REDUCED = 0.1  # between the ranks' outputs. Their parts of a sum have nothing in common
+MIN_COSINE_IF_REDUCED = 0.99  # between the ranks' outputs. Their parts of a sum have nothing in common
 
 
 class ServedLayer:
     def __init__(self, ranks: Ranks, facts: LayerFacts, source: CheckpointLayer, bytes_held: int) -> None:
         """`facts` has the server's number for the layer, and `source` the checkpoint's: they differ under --layers."""
-        self._all, self._ranks, self._facts, self._source = ranks, ranks.of_layer(facts.number), facts, source
+        self._all, self._facts, self._source = ranks, facts, source
+        self._ranks = sorted(ranks.of_layer(facts.number), key=lambda rank: rank.description.rank)
         self._bytes_held = bytes_held
         self._routing: Tensors = {}  # one row as the block hands it to the kernel, for its dtypes and widths
         self._block_problem: str | None = None
@@ -60,6 +71,7 @@ class ServedLayer:
             max_tokens=self._ranks[0].description.max_tokens,
             handovers=tuple(tokens for tokens, _ in facts.kernels[1:]),
             shows_choice=facts.shows_choice,
+            first_rank=self._ranks[0].description.rank,
         )
 
     @contextmanager
@@ -91,7 +103,9 @@ class ServedLayer:
     def run_router(self, hidden_states: Tensor) -> tuple[Tensor, Tensor] | None:
         if "topk_ids" not in self._routing:
             return None
-        return self._own_slots(self._call("router", {"hidden_states": hidden_states})[0])
+        routings = map(self._own_slots, self._call("router", {"hidden_states": hidden_states}))
+        topk_ids, topk_weights = map(stack_if_unequal, zip(*routings, strict=True))
+        return topk_ids, topk_weights
 
     def run_choice(self, hidden_states: Tensor) -> Tensor | None:
         if "router_logits" not in self._routing:
@@ -99,7 +113,7 @@ class ServedLayer:
         call = {"hidden_states": hidden_states}
         call["router_logits"] = self._call("router", call)[0]["router_logits"]
         try:
-            topk_ids = _in_turns([reply["topk_ids"].long() for reply in self._call("choice", call)])
+            topk_ids = stack_if_unequal([reply["topk_ids"].long() for reply in self._call("choice", call)])
         except DeviceCrashed:
             raise
         except (KernelError, Refusal):  # writing them out may take a path that the server never does
@@ -163,23 +177,25 @@ class ServedLayer:
         self._real = self._real_calls()
         if self._block_problem:
             stored = replace(stored, block=None)
-        return replace(stored, notes=tuple(self._notes(stored, settled.conversion)))
+        return replace(stored, notes=tuple(self._notes(stored, settled.conversion)), gaps=tuple(self._gaps(stored)))
 
     def _notes(self, stored: StoredLayer, conversion: str) -> Iterator[str]:
         if conversion:
             yield f"Of the known conversions at load, this is the nearest to the engine's: {conversion}."
-        if self._block_problem:
-            yield f"The agent cannot call this block ({self._block_problem}), so only its experts are checked."
         if stored.router and (dtype := stored.router.coarser_logits):
             yield f"The engine has the router's logits in {dtype_name(dtype)}, where the model's own code has fp32."
         if self._kernel_scale != 1 and stored.block is None:
             yield f"The kernel applies the routed scale, x{self._kernel_scale:g}. The block may do so again, unseen."
-        if len(self._ranks) > 1 and (self._block_problem or not stored.block or not self._block_is_reduced):
-            yield "The reduction over the ranks happens outside the audited block: it is not checked."
-        if self._ranks[0].description.has_graphs:
-            yield "The replay of captured graphs is not covered: the audit calls each kernel directly."
         if not self._real:
             yield "The engine gave no real rows, so the audit seeded its own."
+
+    def _gaps(self, stored: StoredLayer) -> Iterator[Gap]:
+        if self._block_problem:
+            yield Gap("block", f"the agent cannot call it ({self._block_problem})", is_known=False, is_whole=True)
+        elif len(self._ranks) > 1 and stored.block and not self._block_is_reduced:
+            yield Gap("block", "the reduction over the ranks happens outside it", is_known=True)
+        if self._ranks[0].description.has_graphs:
+            yield Gap("experts", "the audit calls each kernel directly, and replays no captured graphs", is_known=True)
 
     def _try_block(self) -> None:
         """Some blocks need more than rows, such as the state of a batch."""
@@ -198,7 +214,7 @@ class ServedLayer:
         if len(self._ranks) == 1:
             return True
         first, *others = (reply["output"].float() for reply in self._call("block", {"hidden_states": self._one_row()}))
-        return all((other - first).norm() <= MAX_SPREAD_IF_REDUCED * first.norm() for other in others)
+        return not any(F.cosine_similarity(other, first) < MIN_COSINE_IF_REDUCED for other in others)
 
     def _logits_in_a_large_call(self) -> Tensor:
         """vLLM 0.26 has a router for up to 16 tokens of DeepSeek-V3's shape, which gives fp32 where others get bf16."""
@@ -233,7 +249,7 @@ class ServedLayer:
             is_token = (call.topk_ids >= 0).all(dim=1)  # and not padding
             if is_token.any():
                 call = call[is_token]
-                calls.append(RealCall(call, self.run_experts(call) if self._shared_slots else output[is_token]))
+                calls.append(RealCall(call, self.run_experts(call) if self._shared_slots else output[..., is_token, :]))
         return calls
 
     @property
@@ -270,7 +286,7 @@ class ServedLayer:
         if len(outputs) == 1:
             return outputs[0][:, :width].float()
         by_rank = [part[:, :width].float() for part in outputs]
-        return _in_turns(by_rank) if is_reduced else torch.stack(by_rank).sum(dim=0)
+        return stack_if_unequal(by_rank) if is_reduced else torch.stack(by_rank).sum(dim=0)
 
     def _call(self, operation: str, tensors: Tensors) -> list[Tensors]:
         number, tokens = self.spec.number, len(tensors["hidden_states"])
@@ -287,9 +303,3 @@ class ServedLayer:
                 raise OutOfMemory(f"The server ran out of memory in layer {number}, on {tokens} tokens.") from refusal
             raise
         return [tensors for _, tensors in replies]
-
-
-def _in_turns(by_rank: list[Tensor]) -> Tensor:
-    """Every rank goes on with its own copy, so they take turns at giving the row that is judged."""
-    rows = torch.arange(len(by_rank[0]), device=by_rank[0].device)
-    return torch.stack(by_rank)[rows % len(by_rank), rows]
