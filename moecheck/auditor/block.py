@@ -42,7 +42,7 @@ class BlockTolerance(Tolerance):
 
     @property
     def is_close(self) -> bool:
-        return False
+        return super().is_close and self.shared_rounding.activations is None
 
     def simulate(self, rows: Rows, picks: Tensor, times: int) -> Tensor:
         call = rows.call[picks.repeat(times)]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moecheck.auditor.calls import CallMaker
 from moecheck.auditor.explanations import WrongRows
+from moecheck.auditor.judge import loses_too_little
 from moecheck.auditor.limits import TWIN_FLOOR_FACTOR, loss_ceiling
 from moecheck.auditor.protocol import Call, FailingCall, OutOfMemory
 from moecheck.auditor.report import AuditReport, Deviation
@@ -119,7 +120,7 @@ def explain_loss(bench: Bench) -> Deviation:
     if fit.rounding.ignores_calibration:
         detail = f"the checkpoint's calibrated input scales are ignored for 1, and a typical row loses {fit.loss:.0%}"
         return Deviation(number, "kernel", Cause.WRONG_SCALES, detail)
-    if fit.loss <= ceiling:
+    if loses_too_little(fit):
         detail = f"the kernel declares {activations.name} activations, and shows no such rounding"
         return Deviation(number, "kernel", Cause.ACTIVATIONS_UNQUANTIZED, detail)
     loss = f"a typical row loses more than {activations.name} can"

@@ -194,11 +194,12 @@ def _fit_activations(
     if likely and likely.share_left is not None:
         same = sample.predict([rounding for rounding in candidates if str(rounding) == str(likely.rounding)])
         if same and same[0].share_left < min(CLOSE_MATCH_SHARE, SIZE_SLACK * likely.share_left):
-            return sample.with_noise(Fit(same[0].rounding, 0, same[0].share_left, loss=same[0].loss))
+            fit = replace(likely, rounding=same[0].rounding, share_left=same[0].share_left, loss=same[0].loss)
+            return sample.with_noise(fit)
     predictions = sample.predict(candidates)
     best, usual = _best(predictions), predictions[0]
     if best.share_left < MATCH_SHARE:
-        return sample.with_noise(Fit(best.rounding, 0, best.share_left, loss=best.loss))
+        return sample.with_noise(Fit(best.rounding, 0, best.share_left, loss=best.loss, usual_loss=usual.loss))
 
     # Only the size of the noise is known: take the finest rounding that loses as much.
     plausible = [found for found in predictions if found.loss <= MAX_NOISE_MULTIPLE * usual.loss]

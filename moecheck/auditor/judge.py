@@ -189,8 +189,11 @@ def _format_limits(original: Tensor, sizes: Tensor, weight_format: WeightFormat 
 
 
 def loses_too_much(fit: Fit) -> bool:
-    """A kernel that follows scales which clip or flush its activations matches the model, and ruins the rows."""
-    return fit.rounding.activations is not None and fit.loss > limits.loss_ceiling(fit.rounding.activations)
+    """Scales that are static, or of no known kind, may clip or flush. What any others lose is the format's own."""
+    activations, scaling = fit.rounding.activations, fit.rounding.scaling
+    if not (activations and scaling and (scaling.is_static or fit.is_unknown)):
+        return False
+    return fit.loss > max(limits.loss_ceiling(activations), limits.USUAL_LOSS_FACTOR * fit.usual_loss)
 
 
 def has_wrong_scales(fit: Fit) -> bool:

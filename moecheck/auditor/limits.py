@@ -66,6 +66,7 @@ ABSORBED_EPS = 0.25  # a term's factor that moves the block's sum by less than s
 # 1/16 of itself in fp8, and 1/4 in fp4. An integer's step depends on its neighbours, so it is allowed as much as fp4.
 FP8_LOSS_CEILING = 3 / 16
 COARSE_LOSS_CEILING = 3 / 4
+USUAL_LOSS_FACTOR = 1.25  # beside huge outliers even the usual scales lose more than those, and the ceiling follows
 ROW_LIMIT_CEILING = 1.0  # under a wider limit, a row of zeros would pass
 # A kernel's loss is too small for the format that it declares if it is under both of these shares.
 MIN_SHARE_OF_USUAL_LOSS = 0.45

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from moecheck.auditor.coverage import Claim, Gap, joined
+from moecheck.auditor.coverage import Claim, Gap, Part, joined
 from moecheck.auditor.report import AuditOptions, AuditReport, Deviation, describe_gap
 from moecheck.causes import Cause
 from moecheck.checks.comparability import how_to_leave_out
@@ -23,19 +23,35 @@ from moecheck.store.snapshot import CheckHeader, Measurement
 from moecheck.store.validation import Stored
 
 
+class StoredClaim(Stored):
+    token_counts: list[int]
+    largest_call: int
+    row_limit: float
+    smallest_gain: float
+
+
+class StoredGap(Stored):
+    part: Part
+    reason: str
+    is_known: bool
+    is_whole: bool
+    layers: list[int]
+    token_counts: list[int]
+
+
 class StoredCoverage(Stored):
     layers: int
     experts: int
     calls: int
     worst_error: float
     limit: float
-    claims: dict[str, Claim] = {}
+    claims: dict[str, StoredClaim] = {}
 
 
 class AuditAbout(Stored):
     coverage: StoredCoverage
     notes: list[str]
-    gaps: list[Gap] = []
+    gaps: list[StoredGap] = []
     reproduction: list[str] = []  # the files of the smallest failing call
 
 
