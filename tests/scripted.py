@@ -42,6 +42,9 @@ class Script:
     error: float = 0.0  # of every logit, relative to their spread
     tail_error: float = 0.0  # in nats, of every token but the 20 likeliest
     ruined: bool = False  # no two calls have anything in common
+    wrong_row: int | None = None  # of a batch that is decoded: its logits have `row_error`, relative to their spread
+    row_error: float = 10.0
+    rows_round_apart: bool = False  # each row of a batch rounds in its own way
     writes_nan: bool = False  # in tasks
     second_best: bool = False  # its sampler writes the second likeliest token
     spike: float = 0.0  # some tokens that are scored have their top logit lowered by this many nats
@@ -122,7 +125,7 @@ class ScriptedEngine:
     def decode_batch(self, batch, top_k):
         self._begin("decode")
         table = self._logits("decode")
-        return [self._continue(request, table, top_k) for request in batch]
+        return [self._continue(request, self._in_row(table, row), top_k) for row, request in enumerate(batch)]
 
     def generate(self, requests, advance=None):
         for index, request in enumerate(requests):
@@ -180,6 +183,14 @@ class ScriptedEngine:
             places = np.argsort(-logits[rows, tail] + script.tail_error * _normal(tail.shape, "tail"))
             logits[rows, tail] = np.take_along_axis(logits[rows, tail], places, axis=1)
         return logits
+
+    def _in_row(self, table, row):
+        script = self._script
+        if row == script.wrong_row:
+            return (table + script.row_error * script.spread * _normal(table.shape, "row")) / np.hypot(
+                1, script.row_error
+            )
+        return self._logits(f"row {row}") if script.rows_round_apart else table
 
     def _continue(self, request, table, top_k):
         path = [request.prompt[-1]]

@@ -105,7 +105,9 @@ def test_logprobs_show_a_fault_that_texts_do_not(call, server, path, top_k):
     assert call("run", *flags, path=path, golden=golden).causes("golden") == ["non-finite"]
     server.scale, server.top_k = 1.0, 0
     without = call("run", *flags, path=path, golden=golden)
-    assert without.code == 0 and "though the baseline has them" in without.check("golden")["notes"][0]
+    assert without.code == 125 and "though the baseline has them" in without.check("golden")["summary"]
+    server.scale = 3.0
+    assert call("run", *flags, path=path, golden=golden).code == 1
 
 
 def test_logprobs_from_after_sampling_are_not_used(alone, server):

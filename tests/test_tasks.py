@@ -11,11 +11,13 @@ import pytest
 import yaml
 from marks import slow_cases
 
+from moecheck.checks.registry import read_snapshot
 from moecheck.checks.tasks.word_problems import word_problems
 from moecheck.compare.verdict import CheckResult
 from moecheck.engines import ENGINES
 from moecheck.engines.protocol import Generation
 from moecheck.nightly.summary import figures_of
+from moecheck.store.folder import write_snapshot
 
 PROBLEMS = word_problems(2000, seed=2)
 ANSWERS = {problem["question"]: problem["answer"] for problem in PROBLEMS}
@@ -116,6 +118,62 @@ def test_replies_are_judged_even_when_the_score_holds(scripted, write, cause):
     result = scripted("run", write)
     assert result.check("gsm8k")["metrics"]["difference"] == 0
     assert cause in result.causes("gsm8k")
+
+
+def in_item(wanted, text):
+    return lambda number, answer: text if number == wanted else answer
+
+
+@pytest.mark.parametrize("text", ["!!!!!!", "Let me think. " * 40 + "So" + "!" * 300, "G" * 300], ids=len)
+def test_one_reply_that_no_healthy_model_writes_fails_and_is_shown(scripted, tmp_path, text):
+    refused = scripted("record", in_item(5, text), limit=24)
+    assert (refused.code, refused.causes("gsm8k")) == (1, ["garbled"]) and "--allow-garbled" in refused.out
+    scripted("record", right, limit=4)  # so that it lacks the item
+    result = scripted("run", in_item(5, text), "--out", "r", limit=24)
+    assert (result.code, result.causes("gsm8k")) == (1, ["replies garbled"])
+    for report in ("verdict.md", "report.html"):
+        assert text[-6:] in (tmp_path / "r" / report).read_text()
+
+
+def test_a_quarter_of_the_replies_collapsed_fails_and_as_many_loops_rulers_and_tables_pass(scripted):
+    odd = ["I see it. " * 6, "......", "-" * 40, "| a | b |\n|---|---|\n| | |", "0." + "3" * 60, "Wow!!!!!"]
+    scripted("record", right, limit=24)
+    assert scripted("run", lambda n, answer: answer if n % 4 else f"{answer}\n{odd[n // 4]}", limit=24).code == 0
+    assert scripted("run", lambda n, answer: answer if n % 4 else "!!!!!!", limit=24).code == 1
+    assert scripted("run", in_item(5, "!!!!!!"), "--allow-garbled", limit=24).code == 0
+
+
+def test_a_collapse_inside_the_reasoning_fails(scripted):
+    def thinks(number, answer):
+        return "<think>Well" + "!" * 300 if number == 3 else f"<think>Well.</think>{answer}"
+
+    result = scripted("run", thinks, "--no-baseline", limit=8, recipe_fields={"reasoning_end": "</think>"})
+    assert result.check("gsm8k")["metrics"]["collapsed"] == ["item 3"] and result.code == 1
+
+
+def test_soup_fails_by_itself_only_where_decoding_is_greedy(scripted):
+    soup = in_item(2, "river的 командtableの 있는 shelfمن ottoман 窗户ing")
+    assert scripted("run", soup, "--no-baseline", limit=8).code == 1
+    assert scripted("run", soup, "--no-baseline", limit=8, sampling={"temperature": 1.0}).code == 0
+
+
+def test_older_snapshots_and_a_metric_that_the_run_lacks(scripted, moecheck, tmp_path):
+    def edited(folder, change):
+        snapshot = read_snapshot(tmp_path / folder)
+        snapshot.manifest.allow_garbled = False
+        for record in snapshot.measurements["gsm8k"].records:
+            change(record)
+        write_snapshot(snapshot, tmp_path / f"{folder} edited")
+        return f"{folder} edited"
+
+    scripted("record", right, "--baseline", "b", limit=24)
+    scripted("run", in_item(5, "!!!!!!"), "--baseline", "b", "--allow-garbled", "--out", "stuck", limit=24)
+    older = edited("stuck", lambda record: record.pop("stuck"))
+    assert (moecheck("diff", "b", older).code, moecheck("diff", older, older).code) == (1, 0)
+
+    assert scripted("run", right, "--baseline", "b", "--out", "r", limit=24).code == 0
+    lacking = moecheck("diff", "b", edited("r", lambda record: record["scores"].popitem()))
+    assert lacking.code == 125 and "no score for exact_match,flexible-extract" in lacking.out
 
 
 def test_a_published_figure_gates_a_run_without_a_baseline(scripted):

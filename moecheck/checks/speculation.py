@@ -7,6 +7,8 @@ import numpy as np
 from pydantic import PositiveInt
 
 from moecheck.causes import Cause
+from moecheck.checks.collapses import judge_collapses
+from moecheck.checks.garble import is_stuck
 from moecheck.checks.protocol import JudgeContext
 from moecheck.compare import paired
 from moecheck.compare.divergence import is_finite, shortfall
@@ -97,6 +99,7 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
     summary = f"acceptance length {length:.2f} tokens a step on {len(records)} prompts"
     result = CheckResult(name, summary, {"acceptance_length": length, "prompts": len(records)})
     _judge_output(result, records, context)
+    _judge_texts(result, measured, context)
     if context.baseline:
         _judge_acceptance(result, measured, context.baseline, context.alpha)
     elif not context.recording:
@@ -121,6 +124,19 @@ def _judge_output(result: CheckResult, records: list[dict[str, Any]], context: J
             message = f"In {len(wrong)} replies a token is not the greedy one: {excess}."
             result.findings.append(Finding(message, Cause.SPECULATION_CHANGES_OUTPUT))
             result.texts = [SideBySide(record["id"], "", record["text"], None) for record in wrong[:MAX_TEXTS_SHOWN]]
+
+
+def _judge_texts(result: CheckResult, measured: Measurement, context: JudgeContext) -> None:
+    """A stuck model is easy to draft for, and prefill may agree with it."""
+    earlier = {record["id"]: record["text"] for record in context.baseline.records} if context.baseline else {}
+    excused = _stuck(context.baseline) if context.baseline else {}
+    stuck = [SideBySide(id, "", text, earlier.get(id)) for id, text in _stuck(measured).items() if id not in excused]
+    judge_collapses(result, stuck, context.allow_garbled, Cause.GARBLED)
+
+
+def _stuck(measured: Measurement) -> dict[str, str]:
+    budget = measured.header.protocol.settings.get("max_tokens")
+    return {r["id"]: r["text"] for r in measured.records if is_stuck(r["text"], is_cut_off=r["tokens"] == budget)}
 
 
 def _judge_acceptance(result: CheckResult, measured: Measurement, baseline: Measurement, alpha: float) -> None:

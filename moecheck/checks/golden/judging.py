@@ -5,9 +5,9 @@ from typing import Any
 import regex
 
 from moecheck.causes import Cause
-from moecheck.checks.garble import LOOPS, detect, is_broad
+from moecheck.checks.golden.garbling import judge_garbling
 from moecheck.checks.golden.logprobs import judge_logprobs
-from moecheck.checks.golden.replies import Replies, Reply, by_place, came_as_text, diverges_at, key, read_replies
+from moecheck.checks.golden.replies import Replies, Reply, by_place, came_as_text, diverges_at, read_rows
 from moecheck.checks.golden.text_judging import judge_as_text
 from moecheck.checks.protocol import JudgeContext
 from moecheck.compare.divergence import is_finite
@@ -19,23 +19,27 @@ SECONDS_FOR_A_REGEX = 2
 
 
 def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResult:
-    replies = [reply for reply in read_replies(measured) if not (reply.written and reply.written.is_opening)]
+    rows = read_rows(measured)
+    prompted = [row for row in rows if not row.is_opening]
+    replies = [row for row in prompted if row.filler_row is None]
     sizes = sorted({reply.batch_size for reply in replies})
     whole = [reply for reply in replies if reply.batch_size == sizes[-1]]
     baseline = by_place(context.baseline)
     expectations = measured.header.gate["expectations"]
     result = CheckResult(name, f"{len(whole)} prompts at {named('batch size', sizes)}", {"batch_sizes": sizes})
-    if broken := sorted({r.batch_size for r in replies if not _is_finite(r)}):
+    if broken := sorted({r.batch_size for r in rows if not _is_finite(r)}):
         result.findings.append(Finding(f"NaN or infinite logprobs at {named('batch size', broken)}.", Cause.NON_FINITE))
     else:
         if came_as_text(measured):
             sees_a_change = judge_as_text(result, measured, context)
         else:
-            sees_a_change = judge_logprobs(result, replies, measured.header.gate.get("max_mean_kl"), context)
+            sees_a_change = judge_logprobs(result, rows, measured.header.gate.get("max_mean_kl"), context)
         expects = any(_is_binding(reply, baseline, expectations, context) for reply in whole)
         result.could_fail = sees_a_change or expects or not context.allow_garbled
-    _judge_garbling(result, _distinct(replies, whole), baseline, context)
-    _judge_expectations(result, whole, baseline, expectations, context)
+    judge_garbling(result, rows, baseline, context)
+    _judge_expectations(
+        result, [row for row in prompted if row.batch_size == sizes[-1]], baseline, expectations, context
+    )
     _show(result, replies, baseline)
     if replies[0].prefill is None:
         result.notes.append("Decoding is not compared with prefill, which this engine cannot score.")
@@ -46,45 +50,20 @@ def _is_finite(reply: Reply) -> bool:
     return all(is_finite(path).all() for path in (reply.decode, reply.prefill) if path is not None)
 
 
-def _distinct(replies: list[Reply], whole: list[Reply]) -> dict[str, Reply]:
-    """By name, the whole replies, and the short ones that are not just the start of those."""
-    by_id = {reply.id: reply for reply in whole}
-    return by_id | {key(r.id, r.batch_size): r for r in replies if diverges_at(by_id[r.id], r) is not None}
-
-
-def _judge_garbling(result: CheckResult, replies: dict[str, Reply], baseline: Replies, context: JudgeContext) -> None:
-    garbled = {name: _garbling(reply, baseline.get((reply.id, reply.batch_size))) for name, reply in replies.items()}
-    garbled = {id: reasons for id, reasons in garbled.items() if reasons}
-    result.metrics["garbled"] = garbled
-    if not garbled:
-        return
-    listing = "; ".join(f"{id} ({', '.join(reasons)})" for id, reasons in garbled.items())
-    how = "newly garbled" if baseline else "garbled"
-    message = f"{len(garbled)} of {len(replies)} replies are {how}: {listing}."
-    # A healthy model may loop, and may start to after a near-tie. A few of anything may go into a baseline.
-    counts = is_broad(len(garbled), len(replies)) or (
-        not context.recording and any(set(r) - LOOPS for r in garbled.values())
-    )
-    # Garbling that is allowed cannot be told from new garbling; the logprobs carry the comparison.
-    if counts and not (context.allow_garbled and (not baseline or not result.findings)):
-        result.findings.append(Finding(message, Cause.GARBLED))
-    else:
-        result.notes.append(message)
-
-
-def _garbling(reply: Reply, earlier: Reply | None) -> list[str]:
-    if earlier is not None and detect(earlier.text, earlier.prompt):
-        return []
-    return detect(reply.text, reply.prompt, earlier.text if earlier else None)
-
-
 def _judge_expectations(
     result: CheckResult, whole: list[Reply], baseline: Replies, expectations: dict[str, Any], context: JudgeContext
 ) -> None:
+    reported: set[str] = set()
     for reply in whole:
-        if reply.id not in expectations or not (missing := _unmet(reply.text, expectations[reply.id])):
+        if (
+            reply.id in reported
+            or reply.id not in expectations
+            or not (missing := _unmet(reply.text, expectations[reply.id]))
+        ):
             continue
-        message = f"The reply to '{reply.id}' {missing}: {reply.text!r}."
+        reported.add(reply.id)
+        row = "" if reply.filler_row is None else f" in row {reply.filler_row} of its batch"
+        message = f"The reply to '{reply.id}'{row} {missing}: {reply.text!r}."
         if _is_binding(reply, baseline, expectations, context):
             result.findings.append(Finding(message, Cause.EXPECTATION_NOT_MET))
         elif not baseline:
@@ -98,7 +77,7 @@ def _is_binding(reply: Reply, baseline: Replies, expectations: dict[str, Any], c
         return False
     if not expectation["builtin"]:
         return True
-    if earlier := baseline.get((reply.id, reply.batch_size)):
+    if earlier := baseline.get(reply.place):
         return not _unmet(earlier.text, expectation)
     return not (context.recording or context.allow_garbled)
 
@@ -124,10 +103,10 @@ def _show(result: CheckResult, replies: list[Reply], baseline: Replies) -> None:
     shown: dict[str, SideBySide] = {}
     for reply in replies:
         largest = whole.setdefault(reply.id, reply)
-        other = baseline.get((reply.id, reply.batch_size), largest)
+        other = baseline.get(reply.place, largest)
         if reply.id not in shown and (token := diverges_at(other, reply)) is not None:
             place = f"{'near' if reply.written else 'at'} token {token}"
-            title = f"{reply.id}, batch size {reply.batch_size}: diverges {place}"
+            title = f"{reply.title}: diverges {place}"
             labels = (
                 ("baseline", "candidate") if baseline else (f"batch {other.batch_size}", f"batch {reply.batch_size}")
             )
@@ -138,4 +117,4 @@ def _show(result: CheckResult, replies: list[Reply], baseline: Replies) -> None:
             result.summary += f"; {len(shown)} diverge from the baseline" if shown else "; same text"
     else:
         shown = {id: SideBySide(id, reply.prompt, reply.text, None) for id, reply in whole.items()} | shown
-    result.texts = list(shown.values())
+    result.texts += shown.values()

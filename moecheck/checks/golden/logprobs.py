@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from moecheck.causes import Cause
+from moecheck.checks.golden.fillers import judge_fillers
 from moecheck.checks.golden.replies import (
     GATE,
     Replies,
@@ -29,8 +30,9 @@ COMPARISONS = {
 }
 
 
-def judge_logprobs(result: CheckResult, replies: list[Reply], budget: float | None, context: JudgeContext) -> bool:
+def judge_logprobs(result: CheckResult, rows: list[Reply], budget: float | None, context: JudgeContext) -> bool:
     """Returns whether some comparison could have failed."""
+    replies = [row for row in rows if row.filler_row is None]
     other_name = "reference" if context.reference else "baseline"
     other = by_place(context.reference or context.baseline)
     own_limits = _own_limits(context)
@@ -43,7 +45,8 @@ def judge_logprobs(result: CheckResult, replies: list[Reply], budget: float | No
         result.metrics[f"against_{comparison}"] = _worst(by_size)
         if finding := _finding(comparison, by_size, limits[comparison]):
             result.findings.append(finding)
-    if finding := _not_greedy(replies, Scale(context.dtype).floor("tie")):
+    judge_fillers(result, [row for row in rows if row.filler_row is not None], replies, own_limits)
+    if finding := _not_greedy(rows, Scale(context.dtype).floor("tie")):
         result.findings.append(finding)
     shown = [name for name in (other_name, "prefill") if name in distances]
     if other:

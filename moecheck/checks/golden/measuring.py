@@ -1,19 +1,24 @@
 """Greedy generations at fixed batch sizes, each scored again through prefill."""
 
 from collections.abc import Iterator
-from itertools import cycle, islice
 from typing import Any
 
+import numpy as np
+
+from moecheck.checks.golden.garbling import require_no_collapse
 from moecheck.checks.golden.prompts import builtin_prompts, by_id, expectations
 from moecheck.checks.golden.replies import (
     GATE,
     TOP_K,
     Reply,
+    Row,
+    batches,
     between,
     decode_against_prefill,
     has_prefill,
     key,
     read_replies,
+    read_rows,
 )
 from moecheck.checks.probes import padded_batches
 from moecheck.compare.divergence import distance, to_arrays
@@ -38,7 +43,7 @@ class GoldenPlan:
     """The largest batch writes whole replies. The other sizes repeat their first `repeat_tokens`."""
 
     def __init__(self, recipe: Recipe, engine: Engine) -> None:
-        self._engine, self._settings = engine, recipe.golden
+        self._engine, self._settings, self._allow_garbled = engine, recipe.golden, recipe.allow_garbled
         builtin = builtin_prompts(recipe.golden, engine.tokenizer.has_chat_template)
         self._prompts = by_id([*builtin, *recipe.golden.prompts])
         self._tokens = {id: self._encode(id, prompt, recipe) for id, prompt in self._prompts.items()}
@@ -63,7 +68,7 @@ class GoldenPlan:
             for size in self._sizes:
                 for generations in self._decode(size):
                     self._store(generations, size, into)
-                    advance(len(generations))
+                    advance(sum(row.filler_row is None for row in generations))
                 into.header.complete = size == self._sizes[-1]
                 yield
 
@@ -75,6 +80,7 @@ class GoldenPlan:
             self._scored = []
             for generations in self._decode(self._sizes[0]):
                 self._store(generations, self._sizes[0], again)
+        require_no_collapse(read_rows(again), self._allow_garbled)
         groups = [[reply for reply in replies if reply.batch_size == size] for size in self._sizes]
         groups.append(read_replies(again))
         distances = [decode_against_prefill(group) for group in groups if has_prefill(measured)]
@@ -88,34 +94,44 @@ class GoldenPlan:
         """The replies are scored and not written again, so that no token is lost to a divergence."""
         self._scored = []
         with engine.dithered(seed=0):
-            self._score_new({reply.id: reply.tokens for reply in replies})
+            self._score_new([(reply.id, reply.tokens) for reply in replies])
         found = distance(
             Logprobs.join([reply.prefill for reply in replies if reply.prefill is not None]),
             Logprobs.join([self._prefill(reply.id, reply.tokens)[0] for reply in replies]),
         )
         return as_dithered({name: found[name] for name in GATE.statistics})
 
-    def _decode(self, size: int) -> Iterator[dict[str, Generation]]:
-        settings, ids = self._settings, list(self._prompts)
+    def _decode(self, size: int) -> Iterator[dict[Row, Generation]]:
+        """A row that fills a batch is left out if it repeats its twin bit for bit."""
+        settings = self._settings
         length = settings.max_tokens if size == self._sizes[0] else min(settings.repeat_tokens, settings.max_tokens)
-        for start in range(0, len(ids), size):
-            # A short batch is filled with prompts again, so that it has exactly this size.
-            batch = [GenerateRequest(self._tokens[id], length) for id in islice(cycle(ids), start, start + size)]
-            yield dict(zip(ids[start : start + size], self._engine.decode_batch(batch, TOP_K), strict=False))
+        twins: dict[str, Generation] = {}
+        for rows in batches(list(self._prompts), size):
+            batch = [GenerateRequest(self._tokens[row.id], length) for row in rows]
+            kept = {}
+            for row, generation in zip(rows, self._engine.decode_batch(batch, TOP_K), strict=True):
+                twin = twins.setdefault(row.id, generation)
+                if row.filler_row is None or not _is_identical(generation, twin):
+                    kept[row] = generation
+            yield kept
 
-    def _store(self, generations: dict[str, Generation], size: int, into: Measurement) -> None:
+    def _store(self, generations: dict[Row, Generation], size: int, into: Measurement) -> None:
         if has_prefill(into):
-            self._score_new({id: generation.tokens for id, generation in generations.items()})
-        for id, generation in generations.items():
+            self._score_new([(row.id, generation.tokens) for row, generation in generations.items()])
+        for row, generation in generations.items():
             assert generation.logprobs is not None
-            texts = {"prompt": self._prompts[id].prompt, "text": generation.text}
-            into.records.append({"id": id, "batch_size": size, **texts, "tokens": generation.tokens})
-            into.arrays |= to_arrays(f"{key(id, size)}/decode", generation.logprobs)
+            name = key(row.id, size, row.filler_row)
+            texts = {"prompt": self._prompts[row.id].prompt, "text": generation.text}
+            into.records.append({**row.fields(size), **texts, "tokens": generation.tokens})
+            into.arrays |= to_arrays(f"{name}/decode", generation.logprobs)
             if has_prefill(into):
-                into.arrays |= to_arrays(f"{key(id, size)}/prefill", self._prefill(id, generation.tokens)[0])
+                into.arrays |= to_arrays(f"{name}/prefill", self._prefill(row.id, generation.tokens)[0])
 
-    def _score_new(self, replies: dict[str, Tokens]) -> None:
-        new = [(id, tokens) for id, tokens in replies.items() if not self._prefill(id, tokens)]
+    def _score_new(self, replies: list[tuple[str, Tokens]]) -> None:
+        new: list[tuple[str, Tokens]] = []
+        for reply in replies:
+            if reply not in new and not self._prefill(*reply):
+                new.append(reply)
         for part in padded_batches(new, lambda reply: len(self._tokens[reply[0]]) + len(reply[1])):
             batch = [ScoreRequest(self._tokens[id] + tokens, first=len(self._tokens[id])) for id, tokens in part]
             scores = self._engine.score(batch, TOP_K)
@@ -137,3 +153,8 @@ class GoldenPlan:
                 f"of {self._engine.context_length}. Shorten it, or lower golden.max_tokens."
             )
         return tokens
+
+
+def _is_identical(first: Generation, second: Generation) -> bool:
+    arrays = zip(vars(first.logprobs).values(), vars(second.logprobs).values(), strict=True)
+    return (first.tokens, first.text) == (second.tokens, second.text) and all(np.array_equal(*pair) for pair in arrays)

@@ -4,9 +4,10 @@ Healthy runs diverge sooner or later, so texts need not be equal. Logprobs are c
 they diverge.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
@@ -44,6 +45,7 @@ class GoldenRecord(Stored):
     prompt: str
     text: str
     tokens: list[int]
+    filler_row: NonNegativeInt | None = None
 
 
 class Written(Stored):
@@ -64,13 +66,51 @@ class Reply:
     decode: Logprobs
     prefill: Logprobs | None  # the same tokens, teacher-forced, where the engine can
     written: Written | None = None  # with it, `tokens` are only those that came with logprobs
+    filler_row: int | None = None  # its place in the batch, if it repeats a prompt to fill that
+    is_cut_off: bool = False  # by the token budget
+
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.id, self.batch_size
+
+    @property
+    def name(self) -> str:
+        return key(self.id, self.batch_size, self.filler_row)
+
+    @property
+    def title(self) -> str:
+        row = "" if self.filler_row is None else f", row {self.filler_row}"
+        return f"{self.id}, batch size {self.batch_size}{row}"
+
+    @property
+    def is_opening(self) -> bool:
+        return self.written is not None and self.written.is_opening
+
+
+class Row(NamedTuple):
+    """Of a batch."""
+
+    id: str
+    filler_row: int | None
+
+    def fields(self, batch_size: int) -> dict[str, str | int]:
+        """Those of a record that say which reply it is."""
+        filler = {} if self.filler_row is None else {"filler_row": self.filler_row}
+        return {"id": self.id, "batch_size": batch_size, **filler}
 
 
 Replies = dict[tuple[str, int], Reply]  # by prompt and batch size
 
 
-def key(id: str, batch_size: int) -> str:
-    return f"{id}@{batch_size}"
+def key(id: str, batch_size: int, filler_row: int | None = None) -> str:
+    return f"{id}@{batch_size}" if filler_row is None else f"{id}@{batch_size}#{filler_row}"
+
+
+def batches(ids: list[str], size: int) -> Iterator[list[Row]]:
+    """The last is filled with prompts again, so that it has exactly this size."""
+    for start in range(0, len(ids), size):
+        own = [Row(id, None) for id in ids[start : start + size]]
+        yield own + [Row(ids[(start + row) % len(ids)], row) for row in range(len(own), size)]
 
 
 def has_prefill(measurement: Measurement) -> bool:
@@ -84,36 +124,47 @@ def came_as_text(measurement: Measurement) -> bool:
 def validate(measurement: Measurement) -> None:
     GoldenGate.model_validate(measurement.header.gate)
     protocol = measurement.header.protocol
-    names = [key(reply.id, reply.batch_size) for reply in map(GoldenRecord.model_validate, measurement.records)]
-    require_each_once(names, [key(id, size) for id in protocol.items for size in protocol.settings["batch_sizes"]])
+    records = [GoldenRecord.model_validate(record) for record in measurement.records]
+    twins = [key(record.id, record.batch_size) for record in records if record.filler_row is None]
+    require_each_once(twins, [key(id, size) for id in protocol.items for size in protocol.settings["batch_sizes"]])
+    require({key(r.id, r.batch_size) for r in records} == set(twins), "a row that fills a batch has no twin")
+    names = [key(record.id, record.batch_size, record.filler_row) for record in records]
     paths = ("decode", "prefill") if has_prefill(measurement) else ("decode",)
     for name in names:
         lengths = {logprob_positions(measurement, f"{name}/{path}") for path in paths}
         require(len(lengths) == 1, "a reply's two sets of logprobs differ in length")
     if came_as_text(measurement):
         TextNoise.model_validate(measurement.header.noise)
-        replies = read_replies(measurement)
+        replies = read_rows(measurement)
         require(all(len(r.tokens) == len(r.decode) for r in replies), "a reply's tokens and logprobs differ in number")
-        require(not all(r.written and r.written.is_opening for r in replies), "it has no golden prompt")
+        require(not all(r.is_opening for r in replies), "it has no golden prompt")
+
+
+def read_rows(measurement: Measurement) -> list[Reply]:
+    """Every stored row, with those that fill a batch."""
+    return [_read(record, measurement) for record in measurement.records]
 
 
 def read_replies(measurement: Measurement) -> list[Reply]:
-    def read(record: dict) -> Reply:
-        name = key(record["id"], record["batch_size"])
-        arrays = measurement.arrays
-        paths = (
-            from_arrays(f"{name}/decode", arrays),
-            from_arrays(f"{name}/prefill", arrays) if has_prefill(measurement) else None,
-        )
-        written = Written.model_validate(record["written"]) if came_as_text(measurement) else None
-        texts = record["prompt"], record["text"]
-        return Reply(record["id"], record["batch_size"], *texts, record["tokens"], *paths, written)
+    """One for each prompt and batch size."""
+    return [reply for reply in read_rows(measurement) if reply.filler_row is None]
 
-    return [read(record) for record in measurement.records]
+
+def _read(record: dict, measurement: Measurement) -> Reply:
+    id, size, row, tokens = record["id"], record["batch_size"], record.get("filler_row"), record["tokens"]
+    decode = from_arrays(f"{key(id, size, row)}/decode", measurement.arrays)
+    prefill = from_arrays(f"{key(id, size, row)}/prefill", measurement.arrays) if has_prefill(measurement) else None
+    written = Written.model_validate(record["written"]) if came_as_text(measurement) else None
+    if written:
+        is_cut_off = written.token_count == written.max_tokens
+    else:
+        settings = measurement.header.protocol.settings
+        is_cut_off = len(tokens) in (settings.get("max_tokens"), settings.get("repeat_tokens"))
+    return Reply(id, size, record["prompt"], record["text"], tokens, decode, prefill, written, row, is_cut_off)
 
 
 def by_place(measurement: Measurement | None) -> Replies:
-    return {(reply.id, reply.batch_size): reply for reply in read_replies(measurement)} if measurement else {}
+    return {reply.place: reply for reply in read_replies(measurement)} if measurement else {}
 
 
 def diverges_at(first: Reply, second: Reply) -> int | None:

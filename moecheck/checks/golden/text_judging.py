@@ -4,6 +4,7 @@ A correct server changes a top token now and then, at a near-tie, and the rest o
 is gated is the rate: the replies that diverge, over the tokens up to and at the place where they do.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -12,7 +13,7 @@ from scipy.special import bdtrc
 
 from moecheck.causes import Cause
 from moecheck.checks.golden.logprobs import judge_logprobs
-from moecheck.checks.golden.replies import Reply, by_place, comparable_text, diverges_at, read_replies
+from moecheck.checks.golden.replies import Reply, by_place, comparable_text, diverges_at, read_replies, read_rows
 from moecheck.checks.protocol import JudgeContext
 from moecheck.compare.limits import Limit, Scale, wider
 from moecheck.compare.verdict import CheckResult, Finding, named
@@ -72,7 +73,7 @@ def smallest_failing_rate(lengths: list[int], limit: Limit) -> float | None:
 def judge_as_text(result: CheckResult, measured: Measurement, context: JudgeContext) -> bool:
     """Returns whether some comparison could have failed."""
     replies = read_replies(measured)
-    if openings := {reply.id for reply in replies if reply.written and reply.written.is_opening}:
+    if openings := {reply.id for reply in replies if reply.is_opening}:
         result.summary += f", and {len(openings)} short ones"
     sees_logprobs = _judge_logprobs_sent(result, measured, context)
     sizes = sorted({reply.batch_size for reply in replies})
@@ -83,6 +84,7 @@ def judge_as_text(result: CheckResult, measured: Measurement, context: JudgeCont
     by_size = {size: Divergences.among((whole[reply.id], reply) for reply in groups[size]) for size in sizes[:-1]}
     own_limit = rate_limit(context.dtype, None if context.gap else noise)
     _gate(result, by_size, own_limit, "the largest batch's", Cause.DEPENDS_ON_BATCH_SIZE)
+    _judge_filler_texts(result, measured, own_limit)
     if context.baseline is None:
         return sees_logprobs
 
@@ -98,7 +100,31 @@ def judge_as_text(result: CheckResult, measured: Measurement, context: JudgeCont
         result.notes.append(
             "The server applies its own chat template. One that writes today's date changes replies too."
         )
-    return _report_power(result, by_size, limit, [baseline[id, sizes[-1]] for id in whole]) or sees_logprobs
+    sees_texts = _report_power(result, by_size, limit, [baseline[id, sizes[-1]] for id in whole])
+    if lost := _lost_logprobs(measured, context.baseline):
+        result.otherwise = "error"
+        result.summary = (
+            f"The server sent no usable logprobs for {lost}, though the baseline has them. Turn them on in the server, "
+            f"or record a baseline without them with `moecheck record --force`. Measured: {result.summary}"
+        )
+    return sees_texts or sees_logprobs
+
+
+def _judge_filler_texts(result: CheckResult, measured: Measurement, limit: Limit) -> None:
+    """The openings have batches of their own, whose rows must not dilute the others."""
+    twins = by_place(measured)
+    pairs = [(twins[row.place], row) for row in read_rows(measured) if row.filler_row is not None]
+    for is_opening in (False, True):
+        by_size = _once_a_prompt([(twin, filler) for twin, filler in pairs if filler.is_opening == is_opening])
+        _gate(result, by_size, limit, "those of the same prompts in other rows", Cause.DEPENDS_ON_BATCH_SIZE)
+
+
+def _once_a_prompt(pairs: list[Pair]) -> dict[int, Divergences]:
+    """By batch size. Copies of a prompt share its near-ties, so only the one that diverges first counts."""
+    soonest: dict[int, dict[str, Pair]] = defaultdict(dict)
+    for twin, filler in sorted(pairs, key=lambda pair: Divergences.among([pair]).rate):
+        soonest[filler.batch_size][filler.id] = twin, filler
+    return {size: Divergences.among(by_id.values()) for size, by_id in soonest.items()}
 
 
 def _gate(result: CheckResult, by_size: dict[int, Divergences], limit: Limit, other: str, cause: Cause) -> None:
@@ -134,8 +160,7 @@ def _judge_logprobs_sent(result: CheckResult, measured: Measurement, context: Ju
     ids = _ids_with_logprobs(measured)
     if not ids:
         result.summary += "; logprobs skipped"
-        lost = ", though the baseline has them" if _ids_with_logprobs(context.baseline) else ""
-        result.notes.append(f"No logprobs were compared: the server sent none that can be used{lost}.")
+        result.notes.append("No logprobs were compared: the server sent none that can be used.")
         return False
     if shared := ids & _ids_with_logprobs(context.baseline):
         ids = shared
@@ -147,15 +172,33 @@ def _judge_logprobs_sent(result: CheckResult, measured: Measurement, context: Ju
     baseline = _only(context.baseline, ids) if context.baseline and shared else None
     reference = _only(context.reference, ids) if context.reference and in_reference else None
     narrowed = replace(context, baseline=baseline, reference=reference)
-    replies = read_replies(_only(measured, ids))
-    is_sighted = judge_logprobs(result, replies, measured.header.gate.get("max_mean_kl"), narrowed)
+    rows = [row for row in read_rows(_only(measured, ids)) if row.tokens]
+    is_sighted = judge_logprobs(result, rows, measured.header.gate.get("max_mean_kl"), narrowed)
     return is_sighted and baseline is not None
+
+
+def _lost_logprobs(measured: Measurement, baseline: Measurement) -> str | None:
+    """Says which replies lack the logprobs that the baseline has for them, if any do."""
+    expected, earlier = _ids_with_logprobs(baseline), by_place(baseline)
+    if expected and not expected & _ids_with_logprobs(measured):
+        return "its replies"
+    lacking = [row for row in read_rows(measured) if row.id in expected and _lacks_logprobs(row, earlier[row.place])]
+    if lacking:
+        return f"{len(lacking)} of its replies, first for {lacking[0].title}"
+    return None
+
+
+def _lacks_logprobs(reply: Reply, earlier: Reply) -> bool:
+    """Past a divergence, a token may have no name and so no logprobs. Where that lies is only an estimate."""
+    position = diverges_at(earlier, reply)
+    shared = len(earlier.tokens) if position is None else min(position, len(earlier.tokens))
+    return len(reply.tokens) < shared / 2
 
 
 def _ids_with_logprobs(measurement: Measurement | None) -> set[str]:
     """At every batch size."""
-    records = measurement.records if measurement else []
-    return {record["id"] for record in records} - {record["id"] for record in records if not record["tokens"]}
+    replies = by_place(measurement).values()
+    return {reply.id for reply in replies} - {reply.id for reply in replies if not reply.tokens}
 
 
 def _only(measurement: Measurement, ids: set[str]) -> Measurement:

@@ -1,11 +1,11 @@
 """Greedy generations from an engine that takes text."""
 
 from collections.abc import Iterator
-from itertools import cycle, islice
 from typing import cast
 
+from moecheck.checks.golden.garbling import require_no_collapse
 from moecheck.checks.golden.prompts import builtin_prompts, by_id, expectations, openings
-from moecheck.checks.golden.replies import GATE, TOP_K, Written, between, key, read_replies
+from moecheck.checks.golden.replies import GATE, TOP_K, Row, Written, batches, between, key, read_replies, read_rows
 from moecheck.checks.golden.text_judging import Divergences, rate_limit
 from moecheck.checks.protocol import SENT_AS
 from moecheck.compare.divergence import to_arrays
@@ -22,6 +22,7 @@ class TextGoldenPlan:
 
     def __init__(self, recipe: Recipe, engine: Engine) -> None:
         self._engine, self._settings, self._template_args = engine, recipe.golden, recipe.chat_template_args
+        self._allow_garbled = recipe.allow_garbled
         server = cast(TakesText, engine)
         # Raw where they can be: a server's chat template may write today's date into a prompt.
         builtin = builtin_prompts(recipe.golden, has_chat=not server.takes_raw_text())
@@ -58,6 +59,7 @@ class TextGoldenPlan:
         replies, again = read_replies(measured), Measurement(self.header)
         with self._engine.varied() as how, progress("golden, again", len(self._prompts)) as advance:
             self._measure_at(self._sizes[0], again, advance)
+        require_no_collapse(read_rows(again), self._allow_garbled)
         whole = {reply.id: reply for reply in replies if reply.batch_size == self._sizes[0]}
         groups = [[reply for reply in replies if reply.batch_size == size] for size in self._sizes[1:]]
         repeats = [[(whole[reply.id], reply) for reply in group] for group in [*groups, read_replies(again)]]
@@ -79,24 +81,22 @@ class TextGoldenPlan:
         own = [id for id in self._prompts if id not in self._openings]
         generations = self._decode(own, size, length, TOP_K, advance)
         generations |= self._decode(list(self._openings), size, short, 0, advance)
-        for id, generation in generations.items():
+        for row, generation in generations.items():
             assert generation.logprobs is not None
-            is_opening = id in self._openings
+            is_opening = row.id in self._openings
             written = Written(
                 token_count=generation.token_count, max_tokens=short if is_opening else length, is_opening=is_opening
             )
             reply = {"text": generation.text, "tokens": generation.tokens, "written": written.model_dump()}
-            into.records.append({"id": id, "batch_size": size, "prompt": self._prompts[id].prompt, **reply})
-            into.arrays |= to_arrays(f"{key(id, size)}/decode", generation.logprobs)
+            into.records.append({**row.fields(size), "prompt": self._prompts[row.id].prompt, **reply})
+            into.arrays |= to_arrays(f"{key(row.id, size, row.filler_row)}/decode", generation.logprobs)
 
-    def _decode(self, ids: list[str], size: int, length: int, top_k: int, advance: Advance) -> dict[str, Generation]:
-        generations: dict[str, Generation] = {}
-        for start in range(0, len(ids), size):
-            # A short batch is filled with prompts again, so that it has this size.
-            prompts = [self._prompts[id] for id in islice(cycle(ids), start, start + size)]
-            batch = [GenerateRequest([], length, text=self._text(prompt)) for prompt in prompts]
-            generations |= zip(ids[start : start + size], self._engine.decode_batch(batch, top_k), strict=False)
-            advance(len(ids[start : start + size]))
+    def _decode(self, ids: list[str], size: int, length: int, top_k: int, advance: Advance) -> dict[Row, Generation]:
+        generations: dict[Row, Generation] = {}
+        for rows in batches(ids, size):
+            batch = [GenerateRequest([], length, text=self._text(self._prompts[row.id])) for row in rows]
+            generations |= zip(rows, self._engine.decode_batch(batch, top_k), strict=True)
+            advance(sum(row.filler_row is None for row in rows))
         return generations
 
     def _text(self, prompt: GoldenPrompt) -> str | ChatPrompt:

@@ -8,7 +8,7 @@ from moecheck.checks.tasks.against_baseline import judge_scores, require_all_jud
 from moecheck.checks.tasks.comparison import scores_of
 from moecheck.checks.tasks.expectation import judge_expected
 from moecheck.checks.tasks.gated_metrics import Directions, gated_directions, score_keys, short_name, unknown_direction
-from moecheck.checks.tasks.replies import Pair, judge_garbling, judge_replies
+from moecheck.checks.tasks.replies import Pair, judge_each_reply, judge_garbling, judge_replies
 from moecheck.compare import paired
 from moecheck.compare.verdict import CheckResult, Finding, Table
 from moecheck.errors import UsageError
@@ -16,11 +16,16 @@ from moecheck.store.snapshot import Measurement
 
 
 def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResult:
+    finished = measured
     measured = replace(measured, records=measured.records[: measured.header.about.get("in_order")])
     records, header = measured.records, measured.header
+    if records:
+        result = CheckResult(name, f"{header.about['label']}: no score yet", {"items": len(records)})
+    else:
+        result = CheckResult(name, "the first item has not finished", otherwise="error")
+    judge_each_reply(result, finished, context)
     if not records:
-        return CheckResult(name, "the first item has not finished", otherwise="error")
-    result = CheckResult(name, f"{header.about['label']}: no score yet", {"items": len(records)})
+        return result
     if broken := [record["id"] for record in records if not record.get("finite", True)]:
         message = f"NaN or infinite logits in {len(broken)} items, first in {broken[0]}."
         result.findings.append(Finding(message, Cause.NON_FINITE))
@@ -40,6 +45,7 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
     if context.baseline and pairs:
         _judge_paired(result, pairs, measured, gated, budget, context)
         _note_other_items(result, pairs, measured, context.baseline)
+        _require_baselines_metrics(result, pairs, measured, context.baseline)
     elif header.complete:
         _judge_alone(result, measured, gated, context)
     unscored = [*header.about.get("unscored", []), *(key for key in planned if key not in gated)]
@@ -97,6 +103,20 @@ def _judge_paired(
             result.could_fail = _judge_collapse(result, measured, context)
         if not result.findings:
             require_all_judged(result.name, pairs, gated, budget)
+
+
+def _require_baselines_metrics(
+    result: CheckResult, pairs: list[Pair], measured: Measurement, baseline: Measurement
+) -> None:
+    """A fall in a metric that the baseline gates would not show, if the run has no score for it at all."""
+    earlier, scored = [pair[0] for pair in pairs], score_keys(measured)
+    lost = [key for key in gated_directions(baseline) if key not in scored and len(scores_of(earlier, key))]
+    if lost and measured.header.complete:
+        result.otherwise = "error"
+        result.summary = (
+            f"This run has no score for {', '.join(lost)}, though the baseline gates it. Restore the task's metrics, "
+            f"or record the baseline again with `moecheck record --force`. Measured: {result.summary}"
+        )
 
 
 def _note_other_items(result: CheckResult, pairs: list[Pair], measured: Measurement, baseline: Measurement) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from moecheck.checks.garble import detect
+from moecheck.checks.garble import detect, is_stuck
 from moecheck.checks.tasks.data import data_label
 from moecheck.checks.tasks.definition import load_tasks
 from moecheck.checks.tasks.expectation import validate_units
@@ -148,7 +148,7 @@ class TaskPlan:
             unfinished[item.id][repeat] = answer
             if len(unfinished[item.id]) == len(item.requests):
                 answers = [each for _, each in sorted(unfinished.pop(item.id).items())]
-                described = _describe_reply(item, answers[0]) | self._model.describe(answers)
+                described = _describe_replies(item, answers) | self._model.describe(answers)
                 yield _record(item, [[each.graded for each in answers]]) | described
 
     def _score(self, pending: list[Item], advance: Advance) -> Iterator[dict[str, Any]]:
@@ -232,11 +232,15 @@ def _describe_repeats(item: Item) -> str:
     return f"{len(item.requests)}{drawn}"
 
 
-def _describe_reply(item: Item, answer: Answer) -> dict[str, Any]:
-    """An item's first stands for all. Garbling is judged now, since the snapshot keeps no prompt."""
+def _describe_replies(item: Item, answers: list[Answer]) -> dict[str, Any]:
+    """The first stands for all in the paired tests. Garbling is judged now, since the snapshot keeps no prompt."""
+    first, prompt = answers[0], item.instances[0].args[0]
+    # The whole text: what is graded lacks the reasoning and the special tokens, where a model gets stuck too.
+    stuck = (each.text for each in answers if is_stuck(each.text, prompt, each.generation.finish == "length"))
     return {
-        "reply": answer.text,
-        "cut_off": answer.generation.finish == "length",
-        "empty": not answer.graded.strip(),
-        "garbled": detect(answer.graded, item.instances[0].args[0]) if answer.graded.strip() else [],
+        "reply": first.text,
+        "cut_off": first.generation.finish == "length",
+        "empty": not first.graded.strip(),
+        "garbled": detect(first.graded, prompt) if first.graded.strip() else [],
+        "stuck": next(stuck, None),
     }

@@ -28,6 +28,7 @@ class ItemRecord(Stored):
     tokens: NonNegativeInt = 0
     characters: NonNegativeInt = 0
     garbled: list[str] = []
+    stuck: str | None = None  # the first of the item's replies that is
 
 
 def validate(measurement: Measurement) -> None:

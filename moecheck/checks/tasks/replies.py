@@ -5,9 +5,12 @@ from typing import Any
 import numpy as np
 
 from moecheck.causes import Cause
-from moecheck.checks.garble import LOOPS, is_broad
+from moecheck.checks.collapses import judge_collapses
+from moecheck.checks.garble import LOOPS, is_broad, is_soup, is_stuck
+from moecheck.checks.protocol import JudgeContext
 from moecheck.compare import paired
 from moecheck.compare.verdict import CheckResult, Finding, SideBySide
+from moecheck.store.snapshot import Measurement
 
 Record = dict[str, Any]
 Pair = tuple[Record, Record]  # baseline, candidate
@@ -20,6 +23,35 @@ REPLY_FAULTS = {
 MIN_LENGTH_CHANGE = 0.1
 FEW = 4  # replies, which can all be loops by chance
 MAX_REPLIES_SHOWN = 2
+
+
+def judge_each_reply(result: CheckResult, measured: Measurement, context: JudgeContext) -> None:
+    """Of every finished item, whether or not the baseline has it."""
+    settings, is_samples = measured.header.protocol.settings, measured.header.about.get("samples")
+    # Sampling can lead a healthy model into soup, and lm-eval's samples may have been sampled.
+    is_greedy = not (is_samples or settings.get("sampling") or settings.get("repeats"))
+    earlier = {record["id"]: record for record in context.baseline.records} if context.baseline else {}
+    excused = {id for id, record in earlier.items() if _collapsed_reply(record, is_greedy)}
+    collapsed = [
+        SideBySide(f"item {record['id']}", "", text, earlier.get(record["id"], {}).get("reply"))
+        for record in measured.records
+        if record["id"] not in excused and (text := _collapsed_reply(record, is_greedy))
+    ]
+    # `diff` has no --allow-garbled, so there the baseline must tell whether the model writes so.
+    is_allowed = context.allow_garbled or bool(is_samples and excused)
+    judge_collapses(result, collapsed, is_allowed, Cause.REPLIES_GARBLED if context.baseline else Cause.GARBLED)
+
+
+def _collapsed_reply(record: Record, is_greedy: bool) -> str | None:
+    reply, reasons = record.get("reply", ""), record.get("garbled")
+    if reasons and "reply" in record and is_greedy and is_soup(reply, reasons):
+        return reply
+    if "stuck" in record:
+        return record["stuck"]
+    # An older snapshot. Its prompt is gone, but its reasons were found with it.
+    if reasons and is_stuck(reply, is_cut_off=bool(record.get("cut_off"))):
+        return reply
+    return None
 
 
 def judge_replies(result: CheckResult, pairs: list[Pair], budget: paired.Budget) -> None:
@@ -73,7 +105,9 @@ def judge_garbling(result: CheckResult, records: list[Record], allowed: bool) ->
     broken = [r for r in garbled if (r["empty"] and not r.get("cut_off")) or set(r["garbled"]) - LOOPS]
     result.metrics.setdefault("garbled", {"candidate": len(garbled)})
     message = f"{len(garbled)} of {len(records)} replies are empty or garbled."
-    if not allowed and (is_broad(len(broken), len(records)) or FEW < len(garbled) == len(records)):
+    is_widespread = is_broad(len(broken), len(records)) or FEW < len(garbled) == len(records)
+    has_failed = any(finding.cause == Cause.GARBLED for finding in result.findings)
+    if is_widespread and not allowed and not has_failed:
         result.findings.append(Finding(message, Cause.GARBLED))
         result.texts += [
             SideBySide(f"item {r['id']}", "", r["reply"], None) for r in (broken or garbled)[:MAX_REPLIES_SHOWN]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moecheck.checks.garble import detect
+from moecheck.checks.garble import detect, is_stuck
 from moecheck.checks.tasks.known_metrics import LOG_PERPLEXITY, PER_ITEM
 from moecheck.checks.tasks.replies import Record
 from moecheck.config.rows import Row, read_rows
@@ -77,7 +77,12 @@ def _repeated(row: Row, id: str) -> Exception:
 
 
 def _describe(reply: str, prompt: str) -> Record:
-    return {"reply": reply, "empty": not reply.strip(), "garbled": detect(reply, prompt) if reply.strip() else []}
+    return {
+        "reply": reply,
+        "empty": not reply.strip(),
+        "garbled": detect(reply, prompt) if reply.strip() else [],
+        "stuck": reply if is_stuck(reply, prompt) else None,
+    }
 
 
 def _scores(row: Row, unscored: set[str]) -> Scores:
