@@ -123,6 +123,15 @@ def test_a_filling_row_needs_no_baseline_and_may_keep_its_text(on_script):
     assert slightly.code == 1 and shown["text"] == shown["other"]
 
 
+def test_a_ruined_filling_row_of_a_flat_model_fails_under_the_widest_limits(on_script):
+    flat = replace(SERVER, spread=0.2, activations="nvfp4")
+    results = [
+        on_script("run", replace(flat, wrong_row=row), "--no-baseline", golden={"batch_sizes": [32]})
+        for row in (None, 31)
+    ]
+    assert [result.code for result in results] == [0, 1]
+
+
 def test_nan_in_a_filling_row_fails(on_script):
     result = on_script("run", Script(wrong_row=31, row_error=float("nan")), "--no-baseline")
     assert result.causes("golden") == ["non-finite"]

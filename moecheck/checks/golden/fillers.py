@@ -6,7 +6,7 @@ would count once for every copy. Each is judged alone.
 
 from moecheck.causes import Cause
 from moecheck.checks.golden.replies import GATE, Reply, between, decode_against_prefill
-from moecheck.compare.gating import Limits
+from moecheck.compare.gating import MAX_TOP_CHANGED, Limits
 from moecheck.compare.limits import Limit
 from moecheck.compare.verdict import CheckResult, Finding, SideBySide
 
@@ -37,6 +37,8 @@ def row_limits(own_limits: Limits) -> Limits:
         limit = own_limits[name]
         origin = limit.origin if multiple == 1 else f"{multiple} x {limit.origin}, for one row"
         limits[name] = Limit(multiple * limit.value, origin)
+    if limits["top_changed"].value > MAX_TOP_CHANGED:
+        limits["top_changed"] = Limit(MAX_TOP_CHANGED, "the cap for one row")
     return limits
 
 

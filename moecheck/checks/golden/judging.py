@@ -117,4 +117,5 @@ def _show(result: CheckResult, replies: list[Reply], baseline: Replies) -> None:
             result.summary += f"; {len(shown)} diverge from the baseline" if shown else "; same text"
     else:
         shown = {id: SideBySide(id, reply.prompt, reply.text, None) for id, reply in whole.items()} | shown
-    result.texts += shown.values()
+    already = {(pair.prompt, pair.text) for pair in result.texts}
+    result.texts += [pair for pair in shown.values() if (pair.prompt, pair.text) not in already]
