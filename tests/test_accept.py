@@ -1,19 +1,41 @@
 """`moecheck accept`, on real runs of a tiny model."""
 
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 from moecheck.checks.registry import read_snapshot
+from moecheck.cli import invoke
 
 USUAL = Path("baselines/mixtral/recipe/float32-none")
 FORCE = ["--force", "--reason", "the new rounding is meant"]
 
 
+@pytest.fixture(scope="module")
+def baseline(model, tmp_path_factory):
+    @cache
+    def folder(checks="replay"):
+        path = tmp_path_factory.mktemp("baseline") / "snapshot"
+        assert (
+            invoke(["record", "--model", str(model()), "--only", checks, "--allow-garbled", "--baseline", str(path)])
+            == 0
+        )
+        return path
+
+    return folder
+
+
+@pytest.fixture
+def with_golden(run, baseline):
+    shutil.copytree(baseline("replay,golden"), USUAL, dirs_exist_ok=True)
+    return baseline("replay,golden")
+
+
 @pytest.fixture
 def run(moecheck, recipe, baseline):
-    """Runs replay against a baseline of audit, replay and golden, which is in its usual place."""
+    """Runs replay against a baseline of replay, which is in its usual place."""
     shutil.copytree(baseline(), USUAL)
     return lambda *flags: moecheck("run", recipe(checks=["replay"]), "--out", "run", *flags).code
 
@@ -31,7 +53,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-def test_a_passing_run_is_promoted_and_no_check_or_noise_is_lost(moecheck, run, baseline):
+def test_a_passing_run_is_promoted_and_no_noise_is_lost(moecheck, run, baseline):
     assert run("--backend", "eager") == 0 and contents(USUAL) == contents(baseline())
     shown = moecheck("accept", "run", "--dry-run")
     assert shown.code == 0 and "noise is kept" in shown.out and contents(USUAL) == contents(baseline())
@@ -39,10 +61,19 @@ def test_a_passing_run_is_promoted_and_no_check_or_noise_is_lost(moecheck, run, 
 
     old, new, accepted = map(read_snapshot, (baseline(), USUAL, Path("run")))
     assert (new.manifest.role, new.manifest.ran.backend) == ("baseline", "eager")
-    assert list(new.measurements) == ["audit", "replay", "golden"]
     assert new.measurements["replay"].header.noise == old.measurements["replay"].header.noise != {}
     assert contents(USUAL)["replay.safetensors"] == contents("run")["replay.safetensors"]
     assert new.manifest.accepted[0]["run"]["created"] == accepted.manifest.created
+
+
+def test_a_run_that_lacks_a_check_of_the_baselines_needs_force_and_that_check_is_kept(moecheck, run, with_golden):
+    assert run() == 0
+    for how in ([], ["--as-noise"]):
+        refused = moecheck("accept", "run", *how)
+        assert refused.code == 2 and "it lacks the baseline's golden" in refused.err
+    assert contents(USUAL) == contents(with_golden)
+    assert moecheck("accept", "run", *FORCE).code == 0
+    assert contents(USUAL)["golden.jsonl"] == contents(with_golden)["golden.jsonl"]
 
 
 def test_a_failed_run_needs_force_and_a_reason_and_the_first_baseline_stays(moecheck, run, scaled, baseline):
@@ -62,11 +93,11 @@ def test_a_fault_injected_run_needs_force_even_if_it_passes(moecheck, run):
     assert "a fault was injected" in moecheck("accept", "run").err
 
 
-def test_an_unfinished_check_never_replaces_a_finished_one(moecheck, run, baseline):
+def test_an_unfinished_check_never_replaces_a_finished_one(moecheck, run, with_golden):
     assert run("--only", "replay,golden", "--inject", "scale:factor=1.5,tokens=6") == 1
     assert "did not finish golden" in moecheck("accept", "run").err
     assert moecheck("accept", "run", *FORCE, "--json").json["changes"]["golden"].startswith("kept")
-    assert contents(USUAL)["golden.jsonl"] == contents(baseline())["golden.jsonl"]
+    assert contents(USUAL)["golden.jsonl"] == contents(with_golden)["golden.jsonl"]
 
 
 def test_no_reason_lets_in_nan_or_another_precision(moecheck, run):
@@ -95,13 +126,13 @@ def test_a_run_replaces_the_baseline_that_judged_it(moecheck, run, baseline, tmp
 
 
 @pytest.mark.slow
-def test_as_noise_widens_the_limits_and_keeps_the_measurements(moecheck, run, scaled, baseline):
+def test_as_noise_widens_the_limits_and_keeps_the_measurements(moecheck, run, scaled, with_golden):
     both = ["--only", "replay,golden"]
     assert run(*scaled(1.001), *both) == 1
     assert "noise widens" in moecheck("accept", "--as-noise", "run").out
-    assert contents(USUAL)["replay.safetensors"] == contents(baseline())["replay.safetensors"]
-    assert run("--backend", "eager") == 0 and moecheck("accept", "--as-noise", "run").code == 0
-    assert (run(*scaled(1.001), *both), run(*scaled(1.5))) == (0, 1)
+    assert contents(USUAL)["replay.safetensors"] == contents(with_golden)["replay.safetensors"]
+    assert run("--backend", "eager", *both) == 0 and moecheck("accept", "--as-noise", "run").code == 0
+    assert (run(*scaled(1.001), *both), run(*scaled(1.5), *both)) == (0, 1)
     refused = moecheck("accept", "--as-noise", "run")
     assert refused.code == 2 and "too far to be noise" in refused.err
 
