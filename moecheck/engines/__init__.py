@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from moecheck.config.target import LOCAL_ENGINE, Target
+from moecheck.config.target import Target
 from moecheck.engines.protocol import Engine
 from moecheck.errors import unknown_name
 
@@ -24,8 +24,4 @@ def open_engine(target: Target) -> Engine:
     return import_module(ENGINES[target.engine]).open_engine(target)
 
 
-def open_layers(target: Target) -> Engine:
-    """The same, for an audit of single layers and nothing else."""
-    if target.engine == LOCAL_ENGINE:
-        return import_module(ENGINES[LOCAL_ENGINE]).open_layers(target)
-    return open_engine(target)
+open_layers = open_engine

@@ -1,18 +1,17 @@
 """From a backend's name to its kernel."""
 
 import copy
-import importlib
 import inspect
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
+import torch._dynamo
 from torch import Tensor
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from moecheck.auditor.protocol import Call
 from moecheck.engines.transformers.kernels import eager, reference
@@ -74,8 +73,6 @@ def is_transformers(name: str) -> bool:
 
 
 def builtin_kernels() -> dict[str, Kernel]:
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-
     registered = {name: kernel for name, kernel in ALL_EXPERTS_FUNCTIONS.items() if name != ON_THIS_RANK}
     return {"eager": eager, **OWN, **registered}
 
@@ -127,26 +124,9 @@ def _signature_hint(kernel: Callable[..., Tensor], takes_logits: bool) -> str | 
     return hint if next(iter(given)) in ("hidden_states", "x") else None
 
 
-@contextmanager
-def staying_compiled() -> Iterator[None]:
+def staying_compiled() -> AbstractContextManager[Any]:
     """After a few sizes torch.compile would give up and run a kernel eagerly, and other code would be tested."""
-    usual_compile = torch.compile
-
-    def lift_limits() -> None:
-        limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), MAX_COMPILATIONS)
-        stack.enter_context(importlib.import_module("torch._dynamo").config.patch(limits))
-
-    def compile_without_limits(*arguments: Any, **named: Any) -> Any:
-        vars(torch).update(compile=usual_compile)
-        lift_limits()
-        return usual_compile(*arguments, **named)
-
-    with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:
-            lift_limits()
-        else:  # importing it takes a second, so wait until the kernel asks for it
-            stack.enter_context(patch.object(torch, "compile", compile_without_limits))
-        yield
+    return torch._dynamo.config.patch(recompile_limit=MAX_COMPILATIONS, accumulated_recompile_limit=MAX_COMPILATIONS)
 
 
 def require_runnable(backend: Backend, layer: MoeLayer, device: torch.device) -> None:

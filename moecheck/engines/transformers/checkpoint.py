@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from moecheck.engines.transformers.conversion import Conversion
 from moecheck.engines.transformers.layers import MoeLayer, join_gate_up
 from moecheck.engines.transformers.quant import encode
 from moecheck.engines.transformers.source import ModelSource, unknown_names
@@ -17,20 +18,16 @@ ByRow = Callable[[StoredMatrix], Tensor]  # -> [out, ...]
 
 
 class Checkpoint:
-    """Quantizers' layouts, and a stand-in's experts, are read by `formats.experts`; all else by transformers' tables.
+    """Quantizers' layouts and random weights are read by `formats.experts`; all else by transformers' tables.
 
     The methods take the skeleton's layers, and give whole ones.
     """
 
     def __init__(self, source: ModelSource) -> None:
         self._source, self.stored, self._state = source, source.stored, source.skeleton.state_dict()
-        self._parts_of: dict[str, list[tuple[str, str | None]]] = {}
-        if source.is_whole:
-            from moecheck.engines.transformers.conversion import Conversion
-
-            self._conversion = Conversion(source)
-            self._parts_of = self._conversion.parts_of
-        is_read_by_formats = source.is_quantized or source.is_seeded or not source.is_whole
+        self._conversion = Conversion(source)
+        self._parts_of = self._conversion.parts_of
+        is_read_by_formats = source.is_quantized or source.is_seeded
         found = find_experts(self.stored, source.files.config) if is_read_by_formats else []
         self._experts = {experts.number: experts for experts in found}
 

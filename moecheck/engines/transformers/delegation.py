@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
-from moecheck.engines.transformers.backends import OWN, builtin_kernels
+from transformers.integrations import moe
+
+from moecheck.engines.transformers.backends import builtin_kernels
 
 # transformers swaps torch's grouped matmul for this loop, without a word, where the device has none.
 GROUPED_MM_LOOP = "grouped_mm's fallback loop"
@@ -34,11 +36,5 @@ def watch_builtins(experts: Any, seen: set[str]) -> Iterator[None]:
     finally:
         sys.setprofile(previous)
         threading.setprofile(for_threads)
-        # Only now, since the kernel may have imported transformers during the call.
-        functions = _loaded_kernels() | {"eager": type(experts).forward}
+        functions = builtin_kernels() | {"eager": type(experts).forward, GROUPED_MM_LOOP: moe._grouped_mm_fallback}
         seen |= {name for name, each in functions.items() if getattr(inspect.unwrap(each), "__code__", None) in called}
-
-
-def _loaded_kernels() -> dict[str, Any]:
-    moe = sys.modules.get("transformers.integrations.moe")
-    return builtin_kernels() | {GROUPED_MM_LOOP: moe._grouped_mm_fallback} if moe else OWN

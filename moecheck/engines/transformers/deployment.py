@@ -35,12 +35,12 @@ MAX_LOADING_ERROR = 0.01  # a loader may dequantize in bf16
 class Deployment:
     dispatcher_class: type[Dispatcher] = Dispatcher
 
-    def __init__(self, target: Target, source: ModelSource, backend: backends.Backend | None = None) -> None:
-        """Refuses what it can before any weights are read. `backend` is the target's, if it has been imported."""
+    def __init__(self, target: Target, source: ModelSource) -> None:
+        """Refuses what it can before any weights are read."""
         self.target, self.source = target, source
         self.skeleton = validation.require_moe_layers(source)
         self.quantizer = validation.choose_format(target.quant, source)
-        self.backend = backend or self._choose_backend()
+        self.backend = self._choose_backend()
         backends.require_runnable(self.backend, self.skeleton[0], source.device)
         validation.require_format(self.backend, self.quantizer, source)
         validation.require_routable(self.backend, target, self.skeleton)

@@ -31,7 +31,6 @@ def layer_spec(deployment: Deployment, layer: MoeLayer, device: torch.device) ->
         takes_logits=backend.takes_logits,
         inplace=backend.inplace,
         padding=backend.padding,
-        has_block=deployment.source.is_whole,
     )
 
 

@@ -42,9 +42,9 @@ MAX_PROBE_ON_A_CPU = 256  # tokens
 class LocalEngine:
     deployment_class = Deployment
 
-    def __init__(self, target: Target, source: ModelSource, backend: backends.Backend | None = None) -> None:
+    def __init__(self, target: Target, source: ModelSource) -> None:
         self._source = source
-        self.deployment = deployment = self.deployment_class(target, source, backend)
+        self.deployment = deployment = self.deployment_class(target, source)
         self._injection: Injection | None = None
         if target.inject:
             self._injection = injection = ModelInjection(target.inject, deployment)

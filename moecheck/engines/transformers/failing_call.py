@@ -67,5 +67,4 @@ def _portable(backend: str) -> str:
 
 
 def _class_of(instance: object) -> str:
-    """transformers' own, also of a stand-in."""
-    return getattr(instance, "stands_for", f"{type(instance).__module__}:{type(instance).__name__}")
+    return f"{type(instance).__module__}:{type(instance).__name__}"

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from moecheck.engines.transformers.layers import MoeLayer, find_moe_layers
 from moecheck.formats.experts import ONE_EXPERT, STACK, layer_number
@@ -29,8 +30,6 @@ def of_blocks(skeleton: Any) -> Layout:
 
 def as_published(skeleton: Any, numbers: Collection[int], family: Family | None) -> Layout:
     """These layers, and all that lies outside any layer, under the names that servers load."""
-    from transformers.core_model_loading import revert_weight_conversion
-
     layers = [layer for layer in find_moe_layers(skeleton) if layer.number in numbers]
     state = {key: tensor for key, tensor in skeleton.state_dict().items() if layer_number(key) in (None, *numbers)}
     if getattr(skeleton.config, "tie_word_embeddings", False):

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from transformers.utils import cached_file
 
 from moecheck.config.target import SeededTarget, Target
 from moecheck.engines.model_files import ModelFiles
 from moecheck.engines.transformers.devices import choose_devices, place_weights
 from moecheck.engines.transformers.layout import of_blocks
+from moecheck.engines.transformers.mistral import config_from_params
 from moecheck.engines.transformers.tokenizer import LocalTokenizer
 from moecheck.errors import NoVerdict, UsageError, describe
 from moecheck.formats.checkpoint import StoredCheckpoint
@@ -23,10 +26,6 @@ from moecheck.progress import progress
 
 
 class ModelSource:
-    """transformers is imported where it is used, since a stand-in does without it."""
-
-    is_whole = True
-
     def __init__(self, target: Target) -> None:
         self.name, self._trusted = target.model, target.trust_remote_code
         self.is_seeded = isinstance(target, SeededTarget)
@@ -60,8 +59,6 @@ class ModelSource:
 
     @cached_property
     def tokenizer(self) -> LocalTokenizer:
-        import transformers
-
         with self.reading("tokenizer"):
             tokenizer = LocalTokenizer(transformers.AutoTokenizer.from_pretrained(self.name, **self._origin))
         if not tokenizer.encode("a test", add_special_tokens=False):
@@ -70,8 +67,6 @@ class ModelSource:
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        import transformers
-
         stated = getattr(self.config.get_text_config(), "eos_token_id", None)
         if path := self.file("generation_config.json"):
             with self.reading("generation settings"):
@@ -81,8 +76,6 @@ class ModelSource:
 
     def load(self, read: Callable[[], dict[str, torch.Tensor]] | None = None, **placement: Any) -> Any:
         """With transformers' own loader, unless `read` gives the weights."""
-        import transformers
-
         # cuDNN's attention plans anew for each sequence length, which is each step of a generation.
         torch.backends.cuda.enable_cudnn_sdp(False)
         placement = placement or place_weights(self.skeleton, self.dtype, self.devices)
@@ -109,8 +102,6 @@ class ModelSource:
         return model.eval().requires_grad_(False)
 
     def file(self, name: str) -> Path | None:
-        from transformers.utils import cached_file
-
         with self.reading("weights"):
             path = cached_file(self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
         return Path(path) if path else None
@@ -129,10 +120,6 @@ class ModelSource:
 
     def _read_config(self) -> Any:
         """Without its quantization, so that the skeleton is the dense model that the checkpoint decompresses to."""
-        import transformers
-
-        from moecheck.engines.transformers.mistral import config_from_params
-
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         if not self._has_config:
@@ -144,8 +131,6 @@ class ModelSource:
 
     def _build_skeleton(self) -> Any:
         """The model without weights: enough to refuse it before any are fetched."""
-        import transformers
-
         options = {"dtype": self.dtype, "experts_implementation": "eager"}
         automatic = transformers.AutoModelForCausalLM.from_config
         with self.reading("configuration"), torch.device("meta"):

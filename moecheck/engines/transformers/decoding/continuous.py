@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AttentionInterface
 
 from moecheck.engines.protocol import GenerateRequest, Generation, Tokens
 from moecheck.engines.transformers.decoding.cache import SlotCache, Step, attend
@@ -48,8 +49,6 @@ class PackedDecoder:
         graphs: bool,
     ) -> None:
         """`room` is the free memory in bytes, which all ranks must agree on."""
-        from transformers import AttentionInterface
-
         AttentionInterface.register(ATTENTION, attend)
         self._model, self._start = model, start
         self._dense = linears_for_onednn(model)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from moecheck.engines.protocol import Generation, Logprobs
 from moecheck.engines.transformers.decoding.state import DecodeState, likeliest_tokens
@@ -13,8 +14,6 @@ from moecheck.engines.transformers.scoring import reduce_logits
 
 def decode_plainly(model: Any, replies: Sequence[DecodeState], top_k: int) -> list[Generation]:
     """A finished row stays in the batch, so that the kernel sees one token count throughout."""
-    from transformers import LogitsProcessorList, StoppingCriteriaList
-
     prompts = [reply.request.prompt for reply in replies]
     width = max(map(len, prompts))
     ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
