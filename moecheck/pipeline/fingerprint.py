@@ -10,6 +10,7 @@ from typing import Any
 
 from moecheck.config.paths import split_path
 from moecheck.config.target import LOCAL_ENGINE, Target
+from moecheck.engines.import_scope import local_file
 from moecheck.store.environment import describe_environment
 from moecheck.store.loaded_code import file_checksum
 from moecheck.store.snapshot import digest
@@ -59,9 +60,12 @@ def _model_files(target: Target) -> Iterator[Path]:
 
 
 def _kernel_files(target: Target) -> Iterator[Path]:
-    if file := split_path("backend", target.backend or "")[0]:
-        folder = Path(file).parent
-        yield Path(file)
+    if not has_user_kernel(target):
+        return
+    place = str(target.backend).rpartition(":")[0]
+    if file := Path(place) if place.endswith(".py") else local_file(place):
+        folder = file.parent
+        yield file
         yield from (path for path in (*folder.glob("*"), *folder.glob("csrc/**/*")) if path.suffix in SOURCES)
 
 

@@ -41,6 +41,7 @@ def facts(verdict: Verdict) -> list[tuple[str, str]]:
         ("model", _model(ran)),
         ("engine", _engine(ran)),
         ("backend", _backend(ran, verdict.requested) if ran.engine or ran.backend else ""),
+        ("file", ran.backend_file),
         *(("kernel", _kernel(kernel)) for kernel in ran.kernels),
         *(("evidence", line) for line in ran.evidence),
         ("unverified", f"no evidence of {', '.join(ran.unverified)}" if ran.unverified else ""),

@@ -19,7 +19,7 @@ SAMPLES, SAMPLE_SIZE = 64, 4096
 BUILD_CACHES = (".cache", ".triton", ".nv", "torchinductor_*")
 INSTALL_FOLDERS = ("site-packages", "dist-packages")
 
-_on_ranks: set[Path] = set()
+_out_of_sight: set[Path] = set()
 
 
 class LoadedCode:
@@ -29,10 +29,10 @@ class LoadedCode:
         self.checksums: dict[str, str] = {}  # by the way from the working folder
         self._seen_modules: set[str] = set()
         self._seen_files = set(_mapped_libraries())
-        _on_ranks.clear()
+        _out_of_sight.clear()
 
     def new_files(self) -> set[Path]:
-        files = set(_on_ranks)
+        files = set(_out_of_sight)
         for name in sys.modules.keys() - self._seen_modules:
             self._seen_modules.add(name)
             file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
@@ -54,8 +54,9 @@ class LoadedCode:
         return bool(files)
 
 
-def note_loaded_on_a_rank(files: Iterable[Path]) -> None:
-    _on_ranks.update(files)
+def note_out_of_sight(files: Iterable[Path]) -> None:
+    """Files that this process's sys.modules does not show: a rank's, and those of an ImportScope."""
+    _out_of_sight.update(files)
 
 
 def encode_checksums(checksums: Mapping[str, str]) -> bytes:

@@ -51,6 +51,7 @@ class Ran(Reported):
     loader: str | None = None
 
     backend: str | None = None
+    backend_file: str | None = None  # that a user's kernel was imported from
     calls: int | None = None  # that reached the backend
     layers_reached: int = 0
     layers_bypassed: list[int] = []

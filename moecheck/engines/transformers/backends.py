@@ -19,7 +19,13 @@ from moecheck.engines.transformers.layers import Kernel, MoeLayer
 from moecheck.engines.transformers.low_precision import WIDTH_MULTIPLE, fp8_grouped_mm, int8_mm
 from moecheck.engines.transformers.memory import GIB, free_bytes
 from moecheck.engines.transformers.quant import QUANTIZERS
-from moecheck.engines.transformers.user_kernel import import_kernel, lacks_library, not_installed
+from moecheck.engines.transformers.user_kernel import (
+    UserKernel,
+    import_kernel,
+    lacks_library,
+    not_installed,
+    running_in,
+)
 from moecheck.errors import NoVerdict, UsageError, unknown_name
 from moecheck.formats.activations import ACTIVATION_FORMATS, ActivationFormat
 
@@ -47,8 +53,15 @@ class Backend:
     prepare: Callable[[Any], object] | None = None
     inplace: bool = False
     padding: bool = False
+    imported: UserKernel | None = None
 
     def __call__(self, layer: MoeLayer, call: Call) -> Tensor:
+        if self.imported is None:
+            return self._run(layer, call)
+        with running_in(self.imported.scope):
+            return self._run(layer, call)
+
+    def _run(self, layer: MoeLayer, call: Call) -> Tensor:
         experts = layer.experts
         if self.prepare and not getattr(experts, PREPARED, False):
             setattr(experts, PREPARED, True)
@@ -80,7 +93,8 @@ def builtin_kernels() -> dict[str, Kernel]:
 def find_backend(name: str) -> Backend:
     if is_transformers(name) and name not in builtin_kernels():
         raise UsageError(f"{unknown_name('backend', name, builtin_kernels())} Or give file.py:function.")
-    kernel = import_kernel(name) if ":" in name else OWN.get(name) or builtin_kernels()[name]
+    imported = import_kernel(name) if ":" in name else None
+    kernel = imported.function if imported else builtin_kernels()[name]
     quant, activations = _declared(kernel, "quant") or (), _declared(kernel, "activations")
     formats = tuple(map(str, quant if isinstance(quant, list | tuple | set) else [quant]))
     if unknown := sorted(set(formats) - set(QUANTIZERS)):
@@ -101,6 +115,7 @@ def find_backend(name: str) -> Backend:
         prepare=prepare,
         inplace=bool(_declared(kernel, "inplace")),
         padding=bool(_declared(kernel, "padding")),
+        imported=imported,
     )
 
 

@@ -20,6 +20,7 @@ def describe(deployment: Deployment) -> Ran:
         model=target["model"],
         **_describe_model(deployment),
         **_describe_calls(deployment),
+        **_describe_file(deployment),
         **_describe_precision(deployment),
         tp=1,
         ep=1,
@@ -77,6 +78,11 @@ def _describe_calls(deployment: Deployment) -> dict[str, Any]:
         "delegates_to": sorted(log.builtins - {name, GROUPED_MM_LOOP}),
         "fell_back_to": GROUPED_MM_LOOP if GROUPED_MM_LOOP in log.builtins else None,
     }
+
+
+def _describe_file(deployment: Deployment) -> dict[str, Any]:
+    imported = deployment.backend.imported
+    return {"backend_file": imported.file} if imported else {}
 
 
 def _describe_precision(deployment: Deployment) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A failing call as two files, with which a kernel's author needs neither the model nor moecheck."""
 
+import inspect
 import json
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from moecheck.auditor.protocol import FailingCall
+from moecheck.engines import import_scope
 from moecheck.engines.transformers import low_precision
 from moecheck.engines.transformers.architectures import is_plain_swiglu
 from moecheck.engines.transformers.backends import LOW_PRECISION
@@ -54,8 +56,15 @@ def files(deployment: Deployment, empty: MoeLayer, failing: FailingCall) -> dict
     stored = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     return {
         "failing_call.safetensors": save(stored, metadata),
-        "reproduce.py": Path(__file__).with_name("reproduce_script.py").read_bytes(),
+        "reproduce.py": _script().encode(),
     }
+
+
+def _script() -> str:
+    """With the source of `import_scope` in the place of its import, so that both find the same kernel."""
+    script = Path(__file__).with_name("reproduce_script.py").read_text(encoding="utf-8")
+    line = next(line for line in script.splitlines() if line.startswith(f"from {import_scope.__name__} import "))
+    return script.replace(line, inspect.getsource(import_scope))
 
 
 def _portable(backend: str) -> str:

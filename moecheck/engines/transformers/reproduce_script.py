@@ -18,6 +18,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from moecheck.engines.import_scope import HUB_KERNELS, ImportScope, import_hub_kernels, own_modules, scope_for
+
 ROUTING = ["top_k_index", "top_k_weights"]
 MAX_LISTED, MAX_VALUES = 16, 5
 Saved = dict[str, torch.Tensor]
@@ -40,9 +42,20 @@ class SwigluExperts(torch.nn.Module):
         return self.act_fn(gate) * up
 
 
+def find_scope(name: str) -> ImportScope:
+    place = name.rpartition(":")[0]
+    if not place:
+        return ImportScope({})
+    if HUB_KERNELS in own_modules(place):
+        with suppress(ModuleNotFoundError):  # the kernel may need no transformers
+            import_hub_kernels()
+    scope = scope_for(place)
+    sys.path.append(str(Path.cwd()))  # as under `python -m moecheck`
+    return scope
+
+
 def find_kernel(name: str, about: dict[str, str]) -> Any:
     place, _, function = name.rpartition(":")
-    sys.path += [str(Path.cwd()), str(Path(place).parent)]
     if place == "<python>":
         print(f"The kernel was given as an object, {function}. Name it: reproduce.py file.py:function", file=sys.stderr)
         sys.exit(2)
@@ -122,13 +135,20 @@ def main(backend: str | None = None, device: str = "cuda" if torch.cuda.is_avail
     with safe_open(Path(__file__).with_name("failing_call.safetensors"), "pt", device) as file:
         about, names = file.metadata(), file.keys()
         saved = {name: file.get_tensor(name) for name in names}
-    kernel, result = find_kernel(backend or about["backend"], about), None
+    backend, result = backend or about["backend"], None
+    scope = find_scope(backend)
+    with scope.active():
+        kernel = find_kernel(backend, about)
     if isinstance(kernel, partial):  # it has what its function declares
         vars(kernel).update(getattr(kernel.func, "__dict__", {}) | vars(kernel))
     if "attributes" in about and "transformers" not in sys.modules:
-        with suppress(AttributeError, NotImplementedError):  # it needs more than the stand-in has
+        with scope.active(), suppress(AttributeError, NotImplementedError):  # it needs more than the stand-in has
             result = run(kernel, filled(SwigluExperts(about, saved), about, saved), saved)
-    output, untouched = result or run(kernel, filled(models_own_experts(about, saved), about, saved), saved)
+    if result is None:
+        experts = filled(models_own_experts(about, saved), about, saved)
+        with scope.active():
+            result = run(kernel, experts, saved)
+    output, untouched = result
 
     errors = ((output - saved["expected"]) * saved["column_weights"]).norm(dim=1) / saved["size"]
     errors = errors.nan_to_num(torch.inf).where(saved["limits"].isfinite(), 0)

@@ -12,6 +12,7 @@ import transformers
 from transformers.utils import cached_file
 
 from moecheck.config.target import SeededTarget, Target
+from moecheck.engines.import_scope import hub_kernels_scope
 from moecheck.engines.model_files import ModelFiles
 from moecheck.engines.transformers.devices import choose_devices, place_weights
 from moecheck.engines.transformers.layout import of_blocks
@@ -79,7 +80,7 @@ class ModelSource:
         # cuDNN's attention plans anew for each sequence length, which is each step of a generation.
         torch.backends.cuda.enable_cudnn_sdp(False)
         placement = placement or place_weights(self.skeleton, self.dtype, self.devices)
-        with self.reading("weights"), progress(f"loading {self.name}"):
+        with self.reading("weights"), progress(f"loading {self.name}"), hub_kernels_scope().active():
             keys = self.stored.keys  # which refuses scales that nothing would read
             origin = {"state_dict": read(), "config": self.skeleton.config} if read else self._stored_weights
             model, report = type(self.skeleton).from_pretrained(
@@ -90,6 +91,7 @@ class ModelSource:
                 **origin,
                 **placement,
             )
+            model.eval()
         if missing := sorted(report["missing_keys"]):
             # transformers fills the gaps with random numbers.
             if unknown := sorted(set(report["unexpected_keys"]) & set(keys)):
@@ -99,7 +101,7 @@ class ModelSource:
             _make_plain(model, self.dtype)
         # The checkpoint's own settings would add penalties and sampling.
         model.generation_config = transformers.GenerationConfig()
-        return model.eval().requires_grad_(False)
+        return model.requires_grad_(False)
 
     def file(self, name: str) -> Path | None:
         with self.reading("weights"):

@@ -16,7 +16,7 @@ from moecheck.engines.transformers.ranks import torchrun, worker
 from moecheck.engines.transformers.ranks.group import RENDEZVOUS, LostRank, SharedKernelError
 from moecheck.engines.transformers.ranks.layout import rank_count, under_torchrun
 from moecheck.errors import Crashed, NoVerdict, Stopped
-from moecheck.store.loaded_code import note_loaded_on_a_rank
+from moecheck.store.loaded_code import note_out_of_sight
 from moecheck.supervision import calls
 from moecheck.supervision.child import SECONDS_BETWEEN_LOOKS, Child
 
@@ -97,7 +97,7 @@ class Ranks:
                 except Stopped as death:
                     answer, loaded = death, set()
                 answers.append(answer)
-                note_loaded_on_a_rank(loaded)
+                note_out_of_sight(loaded)
         return answers
 
     def _relay_calls(self) -> None:
