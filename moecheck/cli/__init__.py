@@ -85,9 +85,17 @@ def main() -> None:
     # torch reads this when it starts. With huge pages, gigabytes of weights load in half the time on Linux.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     signal.signal(signal.SIGTERM, _terminate)
+    if os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, _hang_up)
     make_streams_lenient()
     sys.exit(invoke(sys.argv[1:], isolated=True))
 
 
 def _terminate(number: int, frame: object) -> None:
+    raise Terminated
+
+
+def _hang_up(number: int, frame: object) -> None:
+    """A terminal that closes sends two, and the second must not break off the cleaning up."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     raise Terminated

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import LOCAL_ENGINE, SeededTarget
 from moecheck.errors import UsageError
+from moecheck.supervision.scratch import scratch_folder
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Shape:
             "hidden_size": self.hidden_size,
             "moe_intermediate_size": self.intermediate_size,
         }
-        with TemporaryDirectory(prefix="moecheck-") as parent:
+        with scratch_folder("shape") as parent:
             folder = Path(parent, f"E{self.num_experts}-K{self.top_k}-H{self.hidden_size}-I{self.intermediate_size}")
             folder.mkdir()
             (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")

@@ -16,6 +16,7 @@ from moecheck.supervision import calls
 from moecheck.supervision.child import CAN_FORK, SECONDS_BETWEEN_LOOKS, Child, flush_streams
 from moecheck.supervision.exit_guard import guarding_exits
 from moecheck.supervision.family import SECONDS_TO_STOP
+from moecheck.supervision.scratch import remove_abandoned_folders
 
 DEFAULT_TIMEOUT = 3600
 # A GPU's hang shows after the call has returned, where moecheck's own work needs time too.
@@ -39,12 +40,16 @@ class Supervisor:
 
     def run(self, work: Callable[[Send], T], receive: Send = ignore) -> T:
         """Returns or raises as `work` does, or raises Stopped. What `work` sends on the way goes to `receive`."""
+        remove_abandoned_folders()
         if not self.isolated or os.name != "posix":
             with guarding_exits():
                 return work(receive)
-        with closing(Child(partial(_serve, work), self.fork)) as child:
-            kind, value = self._watch(child, receive)
-            _see_off(child)
+        try:
+            with closing(Child(partial(_serve, work), self.fork)) as child:
+                kind, value = self._watch(child, receive)
+                _see_off(child)
+        finally:
+            remove_abandoned_folders()  # the child's, if it crashed or had to be killed
         if kind == ERROR:
             raise value
         return value

@@ -14,6 +14,7 @@ from anyio.from_thread import start_blocking_portal
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from moecheck.config.target import without_credentials
+from moecheck.engines.server.redaction import Redactor, without_key
 from moecheck.errors import NonFiniteReply, NoVerdict, UsageError, describe
 
 Result = TypeVar("Result")
@@ -52,10 +53,11 @@ class NotJson(NoVerdict):
 class Client:
     """Requests run in a thread's event loop, where one that is no longer wanted can be cancelled."""
 
-    def __init__(self, url: str, api_key: str | None, timeout: float, use_proxies: bool) -> None:
+    def __init__(self, url: str, api_key: str | None, timeout: float, use_proxies: bool, redactor: Redactor) -> None:
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise UsageError("The API key holds a line break or a character outside ASCII. Set it again.")
         self.url, self._timeout = without_credentials(url), timeout
+        self._api_key, self._redactor = api_key or "", redactor
         self._lifetime = ExitStack()
         self._waiting: set[anyio.CancelScope] = set()
         self._portal = self._lifetime.enter_context(start_blocking_portal())
@@ -133,9 +135,11 @@ class Client:
                 content += chunk
                 if len(content) > MAX_REPLY_BYTES:
                     raise NoVerdict(f"The server's reply to {path} is over {MAX_REPLY_BYTES >> 20} MiB.")
+        # Here, before anything can cut a secret in two.
+        reply = without_key(bytes(content), self._api_key)
         if response.status_code != 200:
-            raise _refusal(path, response.status_code, content[:MAX_SHOWN].decode(errors="replace"))
-        return bytes(content)
+            raise _refusal(path, response.status_code, self._redactor.without_secrets(reply.decode(errors="replace")))
+        return reply
 
 
 @cache
@@ -144,14 +148,15 @@ def _tls_context(trust_env: bool) -> SSLContext:
     return httpx.create_ssl_context(trust_env=trust_env)
 
 
-def _refusal(path: str, status: int, text: str) -> Exception:
+def _refusal(path: str, status: int, body: str) -> Exception:
+    text = body[:MAX_SHOWN]
     if status in BUSY:
         return Busy(f"{status} {text}")
     if status in (401, 403):
         return UsageError(f"The server refused {path} ({status}). Put its API key in MOECHECK_API_KEY.")
     if status == 404:
         return Missing(f"The server has no {path} (404: {text}). Check --engine and --url.")
-    if "not JSON compliant" in text:  # Python names the value only from 3.12
+    if "not JSON compliant" in body:  # Python names the value only from 3.12
         return NonFiniteReply("The server's logprobs were NaN, and it could not send them.")
     kind = Rejected if status in REJECTED else HttpError
     return kind(f"The server answered {path} with {status}: {text}")

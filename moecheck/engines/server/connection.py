@@ -1,7 +1,6 @@
 """One server's life: attach to it or start it, read its log, explain its failures, and stop it."""
 
 import os
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +19,7 @@ from moecheck.engines.server.process import LOOPBACK, ServerProcess
 from moecheck.engines.server.redaction import Redactor
 from moecheck.errors import NoVerdict, UsageError, describe
 from moecheck.progress import progress
+from moecheck.supervision.scratch import scratch_folder
 
 SECONDS_BETWEEN_POLLS = 0.1
 
@@ -110,13 +110,16 @@ class Connection:
     def _explained(self, message: str) -> str:
         if self._process and self._process.has_exited():
             message += " It has exited."
-        if self._log and (causes := failures.causes(self._log.since(self._ready_at))):
+        if causes := failures.causes(self._log_since_ready()):
             message += f" Its log says: {' | '.join(causes)}"
         return self.redactor.portable(message)
 
+    def _log_since_ready(self) -> str:
+        return self.redactor.without_secrets(self._log.since(self._ready_at)) if self._log else ""
+
     def _spawn(self) -> None:
         assert self.launch
-        folder = Path(self._lifetime.enter_context(tempfile.TemporaryDirectory(prefix="moecheck-")))
+        folder = self._lifetime.enter_context(scratch_folder("server"))
         env = dict(self.launch.env)
         if self._kind.plugin and self._target.server.agent:
             self.agent_folder = AgentFolder(folder / "agent", self._kind.plugin)
@@ -158,7 +161,7 @@ class Connection:
         names = [server.api_key_env or "MOECHECK_API_KEY", *self._kind.key_variables(url)]
         key = next((environment[name].strip() for name in names if environment.get(name)), None)
         use_proxies = not is_on_this_machine(url)
-        client = Client(self._kind.client_url(url), key, server.request_timeout, use_proxies)
+        client = Client(self._kind.client_url(url), key, server.request_timeout, use_proxies, self.redactor)
         self._lifetime.callback(client.close)
         return client
 

@@ -66,7 +66,9 @@ class ServerLog:
             content = file.read(END_BYTES)
             if size - offset > 2 * END_BYTES:
                 file.seek(size - END_BYTES)
-                content += b"\n[...]\n"
+                # Without the two words that were cut, since half a secret would not be known for one.
+                start, end = content.rsplit(maxsplit=1)[:-1], file.read(END_BYTES).split(maxsplit=1)[1:]
+                return _decoded(b"\n".join([*start, b"[...]", *end]))
             return _decoded(content + file.read(END_BYTES))
 
     def _look_for_start(self, line: str) -> None:

@@ -1,5 +1,6 @@
 """Keeping secrets and local paths out of whatever is shown or stored of a server."""
 
+import json
 import os
 import re
 from itertools import pairwise
@@ -16,6 +17,7 @@ STATED_SECRET = re.compile(
 )
 ABSOLUTE_PATH = re.compile(r"(?<![\w./:-])(/[\w.+@-]+)(?:/[\w.+@=-]+)+")
 SHORTEST_SECRET = 6  # anything shorter would blot out half of a log
+SHORTEST_IN_A_REPLY = 12  # anything shorter may be a word or a number that the model wrote
 HIDDEN = "***"
 
 
@@ -25,8 +27,9 @@ class Redactor:
         words = [*(server.command or []), *server.args]
         flags = [*(word.partition("=")[::2] for word in words), *pairwise(words)]
         named = [*os.environ.items(), *server.env.items(), *(flag for flag in flags if flag[0].startswith("-"))]
-        secrets = {value for name, value in named if NAMES_A_SECRET.fullmatch(name) or name == server.api_key_env}
+        secrets = {value.strip() for name, value in named if NAMES_A_SECRET.fullmatch(name) or name == server.api_key_env}
         secrets.add(urlsplit(target.url or "").password or "")
+        secrets = {spelling for secret in secrets for spelling in _spellings(secret)}
         self._secrets = sorted((secret for secret in secrets if len(secret) >= SHORTEST_SECRET), key=len, reverse=True)
 
     def without_secrets(self, text: str) -> str:
@@ -36,6 +39,24 @@ class Redactor:
 
     def portable(self, text: str) -> str:
         return ABSOLUTE_PATH.sub(_shortened, self.without_secrets(text))
+
+
+def without_key(reply: bytes, key: str) -> bytes:
+    """Also without a start of it, since the server may have cut its own text short."""
+    if len(key) < SHORTEST_IN_A_REPLY:
+        return reply
+    for spelling in sorted(_spellings(key), key=len, reverse=True):
+        reply = reply.replace(spelling.encode(), HIDDEN.encode())
+    if key[:SHORTEST_IN_A_REPLY].encode() in reply:
+        for length in reversed(range(SHORTEST_IN_A_REPLY, len(key))):
+            reply = reply.replace(key[:length].encode(), HIDDEN.encode())
+    return reply
+
+
+def _spellings(secret: str) -> set[str]:
+    """As it is, and as JSON may have it."""
+    escaped = json.dumps(secret)[1:-1]
+    return {secret, escaped, escaped.replace("/", "\\/")}
 
 
 def _shortened(match: re.Match[str]) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,7 +57,10 @@ class AgentFolder:
     def status(self) -> str | None:
         """Why the agent has not loaded, or nothing if it has. None: no server has come here."""
         path = self.path / STATUS_FILE
-        return path.read_text(encoding="utf-8", errors="replace")[:MAX_STATUS_LENGTH] if path.exists() else None
+        if not path.exists():
+            return None
+        # At a word's end, so that no secret is cut in two before it is redacted.
+        return textwrap.shorten(path.read_text(encoding="utf-8", errors="replace"), MAX_STATUS_LENGTH)
 
     def sockets(self) -> list[Path]:
         return sorted(self.path.glob("*.sock"))

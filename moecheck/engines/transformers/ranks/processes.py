@@ -1,12 +1,10 @@
 """Starting the ranks' processes, asking them things, and noticing at once when one is gone."""
 
-import tempfile
 from collections.abc import Generator
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import count
 from multiprocessing.connection import wait
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from moecheck.errors import Crashed, NoVerdict, Stopped
 from moecheck.store.loaded_code import note_out_of_sight
 from moecheck.supervision import calls
 from moecheck.supervision.child import SECONDS_BETWEEN_LOOKS, Child
+from moecheck.supervision.scratch import scratch_folder
 
 SECONDS_TO_LEAVE = 30
 SECONDS_TO_DIE = 2  # a rank that exits closes its sockets before it is gone
@@ -77,7 +76,7 @@ class Ranks:
         self._stack.close()
 
     def _settings(self, size: int) -> list[dict[str, str]]:
-        folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="moecheck-ranks-")))
+        folder = self._stack.enter_context(scratch_folder("ranks"))
         common = {
             RENDEZVOUS: (folder / "rendezvous").as_uri(),
             "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size)),
