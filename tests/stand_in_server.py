@@ -6,6 +6,7 @@ ids and requests. With AGENT, it loads that of `stand_in_agent.py`.
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -89,6 +90,14 @@ class Handler(BaseHTTPRequestHandler):
             if model.fault == "dies":
                 print("ERROR [core.py:1512] RuntimeError: an illegal memory access in the MoE kernel", flush=True)
                 os._exit(1)
+            if model.fault in ("SIGSEGV", "SIGKILL"):
+                os.kill(os.getpid(), signal.Signals[model.fault])
+            if model.fault in ("worker's SIGABRT", "worker's SIGKILL"):
+                lose_a_worker(model.fault.split()[1])
+                return self._send(500, "the engine is dead")
+            if model.fault == "echoes the key":
+                print(f"ValueError: {'x' * 560} {self.headers['Authorization'].split()[1]}", flush=True)
+                return self._send(500, f"{'x' * 370} {self.headers['Authorization'].split()[1]}")
             time.sleep(600 if model.fault == "hangs" else 0)
             if model.fault == "busy" or (model.fault == "busy at times" and model.requests % 4 == 1):
                 return self._send(503 if model.requests % 8 == 1 else 429, "busy")
@@ -122,6 +131,14 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
+
+
+def lose_a_worker(signal_name):
+    """As in vLLM, the log gets no exit code, and a second worker crashes on its way out."""
+    worker = [sys.executable, "-c", "import signal, sys; signal.raise_signal(signal.Signals[sys.argv[1]])"]
+    subprocess.run([*worker, signal_name])
+    print("ERROR [executor.py:315] Worker proc 1 died unexpectedly (exit code: None)", flush=True)
+    subprocess.run([*worker, "SIGSEGV"])
 
 
 def note(entry):

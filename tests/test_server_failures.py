@@ -1,4 +1,4 @@
-"""A server that fails gives no verdict, loses no finished item, and leaves no process."""
+"""A server that fails gives no verdict unless it crashed, loses no finished item, and leaves no process."""
 
 import signal
 import subprocess
@@ -10,6 +10,7 @@ from marks import slow_cases
 from serving import LOGS, TASK, journal, survivors, target, wait_for
 
 from moecheck.checks.registry import read_snapshot
+from moecheck.engines.server.crashes import cause_of_death
 
 FLAGS = ["--no-baseline", "--out", "r", "--json"]
 
@@ -34,7 +35,7 @@ def items(folder):
     [
         ("cuts", "cut off", 7),
         ("refuses", "500", 7),
-        *slow_cases(("dies", "illegal memory access", 7), ("hangs", "within 3 s", 7), ("busy", "Busy", 10)),
+        *slow_cases(("hangs", "within 3 s", 7), ("busy", "Busy", 10)),
     ],
 )
 def test_in_mid_run(moecheck, task_recipe, fault, words, requests):
@@ -42,6 +43,49 @@ def test_in_mid_run(moecheck, task_recipe, fault, words, requests):
     result = moecheck("run", task_recipe({"FAULT": fault, "FAULT_FROM": "6"}, server), *FLAGS)
     assert result.code == 125 and words in result.check("gsm8k")["summary"]
     assert (len(items("r")), len(journal("request")), survivors()) == (5, requests, [])
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("worker's SIGABRT", "Aborted"),
+        *slow_cases(("dies", "illegal memory access"), ("SIGSEGV", "Segmentation fault")),
+    ],
+)
+def test_a_crash_in_mid_run_is_a_failure(moecheck, task_recipe, fault, words):
+    result = moecheck("run", task_recipe({"FAULT": fault, "FAULT_FROM": "6"}), *FLAGS)
+    assert (result.code, result.causes("gsm8k")) == (1, ["crash"]) and words in result.out
+    assert (len(items("r")), survivors()) == (5, []) and words in Path("r/server.log").read_text()
+
+
+@pytest.mark.parametrize("fault", ["worker's SIGKILL", *slow_cases("SIGKILL")])
+def test_a_kill_from_outside_is_no_verdict(moecheck, task_recipe, fault):
+    assert moecheck("run", task_recipe({"FAULT": fault, "FAULT_FROM": "6"}), *FLAGS).code == 125
+
+
+@pytest.mark.parametrize(
+    ("script", "code"),
+    [
+        ("echo Loading weights took 1 s; kill -SEGV $$", 1),
+        ("echo Loading weights took 1 s; exit 134", 1),
+        ("echo Load weight end; echo RuntimeError: CUDA error: an illegal memory access was encountered; exit 1", 1),
+        ("kill -SEGV $$", 125),
+        ("echo Loading weights took 1 s; kill -KILL $$", 125),
+        ("echo Loading weights took 1 s; echo 'what(): std::bad_alloc'; kill -ABRT $$", 125),
+        ("echo Loading weights took 1 s; echo INFO prompt: Segmentation fault; exit 1", 125),
+    ],
+)
+def test_a_crash_at_the_start_is_a_failure_only_once_the_model_could_run(moecheck, task_recipe, script, code):
+    result = moecheck("run", task_recipe(server={"command": ["sh", "-c", script]}), *FLAGS)
+    assert result.code == code and Path("r/server.log").exists()
+    assert code == 125 or result.causes("process") == ["crash"]
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in LOGS.glob("*.log") if "failures" not in path.name))
+def test_no_recorded_log_of_a_server_that_did_not_crash_reads_as_a_crash(name):
+    for line in (LOGS / name).read_text().splitlines():
+        death = cause_of_death(line, None)
+        assert death is None or not death.is_crash
 
 
 @pytest.mark.slow

@@ -58,18 +58,24 @@ class ImportScope:
 
 def own_modules(place: str) -> dict[str, Path]:
     """The folder of each top-level module that comes first for a kernel in this file or module."""
-    if not place.endswith(".py"):
-        found = _modules_in(Path.cwd())
-        if local_file(place):  # also in a folder that has no __init__.py
-            found[place.partition(".")[0]] = Path.cwd()
-        return found
-    folder = Path(place).resolve().parent
-    found = _modules_in(folder)
-    if (folder / "__init__.py").is_file():  # the package that the file is part of
-        while (folder.parent / "__init__.py").is_file():
-            folder = folder.parent
-        found.setdefault(folder.name, folder.parent)
+    found = _modules_in(_start_of(place))
+    if package := package_of(place):
+        found.setdefault(package.name, package.parent)
     return found
+
+
+def package_of(place: str) -> Path | None:
+    """The folder of the user's top-level package that holds this file or module."""
+    if not place.endswith(".py"):
+        folder = Path.cwd() / place.partition(".")[0]
+        file = local_file(place)
+        return folder if file and file.is_relative_to(folder) else None  # it need have no __init__.py
+    package = None
+    for folder in Path(place).resolve().parents:
+        if not (folder / "__init__.py").is_file():
+            break
+        package = folder
+    return package
 
 
 def local_file(module: str) -> Path | None:
@@ -83,8 +89,8 @@ def scope_for(place: str) -> ImportScope:
     """Also appends the kernel's folders to sys.path, which is enough for a name that nothing else has."""
     importlib.invalidate_caches()
     own = own_modules(place)
-    start = Path(place).resolve().parent if place.endswith(".py") else Path.cwd()
-    sys.path += [str(folder) for folder in dict.fromkeys([start, *own.values()]) if str(folder) not in sys.path]
+    folders = dict.fromkeys([_start_of(place), *own.values()])
+    sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
     clashing = [(name, folder) for name, folder in own.items() if name not in SHARED and is_taken(name, folder)]
     return _one_scope(frozenset(clashing))
 
@@ -123,6 +129,11 @@ def import_hub_kernels() -> None:
 def _one_scope(folders: frozenset[tuple[str, Path]]) -> ImportScope:
     """A module that registers operators must not be imported twice in one process."""
     return ImportScope(dict(folders))
+
+
+def _start_of(place: str) -> Path:
+    """What Python itself would put first on sys.path."""
+    return Path(place).resolve().parent if place.endswith(".py") else Path.cwd()
 
 
 def _modules_in(folder: Path) -> dict[str, Path]:

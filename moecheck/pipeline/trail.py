@@ -7,6 +7,8 @@ from moecheck.causes import Cause
 from moecheck.checks.judging import judge
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.config.recipe import Recipe
+from moecheck.engines.server.crashes import ServerCrashed
+from moecheck.engines.server.log import LOG_FILE
 from moecheck.errors import Crashed, Killed, Stopped, TimedOut
 from moecheck.store.snapshot import Interruption, Manifest, Measurement, Snapshot
 
@@ -45,6 +47,8 @@ class Trail:
 
     def salvage(self, stopped: Stopped) -> Verdict:
         """Never a pass. It marks `run` as well, which is then no pass for `diff` or `accept` either."""
+        if isinstance(stopped, ServerCrashed):
+            self.run.attachments[LOG_FILE] = stopped.log.encode()
         if not self._check:
             return Verdict(self.run.manifest.requested, self.run.manifest.ran, [as_check(stopped)])
         self.run.manifest.ran = self.run.manifest.ran.without_calls()  # the count is from before this check
@@ -95,7 +99,9 @@ def crash_interruption(crash: Crashed) -> Interruption:
 
 
 def _how(stopped: Stopped) -> str:
-    return {Crashed: "crashed", TimedOut: "timed out", Killed: "killed"}.get(type(stopped), "gave up")
+    if isinstance(stopped, Crashed):
+        return "crashed"
+    return {TimedOut: "timed out", Killed: "killed"}.get(type(stopped), "gave up")
 
 
 def _interruption(stopped: Stopped) -> Interruption:

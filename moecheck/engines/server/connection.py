@@ -9,19 +9,20 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from moecheck.config.target import OPENAI_ENGINE, Target
-from moecheck.engines.server import failures
+from moecheck.engines.server import crashes, failures
 from moecheck.engines.server.agent.folder import AgentFolder
 from moecheck.engines.server.client import Client, Missing, NotJson, Rejected
 from moecheck.engines.server.dialect import TRY_OPENAI, Dialect, ServedModel
 from moecheck.engines.server.launch import plan_launch
-from moecheck.engines.server.log import ServerLog, Start
+from moecheck.engines.server.log import LOG_FILE, ServerLog, Start
 from moecheck.engines.server.process import LOOPBACK, ServerProcess
 from moecheck.engines.server.redaction import Redactor
-from moecheck.errors import NoVerdict, UsageError, describe
+from moecheck.errors import Killed, NonFiniteReply, NoVerdict, UsageError, describe
 from moecheck.progress import progress
 from moecheck.supervision.scratch import scratch_folder
 
 SECONDS_BETWEEN_POLLS = 0.1
+SECONDS_TO_LOG_A_DEATH = 3
 
 
 def is_on_this_machine(url: str) -> bool:
@@ -90,11 +91,42 @@ class Connection:
             yield
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             message = f"The server's reply is not as {self._target.engine}'s should be ({describe(error)})."
+            self._raise_if_crashed()
             raise NoVerdict(self._explained(message) + self._suggestion) from error
         except NoVerdict as error:
+            if not isinstance(error, NonFiniteReply):
+                self._raise_if_crashed()
             raise type(error)(self._explained(str(error))) from error
         except UsageError as error:
             raise type(error)(self.redactor.without_secrets(str(error))) from error
+
+    def raise_if_killed(self) -> None:
+        """For a worker that went away in a kernel's call, which is otherwise held against the kernel."""
+        deadline = time.monotonic() + SECONDS_TO_LOG_A_DEATH
+        while self._process and not self._death() and time.monotonic() < deadline:
+            time.sleep(SECONDS_BETWEEN_POLLS)
+        if (death := self._death()) and not death.is_crash:
+            raise Killed(
+                f"The server lost a worker with no sign of a crash ({death.evidence}). "
+                "It was killed from outside, or memory ran out."
+            )
+
+    def _death(self) -> crashes.Death | None:
+        """Only of a server that moecheck started: another may have died of someone else's request."""
+        if self._process is None:
+            return None
+        exit_code = self._process.exit_code()
+        return crashes.cause_of_death(self._log_since_ready(), exit_code)
+
+    def _raise_if_crashed(self) -> None:
+        if (death := self._death()) and death.is_crash:
+            raise self._crash("ran the model", death)
+
+    def _crash(self, doing: str, death: crashes.Death) -> crashes.ServerCrashed:
+        message = f"Crash: {self._target.engine} died while it {doing} ({death.evidence}). {LOG_FILE} has the rest."
+        crash = crashes.ServerCrashed(self.redactor.portable(message))
+        crash.log = self.log_text() or ""
+        return crash
 
     @contextmanager
     def _suggesting_openai(self, *kinds: type[Exception]) -> Iterator[None]:
@@ -125,9 +157,9 @@ class Connection:
             self.agent_folder = AgentFolder(folder / "agent", self._kind.plugin)
             self.agent_folder.install()
             env |= self.agent_folder.settings({**os.environ, **env})
-        process = self._process = ServerProcess(self.launch.command_in(folder), env, folder / "server.log")
+        process = self._process = ServerProcess(self.launch.command_in(folder), env, folder / LOG_FILE)
         # Each of its processes may print the line that marks a start, and all are this one.
-        self._log = self._watch(folder / "server.log", first_line=None)
+        self._log = self._watch(folder / LOG_FILE, first_line=None)
         self._lifetime.callback(self._keep_log, self._log)
         self._lifetime.callback(process.stop)
 
@@ -146,10 +178,15 @@ class Connection:
         process.has_exited()
         return client
 
-    def _not_started(self, how: str) -> NoVerdict | UsageError:
+    def _not_started(self, how: str) -> Exception:
+        assert self._process
         engine, log = self._target.engine, self.log_text() or ""
         if complaint := failures.refused_argument(log):
             return UsageError(f"{engine} refused its arguments: {complaint}\nCorrect the flag, or the recipe's target.")
+        if (warm_up := crashes.after_loading(log)) is not None:
+            death = crashes.cause_of_death(warm_up, self._process.exit_code())
+            if death and death.is_crash:
+                return self._crash("warmed the model up", death)
         reason = " | ".join(failures.causes(log)) or failures.last_line(log) or "nothing"
         return NoVerdict(f"{engine} {how}. Its log says: {reason}")
 

@@ -12,11 +12,10 @@ from moecheck.engines.server.dialect import Dialect
 from moecheck.engines.server.evidence import Evidence
 from moecheck.engines.server.feeding import completions
 from moecheck.engines.server.launch import require_usable
+from moecheck.engines.server.log import LOG_FILE
 from moecheck.engines.server.replies import Completion, as_generation, require
 from moecheck.progress import Advance, unreported
 from moecheck.store.ran import Ran
-
-LOG_FILE = "server.log"
 
 
 class ServerEngine:

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from moecheck.errors import UsageError
 
+LOG_FILE = "server.log"
 END_BYTES = 4 * 2**20  # of a longer excerpt, this much of each end is kept
 MAX_LINE_BYTES = 2**20
 COLOURS = re.compile(r"\x1b\[[0-9;]*m")

@@ -21,7 +21,8 @@ def free_port() -> int:
 
 class ServerProcess:
     def __init__(self, command: Sequence[str], env: Mapping[str, str], log: Path) -> None:
-        environment = {**os.environ, "PYTHONUNBUFFERED": "1", **env}
+        # Without the fault handler, a worker that aborts leaves no more in the log than one that was killed.
+        environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", **env}
         search_path = environment.get("PATH", os.defpath)
         if not (program := shutil.which(Path(command[0]).expanduser(), path=search_path)):
             raise NoVerdict(
@@ -46,6 +47,9 @@ class ServerProcess:
 
     def has_exited(self) -> bool:
         return self._family.has_exited()
+
+    def exit_code(self) -> int | None:
+        return self._family.leader.poll()
 
     def stop(self) -> None:
         self._family.stop()

@@ -27,7 +27,9 @@ class Redactor:
         words = [*(server.command or []), *server.args]
         flags = [*(word.partition("=")[::2] for word in words), *pairwise(words)]
         named = [*os.environ.items(), *server.env.items(), *(flag for flag in flags if flag[0].startswith("-"))]
-        secrets = {value.strip() for name, value in named if NAMES_A_SECRET.fullmatch(name) or name == server.api_key_env}
+        secrets = {
+            value.strip() for name, value in named if NAMES_A_SECRET.fullmatch(name) or name == server.api_key_env
+        }
         secrets.add(urlsplit(target.url or "").password or "")
         secrets = {spelling for secret in secrets for spelling in _spellings(secret)}
         self._secrets = sorted((secret for secret in secrets if len(secret) >= SHORTEST_SECRET), key=len, reverse=True)

@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,9 +40,10 @@ class Rank:
 
 
 class Ranks:
-    def __init__(self, sockets: Sequence[Path], timeout: float) -> None:
-        """Sockets that no one answers on are left from an earlier server."""
-        self._timeout = timeout
+    def __init__(self, sockets: Sequence[Path], timeout: float, on_loss: Callable[[], None] = lambda: None) -> None:
+        """Sockets that no one answers on are left from an earlier server. `on_loss` may raise why a rank has gone."""
+        self._timeout, self._on_loss = timeout, on_loss
+        self._is_closed = False
         self._steps: int | None = None  # while they are paused
         self._channels = [channel for path in sockets if (channel := _connect(path, timeout))]
         try:
@@ -99,10 +100,14 @@ class Ranks:
         try:
             self._dither(seed)
             yield
-        finally:
-            self._dither(None)
+        except BaseException:
+            with suppress(NoVerdict):  # a server that has crashed cannot answer, and the crash is what counts
+                self._dither(None)
+            raise
+        self._dither(None)
 
     def close(self) -> None:
+        self._is_closed = True
         for channel in self._channels:
             channel.close()
 
@@ -123,6 +128,8 @@ class Ranks:
             way_out = "If it is only slow, raise target.server.request_timeout."
             raise NoVerdict(f"The server's agent did not answer within {self._timeout:g} s. {way_out}") from error
         except (EOFError, OSError) as error:
+            if not self._is_closed:
+                self._on_loss()
             raise Lost("a rank has gone") from error
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise AgentError("its reply is not in the protocol's form") from error
