@@ -112,6 +112,21 @@ def test_a_second_torch_is_refused():
         import_kernel("torch.moe:forward")
 
 
+def test_a_file_with_a_relative_import_is_to_be_named_as_a_module():
+    write_package(Path("acme"), gain=1)
+    Path("acme/wrapper.py").write_text("from .moe import forward\n")
+    with pytest.raises(UsageError, match=r"package\.module:forward"):
+        import_kernel("acme/wrapper.py:forward")
+
+
+@pytest.mark.slow
+def test_a_caller_that_has_imported_its_own_kernels_first(model, installed):
+    write_package(Path("kernels"), gain=1.5)
+    program = f"import kernels, moecheck; print(moecheck.audit(model={str(model())!r}, backend=kernels.forward))"
+    done = python("-c", program, path=installed)
+    assert "scaled x1.5" in done.stdout, done.stderr
+
+
 def test_resuming_knows_the_checkouts_files():
     write_package(Path("acme"), gain=1)
     loaded = LoadedCode()

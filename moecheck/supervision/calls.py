@@ -59,17 +59,26 @@ def share_record(descriptor: int) -> None:
 @contextmanager
 def kernel_call(layer: int = UNKNOWN, tokens: int = UNKNOWN) -> Iterator[None]:
     """Marks code under test: a crash names this call, and --timeout limits it. With no layer, it is an import."""
-    outer, modules = _own.read(), len(sys.modules)
+    outer = _own.read()
     _own.write(RUNNING, layer, tokens)
     try:
-        yield
+        with noting_imports():
+            yield
     finally:
-        if len(sys.modules) > modules:
-            KERNEL_IMPORTS.update(list(sys.modules)[modules:])
         if outer.state == RUNNING:
             _own.write(RUNNING, outer.layer, outer.tokens)
         else:
             _own.write(RETURNED, layer, tokens)
+
+
+@contextmanager
+def noting_imports() -> Iterator[None]:
+    count = len(sys.modules)
+    try:
+        yield
+    finally:
+        if len(sys.modules) > count:
+            KERNEL_IMPORTS.update(list(sys.modules)[count:])
 
 
 def heartbeat() -> None:

@@ -5,7 +5,7 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -20,9 +20,11 @@ OWNER = ".moecheck-scratch-of"
 def scratch_folder(label: str) -> Iterator[Path]:
     """Private to this user. The system frees its lock when the process ends, however it does."""
     folder = Path(tempfile.mkdtemp(prefix=f"{PREFIX}{label}-"))
-    with FileLock(folder / LOCK):
+    with ExitStack() as lock:
         try:
-            (folder / OWNER).write_text(socket.gethostname(), encoding="utf-8")  # only once it is locked
+            with suppress(OSError):  # on a disk without locks it has no owner, so no other run touches it
+                lock.enter_context(FileLock(folder / LOCK))
+                (folder / OWNER).write_text(socket.gethostname(), encoding="utf-8")
             yield folder
         finally:
             _remove(folder)

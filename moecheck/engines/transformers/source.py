@@ -80,7 +80,7 @@ class ModelSource:
         # cuDNN's attention plans anew for each sequence length, which is each step of a generation.
         torch.backends.cuda.enable_cudnn_sdp(False)
         placement = placement or place_weights(self.skeleton, self.dtype, self.devices)
-        with self.reading("weights"), progress(f"loading {self.name}"), hub_kernels_scope().active():
+        with self.reading("weights"), progress(f"loading {self.name}"):
             keys = self.stored.keys  # which refuses scales that nothing would read
             origin = {"state_dict": read(), "config": self.skeleton.config} if read else self._stored_weights
             model, report = type(self.skeleton).from_pretrained(
@@ -151,7 +151,8 @@ class ModelSource:
     @contextmanager
     def reading(self, part: str) -> Iterator[None]:
         try:
-            yield
+            with hub_kernels_scope().active():
+                yield
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise NoVerdict(f"Out of memory while loading {self.name}. Try a smaller --dtype.") from error
         except ImportError as error:

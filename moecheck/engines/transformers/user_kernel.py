@@ -15,7 +15,7 @@ from moecheck.engines.import_scope import SHARED, ImportScope, is_taken, local_f
 from moecheck.engines.transformers.layers import Kernel
 from moecheck.errors import NoVerdict, UsageError, describe, unknown_name
 from moecheck.store.loaded_code import INSTALL_FOLDERS, note_out_of_sight
-from moecheck.supervision.calls import kernel_call
+from moecheck.supervision.calls import kernel_call, noting_imports
 
 # As the dynamic loaders of Linux and macOS put it, and torch.ops.load_library.
 NO_SHARED_LIBRARY = re.compile(r"cannot open shared object file|^dlopen\(|Could not load this library")
@@ -48,6 +48,8 @@ def import_kernel(name: str) -> UserKernel:
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
+        if isinstance(error, ImportError) and "attempted relative import" in str(error):
+            raise UsageError(f"{place} has a relative import. Name it as package.module:{function}.") from error
         if lacks_library(error):
             raise not_installed(name, error) from error
         raise UsageError(f"Importing {place} failed ({describe(error)}). Fix it and run again.") from error
@@ -62,7 +64,7 @@ def running_in(scope: ImportScope) -> Iterator[None]:
     """Around all of a user's code, since it may import at any call."""
     count = len(scope.modules)
     try:
-        with scope.active():
+        with scope.active(), noting_imports():  # inside, since the scope reorders sys.modules
             yield
     finally:
         if len(scope.modules) != count:
