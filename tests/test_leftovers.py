@@ -1,18 +1,23 @@
 """What a run leaves behind: no temporary folder, however it ends, and no part of a secret."""
 
-import json
 import os
 import signal
 import socket
 import tempfile
+import threading
+from contextlib import closing
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import killing
 import pytest
 from serving import TASK, journal, survivors, target, wait_for
 
+from moecheck.config.target import Target
 from moecheck.engines.server import log
-from moecheck.engines.server.redaction import without_key
+from moecheck.engines.server.client import Client
+from moecheck.engines.server.redaction import Redactor, without_key
 from moecheck.supervision.scratch import OWNER, remove_abandoned_folders, scratch_folder
 
 KEY = "q7Zk/0123456789abcdefghijklmnopqrstuvwxyzABCDEFG"
@@ -77,8 +82,12 @@ def test_an_error_that_echoes_the_key_where_it_is_cut(moecheck, recipe, model, m
 
 
 @pytest.mark.parametrize("echo", [KEY, KEY[:20], KEY.replace("/", "\\/")])
-def test_a_reply_that_echoes_the_key_is_still_json(echo):
-    assert json.loads(without_key(f'{{"text": "it is {echo}"}}'.encode(), KEY)) == {"text": "it is ***"}
+def test_a_reply_that_echoes_the_key(echo, tmp_path):
+    (tmp_path / "reply").write_text(f'{{"text": "it is {echo}"}}')
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with closing(Client(f"http://127.0.0.1:{server.server_port}", KEY, 30, False, Redactor(Target()))) as client:
+            assert client.run(client.json, "/reply") == {"text": "it is ***"}
 
 
 def test_a_short_key_does_not_change_what_the_model_wrote():
