@@ -33,6 +33,8 @@ class Terminated(KeyboardInterrupt):
 class KernelError(Exception):
     """The backend under test raised, or returned something that is not an output. Exit 1."""
 
+    is_crash = False  # its process or device can do no more
+
     def __init__(self, message: str, layer: int, tokens: int) -> None:
         super().__init__(message)
         self.layer = layer

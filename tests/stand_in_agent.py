@@ -5,6 +5,7 @@ AGENT in the environment says how it behaves. With several ranks, each is a proc
 
 import multiprocessing
 import os
+import signal
 import sys
 import time
 from contextlib import nullcontext
@@ -60,6 +61,8 @@ class Layer:
     def _at_handover(self, output):
         if AGENT == "dies":
             os._exit(1)
+        if AGENT == "is killed":
+            os.kill(os.getpid(), signal.SIGKILL)
         if AGENT == "hangs":
             time.sleep(600)
         if AGENT == "raises":

@@ -103,7 +103,7 @@ def test_one_start_serves_the_audit_and_then_the_other_checks(served, baseline):
         (name, "pass") for name in ("audit", "replay", "golden")
     ]
     assert (audit["metrics"]["layers"], audit["metrics"]["largest_call"]) == (3, 600) and audit["metrics"]["real_rows"]
-    assert "router" in audit["metrics"]["parts"] and "captured graphs is not covered" in " ".join(audit["notes"])
+    assert "router" in audit["metrics"]["parts"] and "replays no captured graphs" in " ".join(audit["notes"])
     assert [(kernel["name"], kernel["from_tokens"], kernel["layers"]) for kernel in ran["kernels"]] == [
         ("TritonExperts", 1, [0, 1, 2]),
         ("CutlassExpertsFp8", 77, [0, 1, 2]),
@@ -128,6 +128,12 @@ def test_a_kernel_that_is_wrong_at_one_size(served, agent, cause):
 def test_a_kernel_that_kills_its_worker_fails(served):
     result = served("audit", agent="dies")
     assert (result.code, only_finding(result)["layers"], only_finding(result)["token_counts"]) == (1, [1], [77])
+    assert only_finding(result)["cause"] == "crash"
+
+
+def test_a_worker_that_is_killed_from_outside_gives_no_verdict(served):
+    result = served("audit", agent="is killed")
+    assert result.code == 125 and "from outside" in result.out
 
 
 @pytest.mark.slow
@@ -158,12 +164,13 @@ def test_an_agent_that_does_not_work_is_never_a_pass_and_stops_no_other_check(se
 
 
 def test_a_refused_set_up_has_no_verdict_unless_the_audit_is_left_out(served, moecheck, baseline):
-    flags = ["--baseline", baseline(), "--out", "run"]
-    refused = served("run", *flags, agent="unsupported")
+    flags, checks = ["--baseline", baseline(), "--out", "run"], ["audit", "replay"]
+    refused = served("run", *flags, agent="unsupported", checks=checks)
     assert refused.code == 125 and "balances its experts' load" in refused.check("audit")["summary"]
     not_taken = moecheck("accept", "run", "--dry-run")
     assert "no verdict on audit" in not_taken.out + not_taken.err
-    assert served("run", *flags, agent="unsupported", server={"agent": False}).code == 0
+    assert served("run", *flags, agent=None, server={"agent": False}, checks=checks).code == 0
+    assert moecheck("diff", baseline(), "run").out.splitlines()[-1].startswith("PASS (not checked: audit)")
 
 
 @pytest.mark.parametrize(

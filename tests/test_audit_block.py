@@ -109,7 +109,9 @@ def test_the_models_own_code_passes(audit):
 def test_an_unknown_router_is_borrowed_and_labelled(moecheck, model):
     check = moecheck("audit", "--model", model("phimoe"), "--layers", "0", "--json").check("audit")
     assert (check["status"], check["metrics"]["parts"]) == ("pass", ["experts"])
-    assert any("borrows the model's" in note for note in check["notes"])
+    assert [gap["part"] for gap in check["gaps"] if gap["is_whole"]] == ["router", "block"]
+    shown = moecheck("audit", "--model", model("phimoe"), "--layers", "0").out
+    assert shown.splitlines()[-1] == "PASS (not checked: the router, the block)"
 
 
 @pytest.mark.parametrize(

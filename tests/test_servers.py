@@ -65,8 +65,8 @@ def statuses(result):
 @pytest.mark.parametrize("engine", slow_except(["vllm"], ENGINES))
 def test_a_transformers_baseline_judges_a_server(served, model, engine):
     healthy, faulty = served(engine), served(engine, env={"FAULT": "scaled"})
-    replay = {"replay": "skipped"} if engine == "trtllm" else {}
-    assert (healthy.code, faulty.code) == (0, 1)
+    replay = {"replay": "error"} if engine == "trtllm" else {}  # the baseline has it, and this engine does not
+    assert (healthy.code, faulty.code) == (125 if replay else 0, 1)
     assert statuses(healthy) == {"audit": "skipped", "replay": "pass", "golden": "pass"} | replay
     assert statuses(faulty) == {"audit": "skipped", "replay": "fail", "golden": "fail"} | replay
     log = Path(healthy.json["snapshot"], "server.log").read_text()

@@ -25,6 +25,8 @@ class OutOfMemory(NoVerdict):
 class DeviceCrashed(KernelError):
     """No other call can follow."""
 
+    is_crash = True
+
 
 @dataclass(frozen=True)
 class Call:
@@ -106,7 +108,6 @@ class LayerSpec:
     inplace: bool = False  # it may write to hidden_states
     padding: bool = False  # it accepts rows with PADDING_ID, and rows of NaN
     distinct_ids: bool = False  # it may count on a token naming no expert twice
-    has_block: bool = True  # if not, the routed experts are all that was loaded
     max_tokens: int | None = None  # the most that the engine puts into one call
     handovers: tuple[int, ...] = ()  # token counts from which another kernel runs
     shows_choice: bool = False  # it takes logits, and has `run_choice`

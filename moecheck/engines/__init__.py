@@ -22,6 +22,3 @@ def open_engine(target: Target) -> Engine:
     if target.engine not in ENGINES:
         raise unknown_name("engine", target.engine, ENGINES)
     return import_module(ENGINES[target.engine]).open_engine(target)
-
-
-open_layers = open_engine

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from moecheck.config.paths import TASK_FILE_ENDINGS, split_path
 from moecheck.config.recipe import Recipe
+from moecheck.engines.import_scope import package_of
 from moecheck.nightly.cells import Cell
 from moecheck.pipeline.fingerprint import checksums, fingerprint
 from moecheck.store.snapshot import digest
@@ -42,6 +43,7 @@ def inputs_of(cell: Cell) -> list[Path]:
     if ":" in (backend := cell.recipe.target.backend or ""):  # it may be a module in the working directory
         package = backend.partition(":")[0].partition(".")[0]
         named += [f"{package}.py", f"{package}/__init__.py"] if package.isidentifier() else []
+        named += [str(folder)] if (folder := package_of(backend.rpartition(":")[0])) else []
     paths = [path.parent if path.name == "__init__.py" else path for path in map(Path, named) if path.exists()]
     code = [path for path in paths if path.suffix in (".py", *TASK_FILE_ENDINGS)]
     return sorted({*paths, *(neighbour for path in code for neighbour in path.parent.glob("*.py"))})

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from moecheck.compare.verdict import giving_up
@@ -15,6 +14,7 @@ from moecheck.nightly.work import Outcome, with_all_files
 from moecheck.reports.history.kinds import CANNOT_RUN, KERNEL_RAISED
 from moecheck.store.environment import describe_environment
 from moecheck.store.folder import is_snapshot
+from moecheck.supervision.scratch import scratch_folder
 from moecheck.supervision.supervisor import Supervisor
 
 Work = Callable[[Cell, Path, Supervisor], Outcome]
@@ -23,7 +23,7 @@ Work = Callable[[Cell, Path, Supervisor], Outcome]
 def run_isolated(work: Work, cell: Cell, fork: bool) -> Outcome:
     started = time.monotonic()
     supervisor = Supervisor(timeout=math.inf, total_timeout=cell.allowance.timeout, fork=fork)
-    with TemporaryDirectory(prefix="moecheck-", ignore_cleanup_errors=True) as scratch:
+    with scratch_folder("cell") as scratch:
         out = Path(scratch, "run")
         try:
             outcome = work(cell, out, supervisor)

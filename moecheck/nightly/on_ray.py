@@ -6,7 +6,6 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from moecheck.errors import NoVerdict, UsageError, describe
@@ -17,6 +16,7 @@ from moecheck.nightly.summary import without_verdict
 from moecheck.nightly.work import Outcome
 from moecheck.reports.history.kinds import CANNOT_RUN, CRASHED
 from moecheck.store.environment import COMMIT_VARIABLE, describe_environment
+from moecheck.supervision.scratch import scratch_folder
 
 try:
     import ray
@@ -70,8 +70,7 @@ def needs(cell: Cell, cluster_has_gpus: bool) -> tuple[int, int]:
 def _on_worker(work: Work, cell: Cell, folder: Path, commit: str | None, *parcels: Parcel) -> Outcome:
     if commit:
         os.environ[COMMIT_VARIABLE] = commit
-    with TemporaryDirectory(prefix="moecheck-") as name:
-        root = Path(name)
+    with scratch_folder("parcels") as root:
         start = under(root, folder)
         start.mkdir(parents=True, exist_ok=True)
         cell = unpack(cell, list(parcels), root)

@@ -13,7 +13,7 @@ from moecheck.checks.registry import NEED_NO_BASELINE, kind_of, read_snapshot
 from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import SeededTarget
-from moecheck.engines import open_engine, open_layers
+from moecheck.engines import open_engine
 from moecheck.engines.auditing import Auditable, Injectable, Seedable
 from moecheck.engines.protocol import Engine, Served
 from moecheck.errors import NoVerdict, Stopped, Unsupported, UsageError
@@ -161,9 +161,9 @@ def require_triggered(recipe: Recipe, engine: Engine, verdict: Verdict) -> None:
 
 
 @contextmanager
-def opened(recipe: Recipe, out: Path | None = None, layers_only: bool = False) -> Iterator[Engine]:
+def opened(recipe: Recipe, out: Path | None = None) -> Iterator[Engine]:
     """If a server fails before there is a run to store, its log is kept in `out`, or in a new run's folder."""
-    with closing(open_layers(recipe.target) if layers_only else open_engine(recipe.target)) as engine:
+    with closing(open_engine(recipe.target)) as engine:
         try:
             yield engine
         except NoVerdict as error:
@@ -217,7 +217,7 @@ def _run(job: _Run, send: Send) -> Judged:
 
 def _audit(recipe: Recipe, layers: Sequence[int] | None, out: Path, send: Send) -> Judged:
     is_seeded = isinstance(recipe.target, SeededTarget)
-    with opened(recipe, out, layers_only=bool(layers) or is_seeded) as engine:
+    with opened(recipe, out) as engine:
         if not isinstance(engine, Auditable):
             raise UsageError(f"The audit cannot reach inside {recipe.target.engine}. Use transformers, vllm or sglang.")
         try:

@@ -86,7 +86,8 @@ class Runner:
         except KernelError as error:
             message = f"In layer {error.layer}, on {error.tokens} tokens, the backend {error}."
             place = {"layer": error.layer, "tokens": error.tokens}
-            interruption = Interruption(status="fail", message=message, cause=Cause.KERNEL_RAISES, **place)
+            cause = Cause.CRASH if error.is_crash else Cause.KERNEL_RAISES
+            interruption = Interruption(status="fail", message=message, cause=cause, **place)
         except Crashed as crash:  # of a rank
             interruption = crash_interruption(crash)
         except NonFiniteReply as error:

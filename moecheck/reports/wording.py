@@ -29,9 +29,18 @@ def headline(verdict: Verdict) -> str:
     listed = ", ".join(failing[:FINDINGS_SHOWN])
     if len(failing) > FINDINGS_SHOWN:
         listed += ", ..."
-    unverified = verdict.ran.unverified
-    label = f" (unverified: {', '.join(unverified)})" if unverified else ""
-    return STATUS_WORDS[verdict.outcome].upper() + (f": {listed}" if failing else "") + label
+    left_out = {"not checked": _not_checked(verdict), "unverified": verdict.ran.unverified}
+    labels = [f" ({label}: {', '.join(names)})" for label, names in left_out.items() if names]
+    return STATUS_WORDS[verdict.outcome].upper() + (f": {listed}" if failing else "") + "".join(labels)
+
+
+def _not_checked(verdict: Verdict) -> list[str]:
+    """What a bare PASS would seem to cover."""
+    if verdict.outcome != "pass":
+        return []
+    skipped = [check.name for check in verdict.checks if check.status == "skipped"]
+    parts = [f"the {gap.part}" for check in verdict.checks for gap in check.gaps if gap.is_whole]
+    return list(dict.fromkeys(skipped + parts))
 
 
 def facts(verdict: Verdict) -> list[tuple[str, str]]:

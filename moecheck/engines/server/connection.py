@@ -105,11 +105,8 @@ class Connection:
         deadline = time.monotonic() + SECONDS_TO_LOG_A_DEATH
         while self._process and not self._death() and time.monotonic() < deadline:
             time.sleep(SECONDS_BETWEEN_POLLS)
-        if (death := self._death()) and not death.is_crash:
-            raise Killed(
-                f"The server lost a worker with no sign of a crash ({death.evidence}). "
-                "It was killed from outside, or memory ran out."
-            )
+        if (death := self._death()) and not (death.is_crash or death.is_unexplained):
+            raise Killed(f"The server lost a worker ({death.evidence}). It was killed from outside, or memory ran out.")
 
     def _death(self) -> crashes.Death | None:
         """Only of a server that moecheck started: another may have died of someone else's request."""

@@ -30,6 +30,7 @@ LOSS = re.compile(
     r"|Connection closed by peer|Read error .*Connection reset by peer|remote process exited"
     r"|\[shutdown\]|Shutting down|SIGTERM received"
 )
+KILLED = re.compile(r"exit code:? -(?:9|15)\b|SIGTERM received")
 # These may quote a prompt, or warn of what has not happened.
 CHATTER = re.compile(r"\b(?:DEBUG|INFO|WARNING)\b|\[[WI]\d*[ \]]")
 WEIGHTS_LOADED = re.compile(r"Model loading took|Loading weights took|Load weight end|warming up the model")
@@ -46,6 +47,7 @@ class ServerCrashed(Crashed):
 class Death:
     is_crash: bool
     evidence: str
+    is_unexplained: bool = False  # a process is gone, as after a kill and after a kernel's exit() alike
 
 
 def cause_of_death(log: str, exit_code: int | None) -> Death | None:
@@ -71,7 +73,7 @@ def _sign_in(line: str) -> Death | None:
         if match := CRASH.search(line):
             return Death(True, match[0].strip()[:MAX_LENGTH])
     if match := LOSS.search(line):
-        return Death(False, match[0])
+        return Death(False, match[0], is_unexplained=not KILLED.search(line))
     return None
 
 

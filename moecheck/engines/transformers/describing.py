@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from moecheck.auditor.coverage import Gap
 from moecheck.auditor.model import Expert, Matrix, StoredLayer
 from moecheck.auditor.protocol import LayerSpec
 from moecheck.engines.transformers import architectures
@@ -55,9 +56,9 @@ def stored_layer(deployment: Deployment, layer: MoeLayer, device: torch.device) 
     activation = architectures.activation_of(layer)
     router, block = architectures.router_and_block(layer, _on(device, deployment.read_around_experts(layer)), dtype)
     post_norm = architectures.post_norm_of(layer, _on(device, tensors, without=layer.stacked_names))
-    notes = []
+    gaps = []
     if activation is None or post_norm:
-        notes.append("The oracle borrows this architecture's own gate or norm, so a bug in those is unseen.")
+        gaps.append(Gap("experts", "the oracle borrows this architecture's own gate or norm", is_known=True))
     at_load = quantizer is not None and not is_compressed
     return StoredLayer(
         read_expert=read_quantized if at_load else read_stored,
@@ -70,7 +71,7 @@ def stored_layer(deployment: Deployment, layer: MoeLayer, device: torch.device) 
         read_unquantized=read_stored if at_load else None,
         input_peaks=None if input_peaks is None else input_peaks.to(device),
         post_norm=post_norm,
-        notes=tuple(notes),
+        gaps=tuple(gaps),
     )
 
 

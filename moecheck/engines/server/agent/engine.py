@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from moecheck.causes import Cause
@@ -22,6 +21,7 @@ from moecheck.engines.server.engine import ServerEngine
 from moecheck.errors import AgentError, NonFiniteReply, NoVerdict, Unsupported, UsageError
 from moecheck.progress import progress
 from moecheck.store.ran import Ran
+from moecheck.supervision.scratch import scratch_folder
 
 if TYPE_CHECKING:  # these import torch, which a server without an agent does not need
     from moecheck.auditor.protocol import EngineLayer
@@ -146,7 +146,7 @@ class AuditableServer(ServerEngine):
         return files.checkpoint()[1]
 
     def _temporary_folder(self) -> Path:
-        return Path(self._lifetime.enter_context(TemporaryDirectory(prefix="moecheck-layers-")))
+        return self._lifetime.enter_context(scratch_folder("layers"))
 
     @cached_property
     def _ranks(self) -> "Ranks | Unsupported | AgentError":
@@ -195,7 +195,7 @@ class AuditableServer(ServerEngine):
             raise AgentError(problem)
         from moecheck.engines.server.agent.ranks import Ranks
 
-        ranks = Ranks(folder.sockets(), self._target.server.request_timeout)
+        ranks = Ranks(folder.sockets(), self._target.server.request_timeout, self._connection.raise_if_killed)
         self._lifetime.callback(ranks.close)
         return ranks if ranks.all else None
 

@@ -4,8 +4,10 @@ import io
 from contextlib import redirect_stderr
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from moecheck.auditor.protocol import stack_if_unequal
 from moecheck.causes import Cause
 from moecheck.engines.transformers.engine import LocalEngine
 from moecheck.engines.transformers.ranks import group
@@ -62,7 +64,15 @@ class RankEngine(LocalEngine):
 
     def ask_agent(self, method: str, pickled_arguments: bytes) -> bytes:
         answer = getattr(self.agent, method)(*unpickle(pickled_arguments))
+        if method == "run_block":
+            answer = _every_ranks(answer)
+        if method == "run_experts":
+            answer = _every_ranks(answer[0]), answer[1]
         return pickled(answer if group.is_leader() else None)
 
     def _takes_graphs(self) -> bool:
         return False
+
+
+def _every_ranks(output: Tensor) -> Tensor:
+    return stack_if_unequal(group.collect(output.cpu()))
