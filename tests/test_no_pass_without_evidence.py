@@ -78,6 +78,11 @@ def test_exit_0_needs_evidence(call, tmp_path_factory, examples):
     check()
 
 
+def _skips_what_was_recorded(checks, recorded):
+    skipped = {check["name"] for check in checks if check["status"] == "skipped"} - {"audit"}
+    return any(check["name"] in skipped and check["status"] == "pass" for check in recorded.json["checks"])
+
+
 def check_evidence(call, folder, baseline, candidate, spread, mishap, recipe, flags):
     against = ["--no-baseline"]
     if baseline != "none":
@@ -90,11 +95,13 @@ def check_evidence(call, folder, baseline, candidate, spread, mishap, recipe, fl
     result = call("run", candidate, recipe, *against, "--out", folder / "run", *flags)
     event(f"exit {result.code}")
     if not mishap and not recipe.get("replay"):
-        assert result.code in (0, 2), result.out
+        lacks_replay = result.code == 125 and "the baseline has it" in result.check("replay")["summary"]
+        assert result.code in (0, 2) or lacks_replay, result.out
     if result.code != 0:
         return
     checks = result.json["checks"]
     assert {check["status"] for check in checks} <= {"pass", "skipped"}
+    assert baseline == "none" or not _skips_what_was_recorded(checks, recorded)
     assert any(check["status"] == "pass" and check["could_fail"] for check in checks)
     gated = [pair for check in checks if check["status"] == "pass" for pair in figures_with_limits(check)]
     assert all(figure <= limit for figure, limit in gated)

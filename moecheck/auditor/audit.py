@@ -111,7 +111,8 @@ class Auditor:
         shared_out = self._costly
         if self._is_round_robin:
             shared_out = self._costly[position :: len(self._layers)]
-            self._gap(spec, "experts", "on a CPU each size over 4 tokens goes to one layer, unless --tokens names it")
+            reason = "on a CPU each size over 4 tokens goes to one layer; `moecheck audit --tokens` sends it to all"
+            self._gap(spec, "experts", reason)
         shared_out = [test for test in shared_out if not (test.is_ordinary and test.tokens in own_counts)]
         tests = cheap_tests(layer, stored, options, own_counts) + self._failed_tests
         tests += [test for test in shared_out if test not in tests]

@@ -23,9 +23,10 @@ from moecheck.auditor.routers import Router
 from moecheck.auditor.tolerance import Metric
 from moecheck.errors import KernelError
 
-ROWS, EXPERTS = 40, 5  # so that a faulty expert or two do not decide
+ROWS, EXPERTS = 64, 16  # so that a few experts do not decide: they may be faulty, or alike in two conversions
 ROUTER_ROWS = 64
-CLEARLY_NEARER = 0.97
+CLEARLY_NEARER = 0.99
+MAX_LOG_RATIO = 0.5  # of one row's two errors, as far as it counts
 ROWS_FOR_TIES, MAX_CALL = 16, 1024  # the first, of each expert
 
 Reader = Callable[[int], Expert]
@@ -92,17 +93,23 @@ def _nearest(layer: EngineLayer, stored: StoredLayer, readers: Readers, rows: Te
     """The conversion that fits the kernel's output best, and the factor between the two."""
     spec, nearest = layer.spec, (next(iter(readers)), 1.0)
     experts = torch.linspace(0, spec.expert_count - 1, EXPERTS, device=spec.device).long()
-    call, least = as_routed(lone_experts(layer, rows, experts), stored)[0], math.inf
+    call, least = as_routed(lone_experts(layer, rows, experts), stored)[0], None
     if (output := _output(layer, call)) is None:
         return nearest
     for words, (read_expert, *_) in readers.items():
         expected, squares = Oracle.of(replace(stored, read_expert=read_expert), spec.expert_count)(call)
         metric = Metric(squares)
         gain = metric.gains(output, expected).nanmedian()
-        left = float(metric.errors(output / gain - expected, metric.norm(expected)).median())
-        if left < CLEARLY_NEARER * least:
-            nearest, least = (words, float(gain)), left
+        left = metric.errors(output / gain - expected, metric.norm(expected))
+        if least is None or _is_clearly_less(left, least):
+            nearest, least = (words, float(gain.nan_to_num(1))), left
     return nearest
+
+
+def _is_clearly_less(errors: Tensor, others: Tensor) -> bool:
+    """Row by row, since rows differ far more from each other than two conversions do."""
+    log_ratios = (errors / others).log().nan_to_num(0).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return bool(log_ratios.mean() < math.log(CLEARLY_NEARER))
 
 
 def _breaking_ties_alike(
