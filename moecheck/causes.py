@@ -43,6 +43,10 @@ class Cause(StrEnum):
     EXPERT_MISSING = "expert missing"
     TENSOR_MISSING = "tensor missing"
     EXPERTS_DUPLICATED = "experts duplicated"
+    TENSOR_ZERO = "tensor zero"
+    WRONG_SHAPE = "wrong shape"
+    BAD_KV_SCALE = "bad KV scale"
+    CONFIG_DIFFERS = "config differs"
 
     # What ran
     BACKEND_DID_NOT_RUN = "backend did not run"

@@ -179,7 +179,7 @@ def test_what_a_quantizer_may_drop_is_not_missed(written, original, tmp_path):
     with edited(written("FP8"), tmp_path / "tied") as tensors:
         del tensors["lm_head.weight"]
     checkpoints.edit_config(tmp_path / "tied", tie_word_embeddings=True)
-    assert places(api.scan(tmp_path / "tied", original=tmp_path / "larger")) == [("tensor missing", None, None)]
+    assert places(api.scan(tmp_path / "tied", original=tmp_path / "larger")) == [("config differs", None, None)]
     checkpoints.edit_config(tmp_path / "larger", tie_word_embeddings=True)
     result = api.scan(tmp_path / "tied", original=tmp_path / "larger")
     assert result, str(result)

@@ -6,9 +6,11 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from moecheck.auditor.report import NO_LAYER
+from moecheck.causes import Cause
 from moecheck.checks.deviations import DeviationRecord, findings_of
 from moecheck.checks.protocol import JudgeContext
-from moecheck.compare.verdict import CheckResult, Table
+from moecheck.compare.verdict import CheckResult, Finding, Table
 from moecheck.config.recipe import Recipe
 from moecheck.engines.model_files import ModelFiles, local_folder
 from moecheck.engines.protocol import Engine, Served
@@ -34,6 +36,9 @@ class ScanFigures(Stored):
     experts: int
     other_matrices: int
     warnings: list[str]
+    other_tensors: int = 0
+    uncompared: int = 0
+    norms_only: bool = False
     original: str | None = None
     smallest_gain: float | None = None
     worst_experts: list[ExpertError] = []
@@ -48,12 +53,13 @@ class ScanPlan:
     def __init__(self, files: ModelFiles, original: str | None, layers: Sequence[int] | None = None) -> None:
         from moecheck.auditor.scan.inventory import Inventory  # these import torch, which judging does not need
         from moecheck.auditor.scan.scan import Scanner
+        from moecheck.engines.transformers.config_defaults import with_defaults
 
         checkpoint, found = files.checkpoint()
         self._layers = [layer for layer in found if not layers or layer.number in layers]
         self._is_whole, self._original = not layers, ModelFiles(original, None) if original else None
-        right = Inventory(*self._original.checkpoint()) if self._original else None
-        self._scanner = Scanner(Inventory(checkpoint, found), right)
+        right = Inventory(*self._original.checkpoint(), with_defaults) if self._original else None
+        self._scanner = Scanner(Inventory(checkpoint, found, with_defaults), right)
         self.header = CheckHeader(kind="scan")
 
     def measure(self, into: Measurement) -> Iterator[None]:
@@ -91,19 +97,20 @@ def validate(measurement: Measurement) -> None:
 
 
 def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResult:
-    figures, findings = measured.header.about["figures"], findings_of(measured.records)
+    figures, findings = measured.header.about["figures"], _findings(measured.records)
     scope = f"{figures['experts']} experts in {figures['layers']} {'layer' if figures['layers'] == 1 else 'layers'}"
-    if figures["other_matrices"]:
-        scope += f", and {figures['other_matrices']} other matrices"
+    stored = ScanFigures.model_validate(figures)
+    if stored.other_tensors:
+        scope += f", and {stored.other_tensors} other tensors"
     notes = [*(f"Warning: {warning}" for warning in figures["warnings"]), *measured.header.about["notes"]]
     if findings:
         wrong = {(record["layer"], expert) for record in measured.records for expert in record["experts"]}
         summary = f"{len(wrong)} wrong of {scope}" if wrong else f"a fault outside the experts; scanned {scope}"
-    elif figures["original"]:
-        summary = f"{scope}, as near to {figures['original']} as the format allows"
-        notes.append(f"A scale that is off by {figures['smallest_gain']:.1%} in one expert would have shown.")
+    elif stored.original:
+        summary = f"{scope}, {_claim(stored)}"
+        notes.append(f"A scale that is off by {stored.smallest_gain or 0:.1%} in one expert would have shown.")
     else:
-        summary = f"{scope}, with usable weights and scales"
+        summary = f"{scope}, with plausible weights and scales; no original was compared"
         notes.append("A scale that is wrong by a small factor shows only in `moecheck scan --original MODEL`.")
     result = CheckResult(name, summary, dict(figures), findings, notes)
     if worst := figures["worst_experts"][:WORST_SHOWN]:
@@ -113,8 +120,35 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
     return result
 
 
+def _findings(records: Sequence[dict[str, Any]]) -> list[Finding]:
+    """A finding names its first layer's tensors, so it joins only the layers in which the same ones are wrong."""
+    names = defaultdict(set)
+    for record in records:
+        names[record["layer"], record["cause"]].add(record.get("detail", "").partition(":")[0])
+    groups: dict[Any, list[dict[str, Any]]] = defaultdict(list)
+    for record in records:
+        if record.get("experts"):
+            groups["experts"].append(record)
+        elif record["layer"] == NO_LAYER and record["cause"] == Cause.CONFIG_DIFFERS:
+            groups[record.get("detail")].append(record)
+        else:
+            groups[frozenset(names[record["layer"], record["cause"]])].append(record)
+    return [finding for group in groups.values() for finding in findings_of(group)]
+
+
+def _claim(figures: ScanFigures) -> str:
+    if figures.norms_only:
+        claim = f"with the norms that they have in {figures.original}; their rotated values were not compared"
+    else:
+        claim = f"as near to {figures.original} as the format allows"
+    if figures.uncompared:
+        claim += f"; {figures.uncompared} more were not compared"
+    return claim
+
+
 def _figures(report: "ScanReport") -> dict[str, Any]:
-    figures = {name: getattr(report, name) for name in ("layers", "experts", "other_matrices", "warnings")}
+    counts = ("layers", "experts", "other_matrices", "other_tensors", "uncompared")
+    figures = {name: getattr(report, name) for name in (*counts, "norms_only", "warnings")}
     errors, by_layer = report.expert_errors, defaultdict(list)
     for (layer, _), error in errors.items():
         by_layer[layer].append(error)

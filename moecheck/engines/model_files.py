@@ -10,11 +10,14 @@ from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from
 from moecheck.config.files import read_text
 from moecheck.errors import NoVerdict, Unsupported, UsageError, describe
 from moecheck.formats import mistral
+from moecheck.formats.config import read_weight_map, require_loadable
 from moecheck.formats.names import StoredFormat, stored_format
 
 if TYPE_CHECKING:
     from moecheck.formats.checkpoint import StoredCheckpoint
     from moecheck.formats.experts import StoredExperts
+
+INDEXES = ("model.safetensors.index.json", f"{mistral.WEIGHTS_FILE}.index.json")
 
 
 class ModelFiles:
@@ -29,6 +32,11 @@ class ModelFiles:
             self.stored: StoredFormat = stored_format(self.quantization)
         except (AttributeError, TypeError, ValueError) as error:
             raise UsageError(f"The quantization's configuration of {self.name} is malformed. Save it again.") from error
+        require_loadable(name, self.config, self.quantization)
+        require_loadable(name, self.config.get("text_config") or {}, None)
+        # A server would take minutes to find this out. Nothing is fetched for it.
+        if path and (index := next((file for file in map(path.with_name, INDEXES) if file.is_file()), None)):
+            read_weight_map(name, index)
 
     @property
     def portable_name(self) -> str:
@@ -54,10 +62,12 @@ class ModelFiles:
 
     def json(self, name: str) -> dict[str, Any]:
         path = self.path(name)
-        try:
-            return dict(json.loads(read_text(path))) if path else {}
-        except (ValueError, TypeError) as error:
-            raise UsageError(f"{name} of {self.name} is not a JSON object. Fetch or save it again.") from error
+        if path is None:
+            return {}
+        with suppress(RecursionError, ValueError):
+            if isinstance(content := json.loads(read_text(path)), dict):
+                return content
+        raise UsageError(f"{name} of {self.name} is not a JSON object. Fetch or save it again.")
 
     @property
     def end_tokens(self) -> set[int]:
@@ -66,13 +76,19 @@ class ModelFiles:
 
     def _read_config(self) -> dict[str, Any]:
         if config := self.json("config.json"):
-            return (config.get("text_config") or {}) | config
+            return self._section(config, "text_config") | config
         if params := self.json("params.json"):
             # Mistral's own format. It seldom states a dtype, and its models are in bfloat16.
             shape = {"hidden_size": params.get("dim"), "num_hidden_layers": params.get("n_layers")}
             shape["tie_word_embeddings"] = params.get("tied_embeddings", False)
-            return {"dtype": "bfloat16"} | shape | (params.get("moe") or {}) | params
+            return {"dtype": "bfloat16"} | shape | self._section(params, "moe") | params
         return {}
+
+    def _section(self, config: dict[str, Any], name: str) -> dict[str, Any]:
+        section = config.get(name) or {}
+        if not isinstance(section, dict):
+            raise UsageError(f"{name} in the configuration of {self.name} is not a JSON object. Save it again.")
+        return section
 
     def _read_quantization(self) -> dict[str, Any] | None:
         stated = self.config.get("quantization_config") or self.config.get("compression_config")

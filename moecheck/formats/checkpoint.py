@@ -1,6 +1,5 @@
 """A checkpoint's safetensors files, in which the parts of a quantized matrix count as one tensor."""
 
-import json
 import math
 import re
 from collections import defaultdict
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from moecheck.errors import Unsupported, UsageError
 from moecheck.formats import mistral
+from moecheck.formats.config import read_weight_map
 from moecheck.formats.matrix import Family, Scheme, StoredMatrix
 
 WEIGHTS_FILE = "model.safetensors"
@@ -66,6 +66,10 @@ class StoredCheckpoint:
         """Of its codes, which may be packed."""
         parts = self.keys[key]
         return self._slice(parts.get("weight") or parts.get("weight_packed") or next(iter(parts.values()))).get_shape()
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        """As it is when decoded."""
+        return self.matrix(key).shape if self.is_quantized(key) else tuple(self.stored_shape(key))
 
     def tensor(self, key: str) -> Tensor:
         """In fp32 if it is quantized, and else as it is."""
@@ -167,11 +171,7 @@ class StoredCheckpoint:
         """By each tensor's usual name, its shard and its name there."""
         for weights, rename in ((WEIGHTS_FILE, str), (mistral.WEIGHTS_FILE, mistral.usual_name)):
             if index := self._file(f"{weights}.index.json"):
-                try:
-                    shards = json.loads(index.read_bytes())["weight_map"]
-                    return {rename(name): (shard, name) for name, shard in shards.items()}
-                except (AttributeError, KeyError, TypeError, ValueError) as error:
-                    raise UsageError(f"{index.name} of {self.name} is damaged. Fetch it again.") from error
+                return {rename(name): (shard, name) for name, shard in read_weight_map(self.name, index).items()}
             if self._file(weights):
                 return {rename(name): (weights, name) for name in self._open(weights).offset_keys()}
         raise Unsupported(f"{self.name} has no {WEIGHTS_FILE}. moecheck reads safetensors weights only.")

@@ -47,6 +47,8 @@ class CompressedTensors(Family):
         self._ignored = _Targets(stated.get("ignore") or ())
         self._groups = [(_Targets(group["targets"]), _scheme(group)) for group in groups]
         self.is_rotated = bool(places)
+        kv_cache = stated.get("kv_cache_scheme")
+        self.has_kv_scales = bool(kv_cache and not kv_cache.get("dynamic"))
         orders = [(group.get("weights") or {}).get("actorder") for group in groups]
         self.is_tuned = any(orders)
         self.has_group_index = any(order in ("group", "dynamic", True) for order in orders)

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from moecheck.errors import NoVerdict, UsageError, describe
 from moecheck.formats.checkpoint import WEIGHTS_FILE, StoredCheckpoint
-from moecheck.formats.experts import LAYER_NUMBER, StoredExperts
+from moecheck.formats.experts import StoredExperts
 from moecheck.formats.families import family_of
 
 SMALL_FILES = (
@@ -46,7 +46,7 @@ def write_layers(
     require_moe_numbers(numbers, [layer.number for layer in layers])
     if (config_file := file("config.json")) is None:
         raise UsageError(f"{checkpoint.name} has no config.json, so its layers cannot be taken out. {WAY_OUT}")
-    names = _Renumbering(LAYER_NUMBER.split(layers[0].block)[0], numbers)
+    names = _Renumbering(layers[0].stack, numbers)
     config = _cut_config(json.loads(config_file.read_bytes()), names)
     quantization = config.get("quantization_config")
     try:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moecheck.formats.checkpoint import DamagedMatrix, StoredCheckpoint
+from moecheck.formats.config import EXPERTS, stated_size
 from moecheck.formats.matrix import StoredMatrix
 
 FUSED = "gate_up"
@@ -24,7 +25,6 @@ STACK = re.compile(r"(.+?)\.(?:experts\.|moe\.|(?<=_moe\.)(?=\w+_linear))(\w+_pr
 # Towers for other media, and heads that only draft tokens.
 NOT_THE_TEXT_MODEL = re.compile(r"(^|[._])(vision|visual|audio|projector|mtp)[._]")
 LAYER_NUMBER = re.compile(r"(?:^|\.)(\d+)\.")
-EXPERT_COUNT_NAMES = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 ROUTERS = ("gate.weight", "router.weight", "router.layer.weight", "gate.wg.weight")
 ALTERNATING_ROWS = ("gpt_oss",)  # of gate and up
 
@@ -43,15 +43,26 @@ class StoredExperts:
     @cached_property
     def count(self) -> int:
         """As the configuration has it, so that a last expert that is missing is seen."""
+        return max(self.stored_count, self.stated_count or 0)
+
+    @property
+    def stated_count(self) -> int | None:
+        return stated_size(self.config, EXPERTS, self.number)
+
+    @cached_property
+    def stored_count(self) -> int:
         stacks = [self.checkpoint.stored_shape(key)[0] for (expert, _), key in self.keys.items() if expert is None]
-        found = min(stacks) if stacks else 1 + max(expert or 0 for expert, _ in self.keys)
-        stated = [self.config.get(name) for name in EXPERT_COUNT_NAMES]
-        return max([found, *(count for count in stated if isinstance(count, int))])
+        return max(stacks) if stacks else 1 + max(expert or 0 for expert, _ in self.keys)
 
     @cached_property
     def projections(self) -> tuple[str, ...]:
         is_gated = any(projection in ("gate", FUSED) for _, projection in self.keys)
         return ("gate", "up", "down") if is_gated else ("up", "down")
+
+    @property
+    def stack(self) -> str:
+        """What comes before the layer's number, such as model.layers. Gemma 4's block is the layer itself."""
+        return LAYER_NUMBER.split(f"{self.block}.")[0]
 
     @property
     def router(self) -> str | None:

@@ -122,6 +122,7 @@ class Family:
     stacked_parts: Mapping[str, str] = {}  # the same, by what follows the name of a tensor that holds all experts
     is_tuned = False  # the quantizer may have moved weights past their nearest value, as GPTQ does
     is_rotated = False
+    has_kv_scales = False  # its writer always stores them
 
     def scheme(self, module: str) -> Scheme | None:
         """None: the module is not meant to be quantized."""

@@ -9,7 +9,7 @@ from moecheck.compare.verdict import CheckResult, Finding, Verdict
 PURPOSE = "moecheck tests whether a Mixture-of-Experts model computes what it should, on a given kernel and precision."
 CHECKS = {
     "audit": "Runs each Mixture-of-Experts layer alone, and compares it with an fp32 computation from the checkpoint.",
-    "scan": "Reads the weights and scales that the checkpoint stores, without running the model.",
+    "scan": "Reads the checkpoint's configuration, weights and scales, without running the model.",
     "replay": "Feeds the model fixed texts, and compares its next-token probabilities with the baseline's, a stored "
     "run that is trusted. KL is their distance: 0 if they are the same.",
     "golden": "Has the model answer fixed prompts at several batch sizes. It reads the replies for garbling, and "
@@ -26,6 +26,7 @@ TASK = (
 LEADING = ("audit", "scan", "ran")
 
 IN_THE_CHECKPOINT = "The checkpoint itself is wrong, whatever kernel runs it. Quantize or download it again."
+IN_THE_CONFIG = "An engine builds the model that config.json describes. Correct that file, and scan again."
 BY_SOURCE = {
     "checkpoint": IN_THE_CHECKPOINT,
     "weights": "The weights in memory are not the checkpoint's. Look at the code that loads or quantizes them.",
@@ -125,6 +126,8 @@ def _injection(verdict: Verdict) -> str:
 
 
 def _where_to_look(verdict: Verdict, check: CheckResult, finding: Finding) -> str:
+    if finding.cause == Cause.CONFIG_DIFFERS:
+        return IN_THE_CONFIG
     if check.name == "scan":
         return IN_THE_CHECKPOINT
     if finding.source in BY_SOURCE:

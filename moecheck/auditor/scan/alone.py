@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from statistics import median, median_low
 
 import torch
+from torch import Tensor
 
 from moecheck.auditor.scan.distance import in_chunks
 from moecheck.causes import Cause
@@ -20,6 +21,8 @@ MAX_SIZE_RATIO, MAX_SCALE_RATIO = 32, 1000
 MAX_INPUT_RATIOS = {"gate": 50, "up": 50, "down": 10_000}  # a few experts make the model's massive activations
 PLAUSIBLE_PEAKS = 1e-8, 1e8  # memory that calibration never wrote seldom lies between
 SAME_SCALE = 1e-3
+# The root mean square of a matrix's weights. Trained ones are near 0.02, and an inverted scale gives 50 or more.
+PLAUSIBLE_SIZES = 1e-4, 30
 
 Problem = tuple[Cause, str]
 
@@ -29,16 +32,21 @@ class Summary:
     """All that is kept of a matrix."""
 
     format_name: str
+    shape: tuple[int, int]
     size: float  # the root mean square of its weights, from a sample
     fingerprint: bytes
     largest_scale: float
     negative_share: float  # of its scales
     global_scale: float | None
     input_peak: float | None
+    has_unit_input_scale: bool  # as some quantizers write in the place of calibration
+    output_size: float | None  # the typical output, if its inputs come from a known norm
 
 
 def unusable(matrix: StoredMatrix) -> Problem | None:
     """What no model could excuse."""
+    if 0 in matrix.shape:
+        return Cause.WRONG_SHAPE, f"it is {list(matrix.shape)}"
     if _has_nan(matrix):
         return Cause.NON_FINITE, "its weights hold NaN or infinity"
     if matrix.global_scale is not None and not 0 < float(matrix.global_scale) < math.inf:
@@ -84,20 +92,33 @@ def zeroed_scale(matrix: StoredMatrix) -> Problem | None:
     return None
 
 
-def summarize(matrix: StoredMatrix) -> Summary:
+def is_zero(pieces: Iterable[Tensor]) -> bool:
+    return all(piece.is_floating_point() and not piece.float().any() for piece in pieces)
+
+
+def summarize(matrix: StoredMatrix, norm_weight: Tensor | None) -> Summary:
+    """`norm_weight` is that of the norm before it."""
     sample = matrix[:: max(1, len(matrix.rows) // SAMPLED_ROWS)]
-    size = _root_mean_square(sample) or max(_root_mean_square(matrix[part]) for part in in_chunks(matrix))
+    weights = sample.decoded()
+    size = _root_mean_square(weights) or max(_root_mean_square(matrix[part].decoded()) for part in in_chunks(matrix))
+    output_size = None
+    if norm_weight is not None and len(norm_weight) == matrix.columns:
+        output_size = float((weights * norm_weight).norm(dim=1).median())
+    inputs = matrix.scheme.inputs if matrix.scheme else None
     global_scale = None if matrix.global_scale is None else float(matrix.global_scale)
     least, largest = map(float, matrix.scale.aminmax())
     is_calibrated = matrix.input_peak is not None and not unusable_input_scale(matrix)
     return Summary(
         format_name=matrix.scheme.name if matrix.scheme else "none",
+        shape=matrix.shape,
         size=size,
         fingerprint=hashlib.sha1(sample[:4].unscaled().numpy().tobytes(), usedforsecurity=False).digest(),
         largest_scale=max(largest, -least) / (global_scale or 1),
         negative_share=float((matrix.scale < 0).float().mean()) if least < 0 else 0.0,
         global_scale=global_scale,
         input_peak=float(matrix.input_peak) if matrix.input_peak is not None and is_calibrated else None,
+        has_unit_input_scale=bool(inputs and matrix.input_peak == inputs.largest),
+        output_size=output_size,
     )
 
 
@@ -115,12 +136,21 @@ def odd_weights(summaries: Mapping[int, Summary]) -> Iterator[tuple[int, Problem
         size, largest_scale, negative_share = typical[summary.format_name]
         if len(twins := alike[summary.fingerprint]) > 1:
             yield expert, (Cause.EXPERTS_DUPLICATED, f"experts {twins[0]} and {twins[1]} hold the same values")
+        elif summary.format_name != "none" and (problem := implausible_size(size)):
+            yield expert, problem
         elif _is_far(summary.size / size, MAX_SIZE_RATIO):
             yield expert, (Cause.BAD_WEIGHT_SCALE, f"its weights are {summary.size / size:.3g} times its layer's")
         elif (ratio := summary.largest_scale / largest_scale) > MAX_SCALE_RATIO:
             yield expert, (Cause.BAD_WEIGHT_SCALE, f"its largest scale is {ratio:.3g} times its layer's")
         elif summary.negative_share and not negative_share:
             yield expert, (Cause.BAD_WEIGHT_SCALE, "a scale is negative, unlike its layer's")
+
+
+def implausible_size(size: float) -> Problem | None:
+    least, most = PLAUSIBLE_SIZES
+    if least <= size <= most:
+        return None
+    return Cause.BAD_WEIGHT_SCALE, f"its weights come out around {size:.2g}, as with scales that are inverted"
 
 
 def odd_input_scales(summaries: Mapping[int, Summary], projection: str) -> Iterator[tuple[int, Problem]]:
@@ -146,8 +176,8 @@ def _has_nan(matrix: StoredMatrix) -> bool:
     return codes.is_floating_point() and not all(extreme.isfinite() for extreme in codes.aminmax())
 
 
-def _root_mean_square(matrix: StoredMatrix) -> float:
-    return float(torch.linalg.vector_norm(matrix.decoded(), dtype=torch.float64)) / math.sqrt(math.prod(matrix.shape))
+def _root_mean_square(weights: Tensor) -> float:
+    return float(torch.linalg.vector_norm(weights, dtype=torch.float64)) / math.sqrt(weights.numel())
 
 
 def _medians(summaries: list[Summary]) -> tuple[float, float, float]:

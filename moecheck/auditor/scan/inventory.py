@@ -1,69 +1,152 @@
-"""Which tensors a text model has outside its routed experts, and which it lacks."""
+"""Which tensors a text model has outside its routed experts, and which norm feeds each matrix."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
 
 from moecheck.auditor.report import NO_LAYER, Deviation
 from moecheck.causes import Cause
 from moecheck.formats.checkpoint import StoredCheckpoint
-from moecheck.formats.experts import LAYER_NUMBER, NOT_THE_TEXT_MODEL, StoredExperts, layer_number
+from moecheck.formats.config import DEPTH, Config, stated
+from moecheck.formats.experts import NOT_THE_TEXT_MODEL, StoredExperts, layer_number
 
-HEAD = "lm_head.weight"
-NOT_A_WEIGHT = re.compile(r"(inv_freq|\.[qkv]_(scale|zero_point))$")
+HEAD, EMBEDDINGS, FINAL_NORM = "lm_head.weight", "embed_tokens.weight", "norm.weight"
+KV_SCALE = re.compile(r"(?:^|\.)(q|k|v|kv|prob)_scale$")
+NOT_A_WEIGHT = re.compile(rf"inv_freq$|\.[qkv]_zero_point$|{KV_SCALE.pattern}")
+OF_AN_EXPERT = re.compile(r"\.experts\.(\d+\.|\w+_proj)")
+OUTSIDE_THE_PREFIX = re.compile(r"(?:^|\.)((?:lm_)?head\.(?:weight|bias))$")
+# Spellings that transformers versions and quantizers change, and that engines take either way.
+RESPELLED = (
+    (re.compile(r"^(head|output|unembed)\."), "lm_head."),
+    (re.compile(r"^(embed|embeddings?|tok_embeddings|word_embeddings|wte)\."), "embed_tokens."),
+    (re.compile(r"^(block_sparse_moe|feed_forward)\."), "mlp."),
+    (re.compile(r"\.router\.layer\."), ".router."),
+)
+
+# Of each, the first that a layer has.
+ATTENTION_NORMS = ("input_layernorm", "attn_norm", "attention_norm", "operator_norm", "norm")
+MLP_NORMS = (
+    *("pre_feedforward_layernorm", "pre_mlp_layernorm", "pre_ff_layernorm", "ffn_norm"),
+    *("post_attention_layernorm", "norm"),
+)
+EXPERT_NORMS = ("pre_feedforward_layernorm_2", *MLP_NORMS)
+AFTER_ATTENTION_NORM = re.compile(
+    r"(self_attn|linear_attn|attention|attn|mamba|conv|mixer)\."
+    r"([qkv]_proj|qkv_proj|query_key_value|q_a_proj|kv_a_proj_with_mqa|in_proj\w*|indexer\.(wk|weights_proj))\.weight"
+)
+AFTER_MLP_NORM = re.compile(
+    r"(mlp|mixer|shared_mlp)\.(shared_\w+\.)?(gate_proj|up_proj|gate_up_proj|w1|w3|input_linear|shared_expert_gate)\.weight"
+)
+LATENT_NORMS = {
+    "self_attn.q_b_proj.weight": "self_attn.q_a_layernorm.weight",
+    "self_attn.indexer.wq_b.weight": "self_attn.q_a_layernorm.weight",
+    "self_attn.kv_b_proj.weight": "self_attn.kv_a_layernorm.weight",
+}
+
+ZERO_CENTERED_NORMS = re.compile(r"qwen3_next|qwen3_5|qwen4|step3p|minimax_m3")  # they multiply by 1 + weight
+
+WithDefaults = Callable[[Config], dict[str, Any] | None]
 
 
 class Inventory:
-    """`keys` are by a name that stays the same when the text model lies inside a multimodal one."""
+    """`tensors` has the keys by layer, and by a name that is the same inside a multimodal model."""
 
-    def __init__(self, checkpoint: StoredCheckpoint, layers: Sequence[StoredExperts]) -> None:
-        self.checkpoint, self.layers, config = checkpoint, layers, layers[0].config
-        self._depth = config.get("num_layers") or config.get("num_hidden_layers")
-        self.is_tied = config.get("tie_word_embeddings", True)
-        prefix = LAYER_NUMBER.split(layers[0].block)[0].rpartition(".")[0]
+    def __init__(
+        self, checkpoint: StoredCheckpoint, layers: Sequence[StoredExperts], with_defaults: WithDefaults
+    ) -> None:
+        self.checkpoint, self.layers, self._with_defaults = checkpoint, layers, with_defaults
+        self.config = _of_text_model(layers[0].config)
+        self.depth: int | None = stated(self.config, DEPTH)
         self.expert_keys = {key for layer in layers for key in layer.keys.values()}
-        self.keys = {
-            HEAD if key.endswith(HEAD) else key.removeprefix(f"{prefix}."): key
-            for key in checkpoint.keys
-            if (key.startswith(prefix) or key.endswith(HEAD))
-            and not (key in self.expert_keys or ".experts." in key)
-            and not (NOT_THE_TEXT_MODEL.search(key) or NOT_A_WEIGHT.search(key))
-        }
+        self._stack = layers[0].stack
+        self.tensors: dict[int, dict[str, str]] = defaultdict(dict)
+        for key in checkpoint.keys:
+            if key in self.expert_keys or OF_AN_EXPERT.search(key) or NOT_A_WEIGHT.search(key):
+                continue
+            if found := self.locate(key):
+                number, name = found
+                self.tensors[number][name] = key
 
-    def is_drafter(self, layer: int) -> bool:
-        return bool(self._depth and layer >= self._depth)
+    @cached_property
+    def completed_config(self) -> Config | None:
+        return self._with_defaults(self.config)
 
-    def gaps(self) -> Iterator[Deviation]:
-        """What is seen to be missing with no original, as when a shard was lost before the index was written."""
-        stored = {layer_number(name) for name in self.keys}
-        for number in range(self._depth or 0):
-            if number not in stored:
-                yield Deviation(number, "checkpoint", Cause.TENSOR_MISSING, "the whole layer")
-        routers = {_pattern(layer.router) for layer in self.layers if layer.router}
-        routed = {place(key)[0] for key in self.keys.values() if _pattern(key) in routers}
-        with_experts = {layer.number for layer in self.layers}
-        for number in routed - with_experts:
-            yield Deviation(number, "checkpoint", Cause.EXPERT_MISSING, "it has a router and no experts")
-        for number in with_experts - routed if routers else ():
-            yield Deviation(number, "checkpoint", Cause.TENSOR_MISSING, "the router")
+    @property
+    def is_tied(self) -> bool:
+        if "tie_word_embeddings" in self.config:
+            return bool(self.config["tie_word_embeddings"])
+        return bool((self.completed_config or {}).get("tie_word_embeddings"))
 
-    def lacks(self, original: "Inventory") -> Iterator[Deviation]:
-        """A name that no layer has here may have been changed, if its layer holds a weight under a new name."""
-        patterns = {_pattern(name) for name in self.keys}
-        renamed = {place(name)[0] for name in self.keys.keys() - original.keys.keys() if name.endswith(".weight")}
-        for name in original.keys:
-            number, short = place(name)
-            is_optional = (name == HEAD and self.is_tied and original.is_tied) or self.is_drafter(number)
-            if name not in self.keys and not is_optional and (_pattern(name) in patterns or number not in renamed):
-                yield Deviation(number, "checkpoint", Cause.TENSOR_MISSING, short)
+    @property
+    def has_zero_centered_norms(self) -> bool:
+        return bool(ZERO_CENTERED_NORMS.match(str(self.config.get("model_type"))))
+
+    @cached_property
+    def has_plain_norms(self) -> bool:
+        """Whether a norm that is all zero gives zeros. In an untrained model with zero-centered norms, all are."""
+        keys = [tensors[name] for number, tensors in self.tensors.items() if (name := self.expert_norm(number))]
+        means = [float(self.checkpoint.tensor(key).float().mean()) for key in keys]
+        return not self.has_zero_centered_norms and any(means)
+
+    def locate(self, key: str) -> tuple[int, str] | None:
+        """Its layer and its name in `tensors`. None: it is no part of the text model."""
+        prefix = self._stack.rpartition(".")[0]
+        if NOT_THE_TEXT_MODEL.search(key):
+            return None
+        if key.startswith(f"{self._stack}.") and (number := layer_number(key)) is not None:
+            return number, _respelled(key.partition(f".{number}.")[2])
+        if head := OUTSIDE_THE_PREFIX.search(key):
+            return NO_LAYER, _respelled(head[1])
+        if key.startswith(prefix):
+            return NO_LAYER, _respelled(key.removeprefix(f"{prefix}."))
+        return None
+
+    def input_norm(self, layer: int, name: str) -> str | None:
+        """The name of the norm whose output goes straight into this matrix, if that is known."""
+        if AFTER_ATTENTION_NORM.fullmatch(name):
+            return self._first_norm(layer, ATTENTION_NORMS)
+        if AFTER_MLP_NORM.fullmatch(name):
+            return self._first_norm(layer, MLP_NORMS)
+        norm = FINAL_NORM if name == HEAD else LATENT_NORMS.get(name)
+        return norm if norm in self.tensors[layer] else None
+
+    def expert_norm(self, layer: int) -> str | None:
+        return self._first_norm(layer, EXPERT_NORMS)
+
+    def _first_norm(self, layer: int, names: Sequence[str]) -> str | None:
+        tensors = self.tensors[layer]
+        if not any(f"{name}.weight" in tensors for name in ATTENTION_NORMS):
+            return None  # its norms come after attention and the MLP, as OLMo 2's do
+        return next((f"{name}.weight" for name in names if f"{name}.weight" in tensors), None)
 
 
 def place(key: str) -> tuple[int, str]:
-    """A tensor's layer, and its name there."""
+    """A tensor's layer, and its name there as a finding shows it."""
     number = layer_number(key)
     if number is None or NOT_THE_TEXT_MODEL.search(key):
         return NO_LAYER, key.removesuffix(".weight")
     return number, key.partition(f".{number}.")[2].removesuffix(".weight")
 
 
-def _pattern(key: str) -> str:
-    return LAYER_NUMBER.sub(".", key, count=1)
+def deviation_in(key: str, cause: Cause, detail: str) -> Deviation:
+    number, name = place(key)
+    return Deviation(number, "checkpoint", cause, f"{name}: {detail}")
+
+
+def _respelled(name: str) -> str:
+    for pattern, usual in RESPELLED:
+        name = pattern.sub(usual, name)
+    return name
+
+
+def _of_text_model(config: Config) -> Config:
+    """Engines build the text model from text_config, but tie its head as the outer config says."""
+    text = config.get("text_config") or config
+    settings = {"model_type": config.get("model_type"), **text}
+    if "tie_word_embeddings" in config:
+        settings["tie_word_embeddings"] = config["tie_word_embeddings"]
+    if isinstance(blocks := text.get("layers_block_type"), list):  # transformers 5 states Nemotron-H's depth so
+        settings.setdefault("num_hidden_layers", len(blocks))
+    return settings

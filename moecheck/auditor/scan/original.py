@@ -17,20 +17,15 @@ from torch import Tensor
 from moecheck.auditor.report import Deviation
 from moecheck.auditor.scan.distance import NEAREST, PROBED_ROWS, TUNED, Allowance, Distance, Original, measure
 from moecheck.auditor.scan.inventory import Inventory, place
-from moecheck.auditor.scan.others import UNCHANGED, OtherTensors
+from moecheck.auditor.scan.others import CLOSER, SMOOTHED_BIAS, UNCHANGED, OtherTensors, has_row_factors, row_factors
 from moecheck.causes import Cause
 from moecheck.errors import UsageError
 from moecheck.formats.checkpoint import DamagedMatrix
 from moecheck.formats.experts import StoredExperts
 from moecheck.formats.matrix import StoredMatrix
 
-# The norm whose output goes into the experts is the first of these that a layer has.
-INPUT_NORMS = ("pre_feedforward_layernorm_2", "pre_ff_layernorm", "ffn_norm", "post_attention_layernorm", "norm")
-SMOOTHED_BIAS = 0.1  # its factors are fitted to rounded weights
 PROBED_EXPERTS = 3
-MIN_SMOOTHING = 0.2  # the spread of up's rows' gains, as a share of its error, from which smoothing is tried
-CLOSER, ALIKE = 0.9, 0.9
-MIN_ROW_FACTOR = 1e-6
+ALIKE = 0.9
 TUNED_FROM = 1.05  # bounds, in a quarter of the matrices
 UNRELATED_FROM = 0.7  # an unrelated matrix is 1.4 away
 
@@ -42,59 +37,72 @@ class Compared:
     name: str
     distance: Distance
     twin: int | None = None  # the original's expert that it resembles instead
+    is_smoothed: bool = False
 
 
 class Comparison:
     def __init__(self, own: Inventory, original: Inventory) -> None:
-        self._checkpoint, self._original = own.checkpoint, original.checkpoint
+        self._model, self._checkpoint, self._original = own, own.checkpoint, original.checkpoint
         self._layers = {layer.number: layer for layer in original.layers}
-        self._require_same_layers(own, original)
-        self._others = OtherTensors(own, original)
-        self._judged: set[str] = set()  # the routers and norms that were compared with their experts
+        self._require_same_model(own, original)
+        self.is_rotated = bool(self._checkpoint.family and self._checkpoint.family.is_rotated)
+        self._others = OtherTensors(own, original, self.is_rotated)
         self._input_factors: Tensor | None = None
         self._first_rows: dict[str, Tensor] = {}  # of the layer's experts, by projection, once a swap is suspected
-        self.is_rotated = bool(self._checkpoint.family and self._checkpoint.family.is_rotated)
-        self.is_smoothed = False  # of the experts
         self.compared: list[Compared] = []
         self._wrong_biases: list[Deviation] = []
 
+    def has_expert(self, layer: StoredExperts, expert: int) -> bool:
+        return layer.number in self._layers and expert < self._layers[layer.number].stored_count
+
     def start_layer(self, layer: StoredExperts, readable: Sequence[int]) -> None:
         self._first_rows.clear()
-        self._input_factors = self._find_input_factors(layer, readable[:PROBED_EXPERTS]) if readable else None
-        self.is_smoothed |= self._input_factors is not None
-        if layer.router and (router := _router(layer)) and (right := _router(self._layers[layer.number])):
-            self._judged.add(layer.router)
+        self._input_factors = self._find_input_factors(layer, readable[:PROBED_EXPERTS])
+        router, right = _router(layer), _router(self._layers[layer.number])
+        if layer.router and router and right and router.shape == right.shape:
+            self._others.judged.add(layer.router)
+            factors = self._input_factors
             # A rotation folds the norm into the matrices after it, but a router that it has missed is as it was.
-            choices = (self._input_factors, None) if self.is_rotated else (self._input_factors,)
-            first, *others = (self._measure(router, Original(right, factors))[0] for factors in choices)
-            self._add(layer.number, None, "router", next((one for one in others if one.error < UNCHANGED), first))
+            choices = (factors, None) if self.is_rotated else (factors,)
+            first, *others = (self._measure(router, Original(right, columns))[0] for columns in choices)
+            distance = next((one for one in others if one.error < UNCHANGED), first)
+            self.compared.append(Compared(layer.number, None, "router", distance, is_smoothed=factors is not None))
 
     def add_expert(self, layer: StoredExperts, expert: int) -> None:
-        distances, row_factors = {}, {}
+        distances, up_factors = {}, None
         if "gate" in layer.projections:
             distances["gate"] = self._measure_expert(layer, expert, "gate", self._input_factors)[0]
         distances["up"], row_gains = self._measure_expert(layer, expert, "up", self._input_factors)
         distances["down"] = self._measure_expert(layer, expert, "down")[0]
-        if not self.is_rotated and (row_gains - 1).square().mean().sqrt() > MIN_SMOOTHING * distances["up"].error:
-            factors = row_gains.where(row_gains.abs() > MIN_ROW_FACTOR, 1)
-            down = self._measure_expert(layer, expert, "down", 1 / factors)[0]
+        if not self.is_rotated and has_row_factors(distances["up"], row_gains):
+            factors = row_factors(row_gains)
+            power = 1 if "gate" in layer.projections else 2  # without a gate, the activation squares up's output
+            down = self._measure_expert(layer, expert, "down", factors**-power)[0]
             if down.error < CLOSER * distances["down"].error:
-                self.is_smoothed, row_factors["up"] = True, factors
+                up_factors = factors
                 up = self._measure_expert(layer, expert, "up", self._input_factors, factors)[0]
                 distances |= {"up": up, "down": down}
+        is_smoothed = self._input_factors is not None or up_factors is not None
         for name, distance in distances.items():
             is_unrelated = distance.error > UNRELATED_FROM and name != "up" and not self.is_rotated
-            self._add(layer.number, expert, name, distance, self._twin(layer, expert, name) if is_unrelated else None)
-            self._compare_bias(layer, expert, name, row_factors.get(name))
+            twin = self._twin(layer, expert, name) if is_unrelated else None
+            self.compared.append(Compared(layer.number, expert, name, distance, twin, is_smoothed))
+            self._compare_bias(layer, expert, name, up_factors if name == "up" else None)
 
-    def add_others(self, keys: Sequence[str]) -> int:
-        """Comes after the experts. Returns the number of these tensors that have no fair test."""
-        keys = [key for key in keys if key not in self._judged]
-        unmoved = [] if self.is_rotated else self._others.unmoved(keys, self.is_smoothed)
-        for key, matrix, right in self._others.compare(unmoved):
+    def add_others(self, keys: Sequence[str]) -> None:
+        """Comes after the experts."""
+        for key, fit in self._others.compare(keys):
             number, name = place(key)
-            self._add(number, None, name, self._measure(matrix, Original(right))[0])
-        return len(keys) - len(unmoved)
+            self.compared.append(Compared(number, None, name, fit.distance, is_smoothed=fit.is_smoothed))
+
+    @property
+    def other_keys(self) -> set[str]:
+        """Of the tensors outside the experts that were compared."""
+        return self._others.judged
+
+    @property
+    def is_smoothed(self) -> bool:
+        return any(each.is_smoothed for each in self.compared)
 
     @property
     def typical_multiple(self) -> float:
@@ -104,20 +112,25 @@ class Comparison:
 
     @property
     def is_known_to_be_tuned(self) -> bool:
-        return self.is_smoothed or bool(self._checkpoint.family and self._checkpoint.family.is_tuned)
+        if self._checkpoint.family and self._checkpoint.family.is_tuned:
+            return True
+        smoothed = [each for each in self._of_experts if each.is_smoothed]
+        return 2 * len(smoothed) > len(self._of_experts)
 
     @property
     def allowance(self) -> Allowance:
         """Not every checkpoint says that GPTQ made it, so a loss that its experts share counts as that too."""
-        return TUNED if self.is_known_to_be_tuned or self.typical_multiple > TUNED_FROM else NEAREST
+        is_stated = bool(self._checkpoint.family and self._checkpoint.family.is_tuned)
+        return TUNED if is_stated or self.typical_multiple > TUNED_FROM else NEAREST
 
     def deviations(self) -> Iterator[Deviation]:
-        allowance, errors = self.allowance, defaultdict(list)
+        usual, errors = self.allowance, defaultdict(list)
         for each in self._of_experts if self.is_rotated else ():
             errors[each.layer].append(each.distance.error)
         rotated = {layer for layer, of_layer in errors.items() if median(of_layer) > UNRELATED_FROM}
         for each in self.compared:
             distance = each.distance
+            allowance = TUNED if each.is_smoothed else usual  # AWQ also clips what it smooths
             problem = distance.problem_of_size() if self.is_rotated else distance.problem(allowance)
             if each.name == "router" and each.layer in rotated and distance.error < UNRELATED_FROM:
                 problem = Cause.WRONG_ROUTING, "its inputs are rotated and it is not, so it picks other experts"
@@ -126,7 +139,7 @@ class Comparison:
             cause, detail = problem
             if each.twin not in (None, each.expert):
                 cause, detail = Cause.EXPERTS_SWAPPED, f"expert {each.expert} holds the weights of {each.twin}"
-            if each.name == "router" and self.is_smoothed and not self.is_rotated:
+            if each.name == "router" and each.is_smoothed and not self.is_rotated:
                 detail += ", as when smoothing leaves it out"
             found = Deviation(each.layer, "checkpoint", cause, f"{each.name}: {detail}")
             found.experts = [] if each.expert is None else [each.expert]
@@ -157,9 +170,6 @@ class Comparison:
     def _of_experts(self) -> list[Compared]:
         return [each for each in self.compared if each.expert is not None]
 
-    def _add(self, layer: int, expert: int | None, name: str, distance: Distance, twin: int | None = None) -> None:
-        self.compared.append(Compared(layer, expert, name, distance, twin))
-
     def _measure_expert(
         self, layer: StoredExperts, expert: int, name: str, columns: Tensor | None = None, rows: Tensor | None = None
     ) -> tuple[Distance, Tensor]:
@@ -187,11 +197,13 @@ class Comparison:
 
     def _find_input_factors(self, layer: StoredExperts, probed: Sequence[int]) -> Tensor | None:
         """What smoothing has divided the experts' inputs by, as their norm tells."""
-        prefix = layer.block.rpartition(".")[0]
-        key = next((key for name in INPUT_NORMS if (key := f"{prefix}.{name}.weight") in self._checkpoint.keys), None)
-        if key is None or not (ratios := self._others.norm_factors(key)):
+        if not probed or (norm := self._model.expert_norm(layer.number)) is None:
             return None
-        self._judged.add(key)
+        key, columns = self._model.tensors[layer.number][norm], layer.read(probed[0], "up").columns
+        ratios = [ratio for ratio in self._others.norm_factors(key) if ratio.shape == (columns,)]
+        if not ratios:
+            return None
+        self._others.judged.add(key)
 
         def misfit(factors: Tensor) -> float:
             name, misfits = layer.projections[0], []
@@ -206,19 +218,23 @@ class Comparison:
     def _twin(self, layer: StoredExperts, expert: int, name: str) -> int | None:
         if name not in self._first_rows:
             original = self._layers[layer.number]
-            rows = (original.read(other, name)[:PROBED_ROWS].decoded().clone() for other in range(layer.count))
+            rows = (original.read(other, name)[:PROBED_ROWS].decoded().clone() for other in range(original.count))
             self._first_rows[name] = torch.stack(list(rows)).flatten(1)
         own = layer.read(expert, name)[:PROBED_ROWS].decoded().flatten()
         likeness = torch.cosine_similarity(self._first_rows[name], own[None])
         return int(likeness.argmax()) if likeness.max() > ALIKE else None
 
-    def _require_same_layers(self, own: Inventory, original: Inventory) -> None:
-        """Quantizers often drop the layers that only draft tokens."""
-        stored, right = ({each.number: each.count for each in side.layers} for side in (own, original))
-        for number in stored | right:
-            is_drafter = original.is_drafter(number) and number not in stored
-            if stored.get(number) != right.get(number) and not is_drafter:
-                raise self._another_model(f"the experts of layer {number}")
+    def _require_same_model(self, own: Inventory, original: Inventory) -> None:
+        """Other sizes that a checkpoint both states and stores mean another model. All else is a finding."""
+        shared = [layer for layer in own.layers if layer.number in self._layers]
+        if not shared:
+            raise self._another_model("which layers have experts")
+        if own.config.get("hidden_size") != original.config.get("hidden_size"):
+            raise self._another_model("hidden_size")
+        for layer in shared:
+            is_as_stated = layer.stated_count in (None, layer.stored_count)
+            if is_as_stated and layer.count != self._layers[layer.number].count:
+                raise self._another_model(f"the experts of layer {layer.number}")
 
     def _another_model(self, what: str) -> UsageError:
         return UsageError(

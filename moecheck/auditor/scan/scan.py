@@ -5,25 +5,35 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from torch import Tensor
+
 from moecheck.auditor.report import Deviation, short_ranges
 from moecheck.auditor.scan import alone
+from moecheck.auditor.scan.activations import NormOutput, StaticScales, kv_scales, wrong_kv_scales
 from moecheck.auditor.scan.alone import Problem, Summary
+from moecheck.auditor.scan.configs import ConfigComparison
 from moecheck.auditor.scan.distance import TUNED
-from moecheck.auditor.scan.inventory import Inventory, place
+from moecheck.auditor.scan.inventory import KV_SCALE, NOT_A_WEIGHT, OF_AN_EXPERT, Inventory, place
+from moecheck.auditor.scan.missing import missing_tensors
 from moecheck.auditor.scan.original import Comparison
+from moecheck.auditor.scan.shapes import Shape, misshapen_experts, misshapen_tensors
 from moecheck.causes import Cause
 from moecheck.formats.checkpoint import DamagedMatrix
 from moecheck.formats.experts import StoredExperts
 from moecheck.formats.matrix import StoredMatrix
 
-MAY_BE_TRAINED_SO = (Cause.EXPERT_DEAD, Cause.EXPERTS_DUPLICATED, Cause.BAD_WEIGHT_SCALE)
+MAY_BE_TRAINED_SO = (Cause.EXPERT_DEAD, Cause.EXPERTS_DUPLICATED, Cause.BAD_WEIGHT_SCALE, Cause.TENSOR_ZERO)
+NAMES_SHOWN = 5
 
 
 @dataclass
 class ScanReport:
     layers: int = 0
     experts: int = 0
-    other_matrices: int = 0
+    other_matrices: int = 0  # the quantized ones
+    other_tensors: int = 0  # all that were read outside the experts, those matrices among them
+    uncompared: int = 0  # experts and other tensors that have nothing in the original to be compared with
+    norms_only: bool = False
     deviations: list[Deviation] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -33,50 +43,89 @@ class ScanReport:
 
 class Scanner:
     def __init__(self, model: Inventory, original: Inventory | None) -> None:
-        self._model, self._checkpoint, self._report = model, model.checkpoint, ScanReport()
+        self._model, self._original, self._checkpoint, self._report = model, original, model.checkpoint, ScanReport()
         self._comparison = comparison = Comparison(model, original) if original else None
         # Where the original can tell, it is not guessed what a trained model looks like.
         self._guesses = comparison is None or comparison.is_rotated
+        self._scales = StaticScales(model)
         self._unfusable: dict[int, int] = {}  # by layer, the number of experts
         self._mixed: list[int] = []
         self._ignored: list[int] = []
+        # Of the usable tensors outside the experts, by key.
+        self._shapes: dict[str, Shape] = {}
+        self._summaries: dict[str, Summary] = {}
 
     def scan(self, layers: Sequence[StoredExperts], is_whole: bool, advance: Callable[[int], None]) -> ScanReport:
         """`is_whole`: these are all the layers, and the tensors outside their experts are scanned too."""
+        report = self._report
+        if self._original:
+            self._compare_configs(self._original)
         for layer in layers:
             self._scan_layer(layer, advance)
         if is_whole:
             self._scan_others(advance)
-        report = self._report
+        if count := self._scales.unjudged:
+            report.notes.append(f"The inputs of {count} matrices cannot be estimated, so their scales may be far off.")
         if self._guesses and any(found.cause in MAY_BE_TRAINED_SO for found in report.deviations):
             report.notes.append("If the model was trained so, `moecheck scan --original MODEL` can tell.")
         if self._comparison:
             self._conclude(self._comparison)
+        # Wrong weights make their inputs' scales look wrong too.
+        wrong = {(found.layer, expert) for found in report.deviations for expert in found.experts}
+        for found in self._scales.deviations:
+            if not any((found.layer, expert) in wrong for expert in found.experts):
+                report.deviations.append(found)
         self._warn()
-        report.deviations.sort(key=lambda found: found.layer)
+        report.deviations.sort(key=lambda found: (found.cause != Cause.CONFIG_DIFFERS, found.layer))
         return report
 
+    def _compare_configs(self, original: Inventory) -> None:
+        configs = ConfigComparison(self._model, original)
+        self._report.deviations += configs.deviations
+        if configs.unjudged:
+            self._report.warnings.append(f"The configs also differ in {_some(configs.unjudged)}, which is not judged.")
+
     def _scan_layer(self, layer: StoredExperts, advance: Callable[[int], None]) -> None:
+        if layer.stated_count is not None and layer.stored_count > layer.stated_count:
+            detail = f"it states {layer.stated_count} experts, and {layer.stored_count} are stored"
+            self._report.deviations.append(Deviation(layer.number, "checkpoint", Cause.CONFIG_DIFFERS, detail))
+        norm = self._scales.norm_output(layer.number, self._model.expert_norm(layer.number))
         summaries: dict[str, dict[int, Summary]] = defaultdict(dict)
         for expert in range(layer.count):
             for name in layer.projections:
-                if summary := self._scan_expert_matrix(layer, expert, name):
+                if summary := self._scan_expert_matrix(layer, expert, name, norm):
                     summaries[name][expert] = summary
             advance(1)
+        for expert, name, problem in list(misshapen_experts(self._model, layer, summaries)):
+            self._add(layer.number, expert, name, [problem])
+            del summaries[name][expert]
         for name, of_projection in summaries.items():
             odd = [*alone.odd_input_scales(of_projection, name)]
             odd += alone.odd_weights(of_projection) if self._guesses else ()
             for expert, problem in odd:
                 self._add(layer.number, expert, name, [problem])
         readable = [expert for expert in range(layer.count) if all(expert in summaries[n] for n in layer.projections)]
+        for expert in readable:
+            matrices = {name: summaries[name][expert] for name in layer.projections}
+            self._scales.add_expert(layer.number, expert, norm, matrices)
         if self._comparison:
-            self._comparison.start_layer(layer, readable)
-            for expert in readable:
-                self._comparison.add_expert(layer, expert)
-                advance(1)
+            self._compare_layer(self._comparison, layer, readable, advance)
         self._note_layer(layer, summaries, readable)
 
-    def _scan_expert_matrix(self, layer: StoredExperts, expert: int, name: str) -> Summary | None:
+    def _compare_layer(
+        self, comparison: Comparison, layer: StoredExperts, readable: list[int], advance: Callable[[int], None]
+    ) -> None:
+        experts = [expert for expert in readable if comparison.has_expert(layer, expert)]
+        self._report.uncompared += len(readable) - len(experts)
+        if experts:
+            comparison.start_layer(layer, experts)
+        for expert in experts:
+            comparison.add_expert(layer, expert)
+            advance(1)
+
+    def _scan_expert_matrix(
+        self, layer: StoredExperts, expert: int, name: str, norm: NormOutput | None
+    ) -> Summary | None:
         """None: nothing more can be learnt of it."""
         try:
             key = layer.key(expert, name)
@@ -84,31 +133,94 @@ class Scanner:
             self._add(layer.number, expert, name, [(Cause.EXPERT_MISSING, damage.problem)])
             return None
         matrix = self._usable(layer.number, expert, name, lambda: layer.read(expert, name))
-        if matrix and matrix.scheme is None and (scheme := self._checkpoint.scheme(key)):
+        if matrix is None:
+            return None
+        if matrix.scheme is None and (scheme := self._checkpoint.scheme(key)):
             self._add(layer.number, expert, name, [(Cause.LEFT_UNQUANTIZED, f"its configuration says {scheme.name}")])
-        return alone.summarize(matrix) if matrix else None
+        return alone.summarize(matrix, norm.weight if norm else None)
 
     def _scan_others(self, advance: Callable[[int], None]) -> None:
-        checkpoint, named, usable = self._checkpoint, set(self._model.keys.values()), []
-        for key in checkpoint.keys:
-            if key in self._model.expert_keys:
+        model, report = self._model, self._report
+        for key in self._checkpoint.keys:
+            if key in model.expert_keys or (KV_SCALE.search(key) and model.locate(key)):
                 continue
-            number, name = place(key)
-            if not checkpoint.is_quantized(key):
-                problem = alone.non_finite(checkpoint.pieces(key), key.endswith("weight"))
-                self._add(number, None, name, [problem])
-                if not problem and key in named:
-                    usable.append(key)
-            elif len(checkpoint.stored_shape(key)) <= 2:
-                if self._usable(number, None, name, partial(checkpoint.matrix, key)):
-                    usable.append(key)
-                self._report.other_matrices += 1
+            if self._checkpoint.is_quantized(key):
+                self._scan_quantized(key)
+            else:
+                self._scan_unquantized(key)
             advance(0)
-        if self._comparison is None:
-            self._report.deviations += self._model.gaps()
+        report.other_tensors = len(self._shapes)
+        self._scales.add_others(self._summaries)
+        self._scales.judge_medians()
+        report.deviations += wrong_kv_scales(model, self._summaries)
+        if self._checkpoint.family and self._checkpoint.family.has_kv_scales and not kv_scales(model):
+            report.warnings.append("The config states static KV scales, and none is stored. Engines then use 1.")
+
+        misshapen = misshapen_tensors(model, self._shapes)
+        report.deviations += misshapen.values()
+        if model.depth:
+            report.deviations += missing_tensors(model, self._original)
+        else:
+            report.warnings.append("The config states no number of layers, so missing tensors were not looked for.")
+        if self._comparison:
+            self._compare_others(self._comparison, [key for key in self._shapes if key not in misshapen])
+
+    def _scan_quantized(self, key: str) -> None:
+        number, name = place(key)
+        if len(self._checkpoint.stored_shape(key)) > 2:
+            self._report.uncompared += bool(self._comparison and self._model.locate(key))
             return
-        if count := self._comparison.add_others(usable):
-            self._report.notes.append(f"{count} tensors outside the experts have no fair test against the original.")
+        self._report.other_matrices += 1
+        if (matrix := self._usable(number, None, name, partial(self._checkpoint.matrix, key))) is None:
+            return
+        summary = alone.summarize(matrix, self._norm_weight(key))
+        problem = alone.implausible_size(summary.size) if summary.size else (Cause.TENSOR_ZERO, "it is all zero")
+        if problem and self._guesses:
+            self._add(number, None, name, [problem])
+            return
+        self._shapes[key], self._summaries[key] = matrix.shape, summary
+
+    def _scan_unquantized(self, key: str) -> None:
+        checkpoint, (number, name) = self._checkpoint, place(key)
+        shape = tuple(checkpoint.stored_shape(key))
+        problem = alone.non_finite(checkpoint.pieces(key), key.endswith("weight"))
+        if (
+            not problem
+            and self._guesses
+            and self._must_not_be_zero(key, shape)
+            and alone.is_zero(checkpoint.pieces(key))
+        ):
+            problem = Cause.TENSOR_ZERO, "it is all zero"
+        if problem:
+            self._add(number, None, name, [problem])
+            return
+        self._shapes[key] = shape
+        # What these give out sets the size of what a static scale holds.
+        is_a_source = key.endswith(("k_proj.weight", "v_proj.weight", "gate_proj.weight", "up_proj.weight"))
+        if is_a_source and checkpoint.family and len(shape) == 2 and 0 not in shape:
+            self._summaries[key] = alone.summarize(checkpoint.matrix(key), self._norm_weight(key))
+
+    def _must_not_be_zero(self, key: str, shape: Shape) -> bool:
+        if not key.endswith(".weight") or self._model.locate(key) is None:
+            return False
+        return len(shape) == 2 or (key.endswith("norm.weight") and self._model.has_plain_norms)
+
+    def _norm_weight(self, key: str) -> Tensor | None:
+        if (found := self._model.locate(key)) is None:
+            return None
+        norm = self._scales.norm_output(found[0], self._model.input_norm(*found))
+        return norm.weight if norm else None
+
+    def _compare_others(self, comparison: Comparison, keys: list[str]) -> None:
+        comparison.add_others(keys)
+        left = [key for key in keys if key not in comparison.other_keys]
+        left = [key for key in left if not (NOT_A_WEIGHT.search(key) or OF_AN_EXPERT.search(key))]
+        # GPTQ's and AWQ's writers give every matrix a bias of zeros.
+        left = [key for key in left if not (key.endswith(".bias") and alone.is_zero(self._checkpoint.pieces(key)))]
+        self._report.other_tensors = len(comparison.other_keys)
+        self._report.uncompared += len(left)
+        if left:
+            self._report.notes.append(f"Not compared, as new or outside the text model: {_some(left)}.")
 
     def _usable(
         self, layer: int, expert: int | None, name: str, read: Callable[[], StoredMatrix]
@@ -143,6 +255,7 @@ class Scanner:
         report = self._report
         report.deviations += comparison.deviations()
         report.expert_errors, report.smallest_gain = comparison.expert_errors(), comparison.smallest_gain
+        report.norms_only = comparison.is_rotated
         if comparison.is_rotated:
             report.notes.append(
                 "The weights are rotated, so only each matrix's norm is compared. There is no fair test of its "
@@ -158,9 +271,9 @@ class Scanner:
                 f"The experts lose {comparison.typical_multiple:.2g} times what rounding to the nearest value would, "
                 "and the configuration does not say why. GPTQ does that on purpose; without it, this is a fault."
             )
-        elif comparison.allowance == TUNED:
+        elif comparison.allowance == TUNED or comparison.is_smoothed:
             report.notes.append(
-                f"A quantizer such as GPTQ or AWQ moves weights on purpose, so each matrix may lose {TUNED.matrix:g} "
+                f"GPTQ and AWQ move weights on purpose, so a matrix that they touched may lose {TUNED.matrix:g} "
                 "times what rounding would. Whether that helped has no fair test here: `moecheck compare` has one."
             )
 
@@ -175,3 +288,8 @@ class Scanner:
             warnings.append(f"Engines take one format a layer, and these mix several: {short_ranges(self._mixed)}.")
         if self._ignored:
             warnings.append(f"The experts of these layers are not quantized: {short_ranges(self._ignored)}.")
+
+
+def _some(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:NAMES_SHOWN])
+    return shown if len(names) <= NAMES_SHOWN else f"{shown} and {len(names) - NAMES_SHOWN} more"
