@@ -142,7 +142,7 @@ def _claim(figures: ScanFigures) -> str:
     else:
         claim = f"as near to {figures.original} as the format allows"
     if figures.uncompared:
-        claim += f"; {figures.uncompared} more were not compared"
+        claim += f"; {figures.uncompared} more not compared"
     return claim
 
 

@@ -23,7 +23,7 @@ from moecheck.formats.activations import FP8_MAX
 # A scale's amax, in typical values of its input. docs/scan.md has what Granite's calibration gives.
 MIN_AFTER_NORM = 0.25
 MIN_AFTER_MATRIX = 0.05
-MODEL_MEDIAN_RANGE = 1.0, 3000.0  # after a matrix; massive activations are in too few layers to move a median
+MODEL_MEDIAN_RANGE = 0.3, 3000.0  # after a matrix; massive activations are in too few layers to move a median
 MAX_HEADROOM = 8  # over the largest value that a norm can give
 MAX_KV_RATIO = 20_000  # from here, typical values are subnormal in fp8
 

@@ -145,7 +145,7 @@ def _of_text_model(config: Config) -> Config:
     """Engines build the text model from text_config, but tie its head as the outer config says."""
     text = config.get("text_config") or config
     settings = {"model_type": config.get("model_type"), **text}
-    if "tie_word_embeddings" in config:
+    if config.get("tie_word_embeddings") is not None:
         settings["tie_word_embeddings"] = config["tie_word_embeddings"]
     if isinstance(blocks := text.get("layers_block_type"), list):  # transformers 5 states Nemotron-H's depth so
         settings.setdefault("num_hidden_layers", len(blocks))

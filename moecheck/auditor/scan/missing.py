@@ -7,12 +7,13 @@ from typing import Any
 
 from moecheck.auditor.report import NO_LAYER, Deviation
 from moecheck.auditor.scan.inventory import EMBEDDINGS, HEAD, Inventory
+from moecheck.auditor.scan.others import UNCHANGED
 from moecheck.causes import Cause
 from moecheck.formats.config import Config, stated
 
 ATTENTION = re.compile(r"(self_attn|linear_attn|attention|attn|mamba|conv)\.")
 MLP = re.compile(r"(mlps?|ffn|moe|shared_mlp)\.")
-ROUTER = re.compile(r"(^|\.)(gate|router)\.(.+\.)?weight$|gate_kernel")
+ROUTER = re.compile(r"(^|(?<!attn)\.)(gate|router)\.(.+\.)?weight$|gate_kernel")
 ROUTER_BIAS = re.compile(r"(correction|expert|router)_bias|gate\.bias")
 OF_A_DRAFTER = re.compile(r"eh_proj|[eh]norm|shared_head")
 USUAL_TENSOR = re.compile(r"(\.weight|bias|\.sinks|\.A_log|\.D)$")
@@ -35,7 +36,7 @@ COMPANIONS = {
     "q_proj": ("k_proj|kv_a_proj_with_mqa",),
     "k_proj": ("q_proj", "v_proj|v_proj_current"),
     "v_proj": ("q_proj", "k_proj", OUTPUT),
-    "o_proj": ("q_proj|q_b_proj|qkv_proj",),
+    "o_proj": ("q_proj|q_b_proj|qkv_proj|wq",),
     "q_a_proj": ("q_a_layernorm", "q_b_proj"),
     "q_b_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
     "kv_a_proj_with_mqa": ("kv_a_layernorm", "kv_b_proj", OUTPUT),
@@ -51,6 +52,9 @@ COMPANIONS = {
 def missing_tensors(model: Inventory, original: Inventory | None) -> Iterator[Deviation]:
     """With an original, that decides what a layer holds."""
     yield from _outside_layers(model)
+    if original is None and _has_an_unused_head(model):
+        detail = "it ties the head to the embeddings, and another head is stored"
+        yield Deviation(NO_LAYER, "checkpoint", Cause.CONFIG_DIFFERS, detail)
     yield from _past_the_last_layer(model)
     with_experts = {layer.number for layer in model.layers}
     lacking = _against(model, original) if original else _by_config(model)
@@ -60,7 +64,11 @@ def missing_tensors(model: Inventory, original: Inventory | None) -> Iterator[De
             yield _missing(number, "the whole layer")
             continue
         if number not in with_experts and _should_have_experts(model, original, number):
-            yield Deviation(number, "checkpoint", Cause.EXPERT_MISSING, "it has a router and no experts")
+            yield Deviation(number, "checkpoint", Cause.EXPERT_MISSING, "none of its experts is stored")
+        if number in with_experts and number < _dense_layers(model.config):
+            yield Deviation(
+                number, "checkpoint", Cause.CONFIG_DIFFERS, "it states a dense layer, and experts are stored"
+            )
         for name in dict.fromkeys(lacking[number]):
             yield _missing(number, name.removesuffix(".weight"))
 
@@ -86,6 +94,14 @@ def _outside_layers(model: Inventory) -> Iterator[Deviation]:
         yield _missing(NO_LAYER, "lm_head, which the config does not tie to the embeddings")
 
 
+def _has_an_unused_head(model: Inventory) -> bool:
+    keys = [model.tensors[NO_LAYER].get(name, "") for name in (HEAD, EMBEDDINGS)]
+    if not model.config.get("tie_word_embeddings") or not all(keys) or any(map(model.checkpoint.is_quantized, keys)):
+        return False
+    head, embeddings = (next(model.checkpoint.pieces(key)).float() for key in keys)
+    return head.shape != embeddings.shape or not head.allclose(embeddings, rtol=UNCHANGED, atol=1e-6)
+
+
 def _past_the_last_layer(model: Inventory) -> Iterator[Deviation]:
     drafters = stated(model.config, DRAFTER_COUNT)
     first_unused = (model.depth or 0) + (drafters if isinstance(drafters, int) else 0)
@@ -93,6 +109,12 @@ def _past_the_last_layer(model: Inventory) -> Iterator[Deviation]:
         if number >= first_unused and names and not any(map(OF_A_DRAFTER.search, names)):
             detail = f"it states {model.depth} layers, so no engine would run this one"
             yield Deviation(number, "checkpoint", Cause.CONFIG_DIFFERS, detail)
+
+
+def _dense_layers(config: Config) -> int:
+    """How many come first. A list by layer overrides the count."""
+    count = config.get("first_k_dense_replace")
+    return count if isinstance(count, int) and not config.get("mlp_layer_types") else 0
 
 
 def _should_have_experts(model: Inventory, original: Inventory | None, number: int) -> bool:
@@ -128,14 +150,17 @@ def _by_config(model: Inventory) -> dict[int, list[str]]:
 def _unlike_their_peers(model: Inventory) -> Iterator[tuple[int, str]]:
     """A layer that has nothing of its own, and only some of another's tensors, has lost the rest."""
     for group in peers(model):
-        usual = {number: {name for name in names if _is_usual(model.config, name)} for number, names in group.items()}
+        usual = {number: {name for name in names if _is_usual(model, name)} for number, names in group.items()}
         layouts = {frozenset(names) for names in usual.values()}
         for number, names in usual.items():
             if fuller := [layout for layout in layouts if names < layout]:
                 yield from ((number, name) for name in sorted(min(fuller, key=len) - names))
 
 
-def _is_usual(config: Config, name: str) -> bool:
+def _is_usual(model: Inventory, name: str) -> bool:
+    config, family = model.config, model.checkpoint.family
+    if name.endswith("_proj.bias") and family and "qweight" in family.parts:  # zeros, beside the quantized ones alone
+        return False
     if "index" in name or "compressor" in name:  # sparse attention may reuse an earlier layer's choice
         return not any(config.get(key) for key in ("index_topk_freq", "index_topk_pattern", "compress_ratios"))
     if config.get("num_kv_shared_layers") and re.search(r"\.[kv]_", name):

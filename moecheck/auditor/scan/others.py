@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moecheck.auditor.report import NO_LAYER, Deviation
 from moecheck.auditor.scan.distance import PROBED_ROWS, Distance, Original, measure
-from moecheck.auditor.scan.inventory import EMBEDDINGS, HEAD, Inventory, deviation_in
+from moecheck.auditor.scan.inventory import EMBEDDINGS, HEAD, OF_AN_EXPERT, Inventory, deviation_in
 from moecheck.causes import Cause
 from moecheck.formats.config import stated_size
 
@@ -76,16 +76,25 @@ class OtherTensors:
         wanted = set(keys) & self._key_of.keys()
         for number, tensors in list(self._model.tensors.items()):
             yield from self._compare_layer(number, {name: key for name, key in tensors.items() if key in wanted})
-        for key in keys:  # a vision tower's or a drafter's
-            is_in_both = self._model.locate(key) is None and key in self._original.keys
-            if is_in_both and self._checkpoint.is_quantized(key) and not self._is_rotated:
-                self._key_of[key] = key
+        for key in sorted(set(keys) - wanted):
+            if key.endswith("_proj.bias") and self._model.locate(key) and not OF_AN_EXPERT.search(key):
+                self._judge_new_bias(key)
+        yield from self._compare_towers([key for key in keys if self._model.locate(key) is None])
+
+    def _compare_towers(self, keys: Sequence[str]) -> Iterator[tuple[str, Fit]]:
+        """A vision tower's tensors, or a drafter's. Where factors would lie in those is not known."""
+        shared = [key for key in keys if key in self._original.keys]
+        self._key_of |= {key: key for key in shared}
+        has_changed_norms = any(self._is_norm(key) and self.norm_factors(key) for key in shared)
+        may_be_smoothed = has_changed_norms and any(map(self._checkpoint.is_quantized, shared))
+        if not (self._is_rotated or may_be_smoothed):
+            for key in shared:
                 yield from self._compare_layer(NO_LAYER, {key: key})
 
     def _compare_layer(self, number: int, tensors: Mapping[str, str]) -> Iterator[tuple[str, Fit]]:
         taken = {name for name, key in tensors.items() if key in self.judged}  # by the experts
         tensors = {name: key for name, key in tensors.items() if self._require_same_shape(key)}
-        norms = {name: self.norm_factors(key) for name, key in tensors.items() if self._is_norm(name, key)}
+        norms = {name: self.norm_factors(key) for name, key in tensors.items() if self._is_norm(key)}
         changed = {name: factors for name, factors in norms.items() if factors}
         matrices = {name: key for name, key in tensors.items() if self._is_matrix(key) and name not in taken}
 
@@ -192,8 +201,14 @@ class OtherTensors:
             return
         self._differs(key, "it is not quantized, and is not the original's")
 
-    def _is_norm(self, name: str, key: str) -> bool:
-        return name.endswith(".weight") and not self._is_quantized(key) and len(self._checkpoint.stored_shape(key)) == 1
+    def _judge_new_bias(self, key: str) -> None:
+        """Some of GPTQ's and AWQ's writers give every matrix a bias of zeros."""
+        self.judged.add(key)
+        if self._checkpoint.tensor(key).any():
+            self._differs(key, "the original has none")
+
+    def _is_norm(self, key: str) -> bool:
+        return key.endswith(".weight") and not self._is_quantized(key) and len(self._checkpoint.stored_shape(key)) == 1
 
     def _is_matrix(self, key: str) -> bool:
         return self._is_quantized(key) or (key.endswith(".weight") and len(self._checkpoint.stored_shape(key)) == 2)

@@ -215,8 +215,6 @@ class Scanner:
         comparison.add_others(keys)
         left = [key for key in keys if key not in comparison.other_keys]
         left = [key for key in left if not (NOT_A_WEIGHT.search(key) or OF_AN_EXPERT.search(key))]
-        # GPTQ's and AWQ's writers give every matrix a bias of zeros.
-        left = [key for key in left if not (key.endswith(".bias") and alone.is_zero(self._checkpoint.pieces(key)))]
         self._report.other_tensors = len(comparison.other_keys)
         self._report.uncompared += len(left)
         if left:

@@ -21,7 +21,10 @@ ANOTHER_EXPERT_WIDTH = re.compile(r"^(?!.*share).*(moe|expert).*(size|dim)")
 LAYER_NORM = re.compile(r"((input|post_attention)_layernorm|norm)\.weight")
 OUTPUT_MATRIX = re.compile(r"(self_attn\.o_proj|mlp\.(shared_experts?\.)?down_proj)\.weight")
 # With any of these, some layers have other heads than num_attention_heads and head_dim say.
-OTHER_HEADS = re.compile(r"^(?!index|mamba|linear_(key|value|num_(key|value))).+_(head_dim|heads)|linear_attn_config")
+OTHER_HEADS = re.compile(
+    r"^(?!index|mamba|linear_(key|value|num_(key|value))).+_(head_dim|heads)"
+    r"|linear_attn_config|per_layer_config|attention_other_setting"
+)
 USUAL_HEADS = ("num_attention_heads", "num_key_value_heads")
 
 
@@ -87,12 +90,15 @@ def _by_config(model: Inventory, shapes: Mapping[str, Shape]) -> Iterator[tuple[
                 yield tensors[name], expected
     for layer in model.layers:
         # A few routers also score experts that have no weights, or the shared ones.
-        extra = (config.get("zero_expert_num") or 0, config.get("n_shared_experts") or 0)
-        count = layer.stored_count if layer.stored_count > (layer.stated_count or 0) else layer.count
-        if layer.router in shapes and shapes[layer.router][0] - count not in extra:
-            yield layer.router, (count, hidden)
-        elif layer.router:
-            yield layer.router, (None, hidden)
+        extra = [stated_size(config, [name], layer.number) or 0 for name in ("zero_expert_num", "n_shared_experts")]
+        counts = [layer.count + more for more in extra]
+        if layer.router not in shapes:
+            continue
+        scores = next((count for count in counts if shapes[layer.router][:1] == (count,)), layer.count)
+        yield layer.router, (scores, hidden)
+        for name, key in model.tensors[layer.number].items():
+            if name.endswith("e_score_correction_bias") and len(shapes.get(key, ())) == 1:
+                yield key, (scores,)
 
 
 def _attention(config: Config, layer: int, known: Mapping[str, Shape]) -> Iterator[tuple[str, Expected]]:
