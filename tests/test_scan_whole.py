@@ -277,6 +277,24 @@ def test_a_config_that_does_not_describe_the_tensors_fails(changed, settings, ca
     assert {found for found, _ in places(api.scan(changed(**settings)))} == {cause}
 
 
+def test_attention_that_is_left_unquantized_needs_the_configs_leave(original, tmp_path):
+    checkpoints.quantize(original, tmp_path / "unstated", "FP8", skip="2.self_attn")
+    assert places(api.scan(tmp_path / "unstated")) == [("left unquantized", [2])]
+    checkpoints.quantize(original, tmp_path / "stated", "FP8", skip="2.self_attn", ignore=["re:.*2.self_attn"])
+    assert_passes(api.scan(tmp_path / "stated"))
+
+
+@pytest.mark.parametrize(("offset", "passes"), [(1, True), (0, False)])
+def test_a_zero_centered_norm_must_be_smoothed_as_one(changed, model, offset, passes):
+    def smooth(tensors):
+        norm = "model.layers.0.input_layernorm.weight"
+        tensors[norm] = (tensors[norm] + offset) / factors(64) - offset
+        each("layers.0.linear_attn.in_proj", lambda weight: weight * factors(64))(tensors)
+
+    trained = changed(each("input_layernorm", lambda weight: weight + 0.4), source=model("qwen3_next"), name="trained")
+    assert bool(api.scan(changed(smooth, source=trained), original=trained)) == passes
+
+
 def kv_scales(k, v):
     def add(tensors):
         for layer in range(3):

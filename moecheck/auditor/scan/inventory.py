@@ -59,6 +59,8 @@ class Inventory:
         self.checkpoint, self.layers, self._with_defaults = checkpoint, layers, with_defaults
         self.config = _of_text_model(layers[0].config)
         self.depth: int | None = stated(self.config, DEPTH)
+        if self.depth is None and self.config["model_type"]:
+            self.depth = stated(self.completed_config or {}, DEPTH)
         self.expert_keys = {key for layer in layers for key in layer.keys.values()}
         self._stack = layers[0].stack
         self.tensors: dict[int, dict[str, str]] = defaultdict(dict)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from moecheck.auditor.report import NO_LAYER, Deviation
-from moecheck.auditor.scan.inventory import EMBEDDINGS, HEAD, Inventory
+from moecheck.auditor.scan.inventory import EMBEDDINGS, HEAD, Inventory, deviation_in
 from moecheck.auditor.scan.others import UNCHANGED
 from moecheck.causes import Cause
 from moecheck.formats.config import Config, stated
@@ -37,8 +37,8 @@ COMPANIONS = {
     "k_proj": ("q_proj", "v_proj|v_proj_current"),
     "v_proj": ("q_proj", "k_proj", OUTPUT),
     "o_proj": ("q_proj|q_b_proj|qkv_proj|wq",),
-    "q_a_proj": ("q_a_layernorm", "q_b_proj"),
-    "q_b_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "q_a_proj": ("q_a_layernorm|q_a_norm", "q_b_proj"),
+    "q_b_proj": ("q_a_proj", "kv_a_proj_with_mqa|kv_proj"),
     "kv_a_proj_with_mqa": ("kv_a_layernorm", "kv_b_proj", OUTPUT),
     "up_proj": ("down_proj",),
     "down_proj": ("up_proj|gate_up_proj|router_mlp",),
@@ -71,6 +71,18 @@ def missing_tensors(model: Inventory, original: Inventory | None) -> Iterator[De
             )
         for name in dict.fromkeys(lacking[number]):
             yield _missing(number, name.removesuffix(".weight"))
+
+
+def left_unquantized(model: Inventory) -> Iterator[Deviation]:
+    """A matrix without the scales that its config asks for, and that the same matrix of another layer has."""
+    checkpoint = model.checkpoint
+    if checkpoint.family is None or "qweight" in checkpoint.family.parts:  # engines see for themselves which those are
+        return
+    tensors = [(name, key) for number in range(model.depth or 0) for name, key in model.tensors[number].items()]
+    quantized = {name for name, key in tensors if checkpoint.is_quantized(key)}
+    for name, key in tensors:
+        if name in quantized and not checkpoint.is_quantized(key) and (scheme := checkpoint.scheme(key)):
+            yield deviation_in(key, Cause.LEFT_UNQUANTIZED, f"its configuration says {scheme.name}")
 
 
 def peers(model: Inventory) -> list[dict[int, dict[str, str]]]:
@@ -200,10 +212,11 @@ def _parts_of_a_block(config: Config, names: list[str]) -> Iterator[str]:
 def _companions(config: Config, names: list[str]) -> Iterator[str]:
     modules = defaultdict(set)
     for name in names:
-        steps = name.split(".")
-        for depth in range(1, len(steps) - 1):
-            if steps[-1] == "weight":
-                modules[".".join(steps[:depth])].add(steps[depth])
+        *steps, leaf = name.split(".")
+        if leaf != "weight" or "indexer" in steps:  # an indexer has some of attention's names, and not all
+            continue
+        for depth in range(1, len(steps)):
+            modules[".".join(steps[:depth])].add(steps[depth])
     shares_kv = config.get("attention_k_eq_v") or config.get("num_kv_shared_layers")
     for module, matrices in modules.items():
         needed = [choices for matrix in sorted(matrices) for choices in COMPANIONS.get(matrix, ())]

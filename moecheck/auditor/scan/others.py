@@ -67,8 +67,10 @@ class OtherTensors:
         if not self._has_same_shape(key) or self._has_same_values(key):
             return []
         before, after = self._original.tensor(self._key_of[key]).float(), self._checkpoint.tensor(key).float()
-        # Some norms multiply by their weight, and some by one more than it.
-        ratios = [(before + one) / (after + one) for one in (0, 1)]
+        # Some norms multiply by one more than their weight. Where that is not known, either may be so.
+        is_zero_centered = self._model.has_zero_centered_norms and key.endswith("layernorm.weight")
+        offsets = (1,) if is_zero_centered else (0, 1)
+        ratios = [(before + offset) / (after + offset) for offset in offsets]
         return [ratio.nan_to_num(1, MAX_NORM_FACTOR, -MAX_NORM_FACTOR) for ratio in ratios]
 
     def compare(self, keys: Sequence[str]) -> Iterator[tuple[str, Fit]]:
@@ -136,8 +138,10 @@ class OtherTensors:
             for columns in factors
             if own_norm in (None, norm) and len(columns) == matrix.columns
         ]
-        is_output = name.removesuffix(".weight").rpartition(".")[2] in SOURCES
-        if not choices or is_output:
+        module, _, leaf = name.removesuffix(".weight").rpartition(".")
+        if leaf in SOURCES:  # its inputs come from inside its module
+            choices = [(norm, columns) for norm, columns in choices if str(norm).startswith(f"{module}.")]
+        if not choices:
             return None, None
         rows = slice(None) if self._is_rotated else slice(PROBED_ROWS)
 

@@ -14,7 +14,7 @@ from moecheck.auditor.scan.alone import Problem, Summary
 from moecheck.auditor.scan.configs import ConfigComparison
 from moecheck.auditor.scan.distance import TUNED
 from moecheck.auditor.scan.inventory import KV_SCALE, NOT_A_WEIGHT, OF_AN_EXPERT, Inventory, place
-from moecheck.auditor.scan.missing import missing_tensors
+from moecheck.auditor.scan.missing import left_unquantized, missing_tensors
 from moecheck.auditor.scan.original import Comparison
 from moecheck.auditor.scan.shapes import Shape, misshapen_experts, misshapen_tensors
 from moecheck.causes import Cause
@@ -156,14 +156,15 @@ class Scanner:
         if self._checkpoint.family and self._checkpoint.family.has_kv_scales and not kv_scales(model):
             report.warnings.append("The config states static KV scales, and none is stored. Engines then use 1.")
 
-        misshapen = misshapen_tensors(model, self._shapes)
-        report.deviations += misshapen.values()
         if model.depth:
             report.deviations += missing_tensors(model, self._original)
+            report.deviations += left_unquantized(model)
         else:
             report.warnings.append("The config states no number of layers, so missing tensors were not looked for.")
         if self._comparison:
-            self._compare_others(self._comparison, [key for key in self._shapes if key not in misshapen])
+            self._compare_others(self._comparison, list(self._shapes))
+        else:
+            report.deviations += misshapen_tensors(model, self._shapes).values()
 
     def _scan_quantized(self, key: str) -> None:
         number, name = place(key)

@@ -81,7 +81,7 @@ def _by_config(model: Inventory, shapes: Mapping[str, Shape]) -> Iterator[tuple[
             elif OUTPUT_MATRIX.fullmatch(name):
                 yield key, (hidden, None)
             elif name == "self_attn.kv_b_proj.weight":
-                yield key, (None, stated_size(config, ["kv_lora_rank"], number))
+                yield key, (None, *shapes.get(tensors.get("self_attn.kv_a_layernorm.weight", ""), (None,)))
             elif LAYER_NORM.fullmatch(model.input_norm(number, name) or ""):
                 yield key, (None, hidden)
         known = {name: shapes[key] for name, key in tensors.items() if len(shapes.get(key, ())) == 2}
@@ -89,16 +89,20 @@ def _by_config(model: Inventory, shapes: Mapping[str, Shape]) -> Iterator[tuple[
             if name in tensors:
                 yield tensors[name], expected
     for layer in model.layers:
-        # A few routers also score experts that have no weights, or the shared ones.
-        extra = [stated_size(config, [name], layer.number) or 0 for name in ("zero_expert_num", "n_shared_experts")]
-        counts = [layer.count + more for more in extra]
-        if layer.router not in shapes:
-            continue
-        scores = next((count for count in counts if shapes[layer.router][:1] == (count,)), layer.count)
-        yield layer.router, (scores, hidden)
-        for name, key in model.tensors[layer.number].items():
-            if name.endswith("e_score_correction_bias") and len(shapes.get(key, ())) == 1:
-                yield key, (scores,)
+        yield from _router(model, layer, shapes)
+
+
+def _router(model: Inventory, layer: StoredExperts, shapes: Mapping[str, Shape]) -> Iterator[tuple[str, Expected]]:
+    """A few routers also score experts that have no weights, or the shared ones."""
+    extra = [stated_size(model.config, [name], layer.number) or 0 for name in ("zero_expert_num", "n_shared_experts")]
+    counts = [(layer.count + more,) for more in (0, *extra)]
+    for key in model.tensors[layer.number].values():
+        shape = shapes.get(key, ())
+        scores = shape[0] if shape[:1] in counts else layer.count
+        if key == layer.router:
+            yield key, (scores, model.config.get("hidden_size"))
+        elif key.endswith("e_score_correction_bias") and len(shape) == 1:
+            yield key, (scores,)
 
 
 def _attention(config: Config, layer: int, known: Mapping[str, Shape]) -> Iterator[tuple[str, Expected]]:
