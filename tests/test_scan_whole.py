@@ -277,6 +277,20 @@ def test_a_config_that_does_not_describe_the_tensors_fails(changed, settings, ca
     assert {found for found, _ in places(api.scan(changed(**settings)))} == {cause}
 
 
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (without("2.mlp.experts.down_proj_bias"), "bias dropped"),
+        (each("2.mlp.experts.gate_up_proj_bias", lambda bias: bias[:4]), "wrong shape"),
+        (each("2.self_attn.sinks", lambda sinks: sinks[:2]), "wrong shape"),
+        (each("2.self_attn.o_proj.weight", lambda weight: weight[None]), "wrong shape"),
+    ],
+)
+def test_damage_beside_stacked_experts_fails(changed, model, damage, cause):
+    folder = changed(damage, source=model("gpt_oss"))
+    assert places(api.scan(folder)) == places(api.scan(folder, original=model("gpt_oss"))) == [(cause, [2])]
+
+
 def test_attention_that_is_left_unquantized_needs_the_configs_leave(original, tmp_path):
     checkpoints.quantize(original, tmp_path / "unstated", "FP8", skip="2.self_attn")
     assert places(api.scan(tmp_path / "unstated")) == [("left unquantized", [2])]

@@ -51,7 +51,7 @@ class StoredExperts:
 
     @cached_property
     def stored_count(self) -> int:
-        stacks = [self.checkpoint.stored_shape(key)[0] for (expert, _), key in self.keys.items() if expert is None]
+        stacks = [self._stack_size(key) for (expert, _), key in self.keys.items() if expert is None]
         return max(stacks) if stacks else 1 + max(expert or 0 for expert, _ in self.keys)
 
     @cached_property
@@ -81,7 +81,7 @@ class StoredExperts:
         stored_as = (projection,) if projection == "down" else (projection, FUSED)
         for place in ((owner, name) for owner in (expert, None) for name in stored_as):
             key = self.keys.get(place)
-            if key and (place[0] is not None or expert < self.checkpoint.stored_shape(key)[0]):
+            if key and (place[0] is not None or expert < self._stack_size(key)):
                 return key
         message = f"{self.checkpoint.name} lacks the {projection} matrix of expert {expert} in {self.block}."
         raise DamagedMatrix(f"{message} Fetch or save it again.", "it is missing")
@@ -105,9 +105,16 @@ class StoredExperts:
         if bias_key not in self.checkpoint.keys:
             return None
         bias = self.checkpoint.tensor(bias_key)
-        if bias.ndim == 2:
+        if bias.ndim == 2 and expert < len(bias):
             bias = bias[expert]
+        if bias.ndim != 1:
+            message = f"{bias_key} of {self.checkpoint.name} has no bias for expert {expert}. Save it again."
+            raise DamagedMatrix(message, f"its bias is {list(bias.shape)}")
         return bias[self._half(projection, len(bias))] if self._is_fused(key, expert) else bias
+
+    def _stack_size(self, key: str) -> int:
+        shape = self.checkpoint.stored_shape(key)
+        return shape[0] if shape else 0
 
     def _is_fused(self, key: str, expert: int) -> bool:
         return key in (self.keys.get((expert, FUSED)), self.keys.get((None, FUSED)))

@@ -16,13 +16,14 @@ from moecheck.auditor.scan.distance import TUNED
 from moecheck.auditor.scan.inventory import KV_SCALE, NOT_A_WEIGHT, OF_AN_EXPERT, Inventory, place
 from moecheck.auditor.scan.missing import left_unquantized, missing_tensors
 from moecheck.auditor.scan.original import Comparison
-from moecheck.auditor.scan.shapes import Shape, misshapen_experts, misshapen_tensors
+from moecheck.auditor.scan.shapes import Shape, misshapen_experts, misshapen_tensors, wrong_bias
 from moecheck.causes import Cause
 from moecheck.formats.checkpoint import DamagedMatrix
 from moecheck.formats.experts import StoredExperts
 from moecheck.formats.matrix import StoredMatrix
 
 MAY_BE_TRAINED_SO = (Cause.EXPERT_DEAD, Cause.EXPERTS_DUPLICATED, Cause.BAD_WEIGHT_SCALE, Cause.TENSOR_ZERO)
+WITH_EXPERT_BIASES = ("gpt_oss",)
 NAMES_SHOWN = 5
 
 
@@ -137,6 +138,10 @@ class Scanner:
             return None
         if matrix.scheme is None and (scheme := self._checkpoint.scheme(key)):
             self._add(layer.number, expert, name, [(Cause.LEFT_UNQUANTIZED, f"its configuration says {scheme.name}")])
+        needs_bias = self._original is None and layer.config.get("model_type") in WITH_EXPERT_BIASES
+        if problem := wrong_bias(layer, expert, name, matrix.shape[0], needs_bias):
+            self._add(layer.number, expert, name, [problem])
+            return None
         return alone.summarize(matrix, norm.weight if norm else None)
 
     def _scan_others(self, advance: Callable[[int], None]) -> None:
@@ -168,8 +173,9 @@ class Scanner:
 
     def _scan_quantized(self, key: str) -> None:
         number, name = place(key)
-        if len(self._checkpoint.stored_shape(key)) > 2:
-            self._report.uncompared += bool(self._comparison and self._model.locate(key))
+        is_a_matrix = self._model.locate(key) and key.endswith(".weight") and "conv" not in key
+        if len(self._checkpoint.stored_shape(key)) > 2 and not is_a_matrix:  # such as a drafter's stack of experts
+            self._report.uncompared += bool(self._comparison)
             return
         self._report.other_matrices += 1
         if (matrix := self._usable(number, None, name, partial(self._checkpoint.matrix, key))) is None:

@@ -10,6 +10,7 @@ from moecheck.auditor.scan.alone import Problem, Summary
 from moecheck.auditor.scan.inventory import EMBEDDINGS, HEAD, Inventory, deviation_in
 from moecheck.auditor.scan.missing import peers
 from moecheck.causes import Cause
+from moecheck.formats.checkpoint import DamagedMatrix
 from moecheck.formats.config import EXPERT_WIDTH, Config, stated_size
 from moecheck.formats.experts import StoredExperts
 
@@ -49,6 +50,18 @@ def misshapen_experts(
             yield expert, name, (Cause.WRONG_SHAPE, f"it is {list(summaries[name][expert].shape)}, and not {expected}")
 
 
+def wrong_bias(layer: StoredExperts, expert: int, name: str, rows: int, is_needed: bool) -> Problem | None:
+    try:
+        bias = layer.bias(expert, name)
+    except DamagedMatrix as damage:
+        return Cause.WRONG_SHAPE, damage.problem
+    if bias is None:
+        return (Cause.BIAS_DROPPED, "its bias is gone") if is_needed else None
+    if len(bias) != rows:
+        return Cause.WRONG_SHAPE, f"its bias has {len(bias)} values, and not {rows}"
+    return None
+
+
 def misshapen_tensors(model: Inventory, shapes: Mapping[str, Shape]) -> dict[str, Deviation]:
     """By key. `shapes` has each readable tensor's, as it is when decoded."""
     wrong = {}
@@ -76,14 +89,16 @@ def _by_config(model: Inventory, shapes: Mapping[str, Shape]) -> Iterator[tuple[
                 yield key, (config.get("vocab_size"), hidden)
             elif LAYER_NORM.fullmatch(name):
                 yield key, (hidden,)
-            elif len(shapes.get(key, ())) != 2:
-                continue
+            elif name == "self_attn.sinks" and not _has_other_heads(config):
+                yield key, (stated_size(config, ["num_attention_heads"], number),)
             elif OUTPUT_MATRIX.fullmatch(name):
                 yield key, (hidden, None)
             elif name == "self_attn.kv_b_proj.weight":
                 yield key, (None, *shapes.get(tensors.get("self_attn.kv_a_layernorm.weight", ""), (None,)))
             elif LAYER_NORM.fullmatch(model.input_norm(number, name) or ""):
                 yield key, (None, hidden)
+            elif name.endswith("_proj.weight"):
+                yield key, (None, None)
         known = {name: shapes[key] for name, key in tensors.items() if len(shapes.get(key, ())) == 2}
         for name, expected in (*_attention(config, number, known), *_mlps(known), *_biases(known)):
             if name in tensors:
@@ -101,15 +116,14 @@ def _router(model: Inventory, layer: StoredExperts, shapes: Mapping[str, Shape])
         scores = shape[0] if shape[:1] in counts else layer.count
         if key == layer.router:
             yield key, (scores, model.config.get("hidden_size"))
-        elif key.endswith("e_score_correction_bias") and len(shape) == 1:
+        elif key.endswith(("gate.e_score_correction_bias", "router.bias")):
             yield key, (scores,)
 
 
 def _attention(config: Config, layer: int, known: Mapping[str, Shape]) -> Iterator[tuple[str, Expected]]:
     heads, kv_heads = (stated_size(config, [name], layer) for name in USUAL_HEADS)
     q, k, v, o = (f"self_attn.{letter}_proj.weight" for letter in "qkvo")
-    is_usual = not any(OTHER_HEADS.search(name) and name not in USUAL_HEADS for name in config)
-    if not (is_usual and heads and kv_heads and {q, k, v, o} <= known.keys()):
+    if _has_other_heads(config) or not (heads and kv_heads and {q, k, v, o} <= known.keys()):
         return
     head_dim = stated_size(config, ["head_dim"], layer) or known[o][1] // heads
     has_output_gate = known[q][0] == 2 * heads * head_dim
@@ -118,6 +132,10 @@ def _attention(config: Config, layer: int, known: Mapping[str, Shape]) -> Iterat
     yield k, (kv_heads * head_dim, None)
     yield v, (kv_heads * head_dim, None)
     yield o, (None, heads * head_dim)
+
+
+def _has_other_heads(config: Config) -> bool:
+    return any(OTHER_HEADS.search(name) and name not in USUAL_HEADS for name in config)
 
 
 def _mlps(known: Mapping[str, Shape]) -> Iterator[tuple[str, Expected]]:
