@@ -138,6 +138,8 @@ def _rope(config: Config) -> dict[str, Any]:
     beside = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     for source in (beside, {"rope_type": given.get("type")}, given):
         rope |= {name: value for name, value in source.items() if value is not None and name != "type"}
+    if config.get("qk_rope_head_dim"):  # which says the same of latent attention
+        del rope["partial_rotary_factor"]
     return rope
 
 
