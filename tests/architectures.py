@@ -59,7 +59,8 @@ def moecheck(*arguments):
 
 
 def try_out(kind, folder):
-    model = ["--model", tiny.save(kind, folder / kind)]
+    (folder / "recipe.yaml").write_text("audit: {max_tokens: 65}")
+    model = [folder / "recipe.yaml", "--model", tiny.save(kind, folder / kind)]
     checks = ["--only", "audit,golden", "--no-baseline", "--allow-garbled", "--out", folder / "sound"]
     code, verdict = moecheck("run", *model, *checks)
     if code == 2:

@@ -137,6 +137,14 @@ def recipe(tmp_path, model):
     return write
 
 
+@pytest.fixture(scope="session")
+def small_calls(tmp_path_factory):
+    """A recipe for audits whose point is not the sizes. The large calls take most of the time."""
+    path = tmp_path_factory.mktemp("recipe") / "small-calls.yaml"
+    path.write_text("audit: {max_tokens: 65}")
+    return path
+
+
 @pytest.fixture
 def kernel():
     return lambda name: f"{KERNELS}:{name}"

@@ -27,7 +27,8 @@ def only_finding(result):
 
 @pytest.mark.parametrize("architecture", slow_except(["deepseek_v3"], FOUR))
 @pytest.mark.parametrize("precision", [["--quant", "nvfp4"], *slow_cases(["--dtype", "bf16"], ["--quant", "int8"])])
-def test_small_faults_stand_out_from_a_precisions_noise(audit, architecture, precision):
+def test_small_faults_stand_out_from_a_precisions_noise(audit, small_calls, architecture, precision):
+    precision = [small_calls, *precision]
     assert audit(*precision, on=architecture).code == 0
     for fault, cause in (("dead-expert", "expert dead"), ("scale", "scaled x1.03")):
         finding = only_finding(audit(*precision, "--inject", f"{fault}:layer=2,expert=6", on=architecture))
@@ -35,16 +36,17 @@ def test_small_faults_stand_out_from_a_precisions_noise(audit, architecture, pre
 
 
 @pytest.mark.parametrize("seed", slow_except([5], range(20)))
-def test_healthy_bf16_raises_no_alarm(audit, seed):
+def test_healthy_bf16_raises_no_alarm(audit, small_calls, seed):
     backend = ["eager", "grouped_mm", "batched_mm", "reference"][seed // 5]
-    result = audit("--dtype", "bf16", "--backend", backend, "--seed", seed, on=FOUR[seed % 4])
+    sizes = [small_calls] if seed % 5 else []
+    result = audit(*sizes, "--dtype", "bf16", "--backend", backend, "--seed", seed, on=FOUR[seed % 4])
     assert result.code == 0, result.out
 
 
 @pytest.mark.parametrize("quant", ["fp8-block", *slow_cases("int4", "fp8", "mxfp4")])
 @pytest.mark.parametrize("dtype", ["bf16", *slow_cases("fp32", "fp16")])
-def test_a_formats_own_loss_is_no_finding(audit, quant, dtype):
-    result = audit("--quant", quant, "--dtype", dtype, "--layers", "1", on="gpt_oss")
+def test_a_formats_own_loss_is_no_finding(audit, small_calls, quant, dtype):
+    result = audit(small_calls, "--quant", quant, "--dtype", dtype, "--layers", "1", on="gpt_oss")
     assert result.code == 0, result.out
     assert result.json["target"]["ran"]["quantization"] == "simulated"
 
@@ -58,8 +60,10 @@ def test_a_formats_own_loss_is_no_finding(audit, quant, dtype):
         ("experts_1_and_6_swapped", "experts swapped", [1, 6]),
     ],
 )
-def test_users_kernels_are_explained_on_every_architecture(audit, kernel, architecture, name, cause, experts):
-    result = audit("--backend", kernel(name), on=architecture)
+def test_users_kernels_are_explained_on_every_architecture(
+    audit, small_calls, kernel, architecture, name, cause, experts
+):
+    result = audit(small_calls, "--backend", kernel(name), on=architecture)
     finding = only_finding(result)
     assert (finding["cause"], finding["experts"]) == (cause, experts)
     assert finding["layers"] == result.json["target"]["ran"]["moe_layers"]

@@ -44,9 +44,9 @@ def written(model, tmp_path_factory):
 
 
 @pytest.fixture
-def audit(moecheck, written):
+def audit(moecheck, written, small_calls):
     return lambda preset, *flags, **options: moecheck(
-        "audit", "--model", written(preset, **options)[0], "--json", *flags
+        "audit", small_calls, "--model", written(preset, **options)[0], "--json", *flags
     )
 
 

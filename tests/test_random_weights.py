@@ -30,12 +30,12 @@ def compressed(preset, **weights):
 
 
 @pytest.fixture
-def audit(moecheck, model, tmp_path):
+def audit(moecheck, model, tmp_path, small_calls):
     def run(*flags, on="qwen3_moe", **settings):
         (tmp_path / "bare").mkdir(exist_ok=True)
         shutil.copy(model(on) / "config.json", tmp_path / "bare")
         checkpoints.edit_config(tmp_path / "bare", **settings)
-        return moecheck("audit", "--model", "bare/config.json", "--random-weights", "--json", *flags)
+        return moecheck("audit", small_calls, "--model", "bare/config.json", "--random-weights", "--json", *flags)
 
     return run
 
