@@ -65,3 +65,11 @@ def test_a_servers_settings_are_not_ignored(engine, setting):
 @pytest.mark.slow
 def test_device_auto_runs_wherever_it_can(moecheck, model):
     assert moecheck("audit", "--model", model(), "--device", "auto").code == 0
+
+
+def test_a_config_with_a_bom_is_read(moecheck, model, tmp_path):
+    config = shutil.copytree(model(), tmp_path / "copy") / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig")
+    assert moecheck("record", "--model", "copy", "--only", "replay", "--baseline", "b").code == 0
+    result = moecheck("run", "--model", model(), "--only", "replay", "--baseline", "b", "--json")
+    assert result.check("replay")["metrics"]["identical"]

@@ -15,11 +15,11 @@ from moecheck.auditor.model import Activation, Block, Expert, Matrix, StoredLaye
 from moecheck.auditor.routers import Router
 from moecheck.errors import Unsupported
 from moecheck.formats.activations import ACTIVATION_FORMATS, ActivationFormat
+from moecheck.formats.config import TOP_K
 from moecheck.formats.experts import StoredExperts
 from moecheck.formats.matrix import StoredMatrix
 from moecheck.formats.weights import WEIGHT_FORMATS
 
-TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 SAME_AS = {"kimi_k2": "deepseek_v3"}
 OTHER_SPELLINGS = {"norm_topk_prob": "moe_renormalize", "n_group": "num_expert_group"}
 WITH_NORM_AFTER = ("axk1",)  # stored outside the block, and run in it by some engines
@@ -45,10 +45,10 @@ class CheckpointLayer:
 
     @property
     def top_k(self) -> int:
-        stated = (self.config.get(key) for key in TOP_K_KEYS)
+        stated = (self.config.get(key) for key in TOP_K)
         top_k = next((value[self.experts.number] if isinstance(value, list) else value for value in stated if value), 0)
         if not top_k:
-            raise Unsupported(f"config.json has no {TOP_K_KEYS[0]}, or any other known name for top-k")
+            raise Unsupported(f"config.json has no {TOP_K[0]}, or any other known name for top-k")
         return int(top_k)
 
     @cached_property

@@ -1,5 +1,6 @@
 """A model on the hub or in a folder: its configuration, tokenizer, empty skeleton and weights."""
 
+import codecs
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -61,7 +62,8 @@ class ModelSource:
     @cached_property
     def tokenizer(self) -> LocalTokenizer:
         with self.reading("tokenizer"):
-            tokenizer = LocalTokenizer(transformers.AutoTokenizer.from_pretrained(self.name, **self._origin))
+            config = {"config": self.config} if self._has_bom else {}
+            tokenizer = LocalTokenizer(transformers.AutoTokenizer.from_pretrained(self.name, **config, **self._origin))
         if not tokenizer.encode("a test", add_special_tokens=False):
             raise UsageError(f"{self.name} has no tokenizer. Put tokenizer.json beside the weights.")
         return tokenizer
@@ -115,10 +117,16 @@ class ModelSource:
     @property
     def _stored_weights(self) -> dict[str, Any]:
         origin: dict[str, Any] = {**self._origin, "use_safetensors": True}
+        if self.is_quantized or self._has_bom:
+            origin["config"] = copy.deepcopy(self.skeleton.config)
         if self.is_quantized:
-            origin["config"] = config = copy.deepcopy(self.skeleton.config)
-            config.quantization_config = {**(self.files.quantization or {}), "run_compressed": False}
+            origin["config"].quantization_config = {**(self.files.quantization or {}), "run_compressed": False}
         return origin
+
+    @cached_property
+    def _has_bom(self) -> bool:
+        """transformers cannot read such a config.json, so it must be handed the config wherever it would."""
+        return self._has_config and (self.folder / "config.json").read_bytes().startswith(codecs.BOM_UTF8)
 
     def _read_config(self) -> Any:
         """Without its quantization, so that the skeleton is the dense model that the checkpoint decompresses to."""
@@ -126,7 +134,10 @@ class ModelSource:
         transformers.logging.disable_progress_bar()
         if not self._has_config:
             return config_from_params(self.name, self.files.config)
-        config = transformers.AutoConfig.from_pretrained(self.name, **self._origin)
+        if self._has_bom:
+            config = transformers.AutoConfig.for_model(**self.files.json("config.json"))
+        else:
+            config = transformers.AutoConfig.from_pretrained(self.name, **self._origin)
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
         return config
