@@ -158,18 +158,18 @@ def test_static_scales_are_the_checkpoints(moecheck, model, tmp_path, monkeypatc
         checkpoints.quantize(model("qwen3_moe"), tmp_path / preset, preset, skip="attn", ignore=["re:.*attn"])
     flags = ["audit", "--layers", "1", "--backend", "kernels.py:static", "--json", "--model"]
     unstated = moecheck(*flags, "FP8_DYNAMIC")
-    assert unstated.code == 1 and "has a cap" in unstated.out
+    assert unstated.code == 1 and "has a cap" in unstated.out, unstated.check("audit")["findings"]
     stated = moecheck(*flags, "FP8")
     assert stated.code == 0 and "the checkpoint's static scales" in stated.check("audit")["metrics"]["rounding"][0]
 
 
 @slow
 @pytest.mark.parametrize(
-    ("architecture", "kind", "name", "seed"),
-    [("deepseek_v3", "inputs", "nvfp4", 46), ("deepseek_v3", "inputs", "int8_tensor", 86)],
-    ids=["a tie in an outlier's scale", "a term that the block's sum absorbs"],
+    ("name", "seed", "code"),
+    [("nvfp4", 46, 0), ("int8_tensor", 86, 125)],
+    ids=["a tie in an outlier's scale", "a term that the block's sum absorbs, under limits too wide for a pass"],
 )
-def test_a_rare_effect_of_rounding_is_no_alarm(moecheck, tmp_path, architecture, kind, name, seed):
-    target = ["--model", outliers.save(architecture, tmp_path / "model", kind), "--backend", f"{KERNELS}:{name}"]
+def test_a_rare_effect_of_rounding_is_no_alarm(moecheck, tmp_path, name, seed, code):
+    target = ["--model", outliers.save("deepseek_v3", tmp_path / "model", "inputs"), "--backend", f"{KERNELS}:{name}"]
     result = moecheck("audit", *target, "--dtype", "bf16", "--seed", seed)
-    assert result.code == 0, result.out
+    assert result.code == code, result.out

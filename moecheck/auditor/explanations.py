@@ -66,8 +66,8 @@ class WrongRows:
             return scaled
         fitting = (candidate for candidate in self._candidates() if self._fits(candidate.prediction))
         best = next(fitting, None)
-        is_like_a_clamp = best is None or best.cause != Cause.WRONG_ACTIVATION
-        if self._case.occasion == LARGE_INPUTS and is_like_a_clamp and (clamp := self._clamp()):
+        fits_closely = best is not None and self._left_of_output(best.prediction) < MAX_LEFT_BY_CLAMP
+        if self._case.occasion == LARGE_INPUTS and not fits_closely and (clamp := self._clamp()):
             return clamp
         if best and self._residuals(best.prediction).median() > 1.5 * self._tolerance.fit.noise + 1e-4:
             best = min([best, *fitting], key=lambda found: float(self._residuals(found.prediction).median()))
