@@ -31,11 +31,11 @@ def compressed(preset, **weights):
 
 @pytest.fixture
 def audit(moecheck, model, tmp_path, small_calls):
-    def run(*flags, on="qwen3_moe", **settings):
+    def run(*flags, on="qwen3_moe", recipe=small_calls, **settings):
         (tmp_path / "bare").mkdir(exist_ok=True)
         shutil.copy(model(on) / "config.json", tmp_path / "bare")
         checkpoints.edit_config(tmp_path / "bare", **settings)
-        return moecheck("audit", small_calls, "--model", "bare/config.json", "--random-weights", "--json", *flags)
+        return moecheck("audit", recipe, "--model", "bare/config.json", "--random-weights", "--json", *flags)
 
     return run
 
@@ -166,14 +166,14 @@ def test_a_server_may_run_a_layer_unquantized_that_the_config_leaves_out(audit, 
     path = recipe(target=serving.target("vllm", "bare", {"AGENT": "healthy", "GLOO_SOCKET_IFNAME": "lo"}))
     modules = [key.removesuffix(".weight") for key in load_file(model() / "model.safetensors") if "layers.2." in key]
     stated = compressed("FP8_DYNAMIC") | {"ignore": [*checkpoints.IGNORED, *modules]}
-    result = audit(path, "--layers", "2", on="mixtral", quantization_config=stated)
+    result = audit("--layers", "2", on="mixtral", recipe=path, quantization_config=stated)
     assert result.code == 0 and "no quantized kernel was audited" in result.out, result.out
 
 
 @pytest.mark.slow
 def test_a_server_starts_on_them(audit, recipe, model):
     path = recipe(target=serving.target("vllm", "bare", {"AGENT": "healthy", "GLOO_SOCKET_IFNAME": "lo"}))
-    healthy = audit(path, on="mixtral")
+    healthy = audit(on="mixtral", recipe=path)
     assert healthy.code == 0 and "weights are random" in healthy.out, healthy.err
-    faulty = audit(path, "--layers", "2", "--inject", "scale:expert=3", on="mixtral")
+    faulty = audit("--layers", "2", "--inject", "scale:expert=3", on="mixtral", recipe=path)
     assert places(faulty) == [([2], [3], "scaled x1.03")]
