@@ -100,7 +100,7 @@ def test_a_pass_says_what_it_covered_and_what_it_did_not(audit):
     metrics, notes = check["metrics"], " ".join(check["notes"])
     assert (check["status"], metrics["largest_call"], metrics["rounding"]) == ("pass", 1031, ["plain bf16"])
     assert metrics["parts"] == ["experts", "router", "routed scale", "shared expert"]
-    assert "One expert off by 1% would have shown" in notes and "the experts at 4099, 8191" in notes
+    assert "One expert off by 1% would have shown" in notes and "the block at 4099, 8191" in notes
     assert {gap["reason"] for gap in check["gaps"] if gap["token_counts"]} == {"the kernel ran out of memory"}
 
 
