@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from moecheck.errors import NoVerdict, UsageError
 
 if TYPE_CHECKING:
-    from moecheck.api import Result, Shape, audit, diff, run, scan
+    from moecheck.api import Result, Shape, audit, diff, run, scan, trace
 
-__all__ = ["NoVerdict", "Result", "Shape", "UsageError", "audit", "diff", "run", "scan"]
+__all__ = ["NoVerdict", "Result", "Shape", "UsageError", "audit", "diff", "run", "scan", "trace"]
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from moecheck.compare.verdict import EXIT_CODES, Verdict
-from moecheck.config.loading import with_audit
+from moecheck.config.loading import with_settings
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import Target
 from moecheck.engines import given_kernels
@@ -117,7 +117,25 @@ def audit(
     with _recipe(recipe, target, {"original": _name(original)}) as settings, _temporary_runs() as runs:
         if random_weights or isinstance(target.get("model"), Shape):
             settings = with_random_weights(settings)
-        return _result(gate.audit(with_audit(settings, flags), layers, _path(out), runs=runs))
+        return _result(gate.inspect("audit", with_settings(settings, "audit", flags), layers, _path(out), runs=runs))
+
+
+def trace(
+    recipe: Place | Mapping[str, Any] | None = None,
+    *,
+    layers: Sequence[int] | None = None,
+    max_position: int | None = None,
+    seed: int | None = None,
+    random_weights: bool = False,
+    out: Place | None = None,
+    **target: Any,
+) -> Result:
+    gate.remove_reports(_path(out))
+    with _recipe(recipe, target, {}) as settings, _temporary_runs() as runs:
+        settings = with_settings(settings, "trace", {"seed": seed, "max_position": max_position})
+        if random_weights:
+            settings = with_random_weights(settings)
+        return _result(gate.inspect("trace", settings, layers, _path(out), runs=runs))
 
 
 def scan(checkpoint: Place, *, original: Place | None = None, revision: str | None = None) -> Result:

@@ -33,6 +33,9 @@ class Cause(StrEnum):
     ROUTED_SCALE = "wrong routed scale"
     SHARED_EXPERT = "wrong shared expert"
 
+    # The trace
+    RANKS_DISAGREE = "ranks disagree"
+
     # Weights and scales
     WEIGHTS_DIFFER = "weights differ"
     WRONG_SCALES = "wrong scales"

@@ -15,6 +15,7 @@ LEVELS = [
     {"store"},
     {"formats"},
     {"auditor"},
+    {"tracer"},
     {"engines"},
     {"compare"},
     {"checks"},
@@ -49,13 +50,14 @@ def test_imports_point_one_way():
 @pytest.mark.parametrize(
     ("prefix", "allowed"),
     [
-        ("torch", ("engines/transformers/", "auditor/", "formats/", "agents/", "engines/server/agent/")),
+        ("torch", ("engines/transformers/", "auditor/", "tracer/", "formats/", "agents/", "engines/server/agent/")),
         (
             "moecheck.auditor.faults",
             (
                 "auditor/faults/",
                 "engines/changing.py",
                 "engines/server/agent/live_faults.py",
+                "engines/server/agent/step_faults.py",
                 "engines/transformers/faults/",
                 "engines/transformers/engine.py",
             ),

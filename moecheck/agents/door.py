@@ -4,7 +4,6 @@ The socket lies in the folder that this package was copied to, which only its ow
 """
 
 import functools
-import math
 import os
 import socket
 import threading
@@ -20,8 +19,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import faults
 from .dither import dithered
 from .model import Layer, Model, Unsupported
+from .tap import Tap
 from .wire import PROTOCOL, Channel, Tensors, dtype_name
 
 FOLDER = Path(__file__).parents[1]
@@ -46,17 +47,24 @@ def guard_steps(owner: type, step: str, find_model: Callable[[Any], Model | None
     status = FOLDER.stat()
     if status.st_uid != os.getuid() or status.st_mode & 0o077:
         raise PermissionError("its folder is not private to the server's user")
-    door, run_step = Door(find_model), getattr(owner, step)
-
-    @functools.wraps(run_step)
-    def guarded(worker: Any, *arguments: Any, **named: Any) -> Any:
-        with door.turn:
-            door.note_step(worker)
-            return run_step(worker, *arguments, **named)
-
-    setattr(owner, step, guarded)
+    door = Door(find_model)
+    door.guard_step(owner, step)
     (FOLDER / STATUS_FILE).write_bytes(b"")
     return door
+
+
+def call_after(owner: type, method: str, then: Callable[[Any], None]) -> None:
+    """`then` is given the instance, and is a part of loading the agent."""
+    run_method = getattr(owner, method)
+
+    @functools.wraps(run_method)
+    def extended(instance: Any, *arguments: Any, **named: Any) -> Any:
+        result = run_method(instance, *arguments, **named)
+        with loading():
+            then(instance)
+        return result
+
+    setattr(owner, method, extended)
 
 
 class Door:
@@ -66,8 +74,21 @@ class Door:
         self.turn, self.steps = threading.RLock(), 0
         self._find_model = find_model
         self._workers: list[Any] = []
+        self.cleared_before_steps: list[Tensor] = []  # an injected fault
 
-    def note_step(self, worker: Any) -> None:
+    def guard_step(self, owner: type, step: str) -> None:
+        run_step = getattr(owner, step)
+
+        @functools.wraps(run_step)
+        def guarded(worker: Any, *arguments: Any, **named: Any) -> Any:
+            with self.turn:
+                self._note_step(worker)
+                faults.clear(self.cleared_before_steps)
+                return run_step(worker, *arguments, **named)
+
+        setattr(owner, step, guarded)
+
+    def _note_step(self, worker: Any) -> None:
         self.steps += 1
         if worker in self._workers:
             return
@@ -122,14 +143,15 @@ class Visit:
     """One connection. Each public method but `answer` and `end` is an operation of the protocol."""
 
     OPERATIONS = (
-        *("describe", "pause", "resume", "record", "recorded"),
-        *("experts", "router", "choice", "block", "scale", "restore", "dither"),
+        *("describe", "pause", "resume", "record", "recorded", "tap", "tapped"),
+        *("experts", "router", "choice", "block", "scale", "disturb", "restore", "dither"),
     )
 
     def __init__(self, door: Door) -> None:
         self._door, self.device = door, torch.device("cpu")
         self._pause, self._recording = ExitStack(), ExitStack()
         self._scaling, self._dithering = ExitStack(), ExitStack()
+        self._tap: Tap | None = None
         self._recorded: dict[int, list[Tensors]] = defaultdict(list)
 
     def answer(self, fields: dict[str, Any], tensors: Tensors) -> Reply:
@@ -144,6 +166,7 @@ class Visit:
             return {"error": _describe(error), "kind": self._kind_of(error)}, {}
 
     def end(self) -> None:
+        self.tap(None)  # first, since a step may be waiting for its rows to be taken
         with self._pause, self._door.turn, self._recording, self._scaling, self._dithering:
             self._recorded.clear()
 
@@ -153,13 +176,15 @@ class Visit:
 
     def _described(self) -> Reply:
         self._model = model = self._door.model()
+        self._tap = model.tap
         self._layers, self.device = {layer.facts.number: layer for layer in model.layers}, model.device
         gpu = None
         if model.device.type == "cuda":
             torch.cuda.set_device(model.device)
             uuid = str(torch.cuda.get_device_properties(model.device).uuid)
             gpu = {"uuid": uuid, "free_bytes": torch.cuda.mem_get_info()[0]}
-        facts = {name: getattr(model, name) for name in ("ranks", "max_tokens", "has_graphs")}
+        facts = {name: getattr(model, name) for name in ("ranks", "max_tokens", "has_graphs", "uncallable")}
+        facts["tap"] = asdict(model.tap.facts) if model.tap else None
         facts["can_dither"] = bool(model.norm_weights)
         facts["rank"] = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
         layers = [asdict(layer.facts) for layer in model.layers]
@@ -185,6 +210,15 @@ class Visit:
     def recorded(self, layer: int) -> Reply:
         calls = self._recorded.pop(layer, [])
         return {}, {f"{index}.{name}": tensor for index, call in enumerate(calls) for name, tensor in call.items()}
+
+    def tap(self, pattern: str | None, edge: int | None = None) -> None:
+        if self._tap:
+            self._tap.select(pattern, edge)
+
+    def tapped(self) -> Reply:
+        messages = self._tap.take() if self._tap else []
+        tensors = {f"{index}.{name}": part for index, (_, parts) in enumerate(messages) for name, part in parts.items()}
+        return {"messages": [fields for fields, _ in messages]}, tensors
 
     def experts(self, layer: int, **call: Tensor) -> Reply:
         started = time.perf_counter()
@@ -212,18 +246,44 @@ class Visit:
         with self._calling(layer, hidden_states) as live:
             return {}, {"output": live.run_block(hidden_states)}
 
-    @torch.inference_mode()
     def scale(self, layer: int, experts: list[int], factor: float) -> None:
-        """In place, so that captured graphs meet it too."""
-        for tensor in (tensor for expert in experts for tensor in self._layers[layer].output_factors(expert)):
-            self._scaling.callback(torch.inference_mode()(tensor.copy_), tensor.to("cpu", copy=True))
-            if tensor.is_floating_point():
-                tensor.copy_(tensor.float() * factor)
-            else:  # the MX formats store a scale's exponent
-                tensor.copy_((tensor + round(math.log2(factor))) if factor > 0 else torch.zeros_like(tensor))
+        self._scaling.enter_context(faults.scaled(self._output_factors(layer, experts), factor))
+
+    def disturb(self, part: str, layers: list[int], experts: list[int], factor: float, position: int) -> Reply:
+        """Until `restore`. A rank may have none of the layers."""
+        model, tensors = self._model.module, []
+        if model is None:
+            raise Unsupported("has an agent that cannot reach outside the MoE blocks")
+        with self._door.turn:
+            if part == "rope":
+                self._scaling.enter_context(faults.shifted_rope(model, position))
+                return {"is_made": True}, {}
+            for number in (number for number in layers if number in self._layers):
+                tensors += self._disturb_layer(model, part, number, experts, factor)
+        return {"is_made": bool(tensors)}, {}
+
+    def _disturb_layer(
+        self, model: torch.nn.Module, part: str, number: int, experts: list[int], factor: float
+    ) -> list[Tensor]:
+        if part == "kv cache":
+            tensors = list(self._model.kv_cache(number))
+            self._door.cleared_before_steps += tensors
+            self._scaling.callback(self._door.cleared_before_steps.clear)
+        elif part == "experts in graphs":
+            tensors = self._output_factors(number, experts)
+            self._scaling.enter_context(faults.scaled_in_graphs(self._layers[number], tensors, factor))
+        else:
+            tensors = {"attention": faults.attention_factors, "norm": faults.norm_factors}[part](model, number)
+            self._scaling.enter_context(faults.scaled(tensors, factor))
+        return tensors
+
+    @torch.inference_mode()
+    def _output_factors(self, layer: int, experts: list[int]) -> list[Tensor]:
+        return [tensor for expert in experts for tensor in self._layers[layer].output_factors(expert)]
 
     def restore(self) -> None:
-        self._scaling.close()
+        with self._door.turn:
+            self._scaling.close()
 
     def dither(self, seed: int | None) -> None:
         """In the place of any earlier dither. None: the weights as they were."""

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from .tap import Tap
 from .wire import Tensors
 
 # Takes the place of the experts' kernel. It is given the call, and a function that makes it.
@@ -59,6 +60,10 @@ class Model:
     has_graphs: bool
     calling: Callable[[int], AbstractContextManager[Any]]  # what the engine needs around a call of so many tokens
     norm_weights: Sequence[Tensor] = ()  # to dither
+    tap: Tap | None = None
+    module: torch.nn.Module | None = None  # for faults outside the MoE blocks, as is the next
+    kv_cache: Callable[[int], Sequence[Tensor]] = lambda layer: ()
+    uncallable: str | None = None  # why its layers can be tapped but not called. It goes on from 'the server'
 
 
 class Unsupported(Exception):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import door
+from . import door, sglang_tap, tap
 from .dither import norm_weights
 from .model import Interceptor, LayerFacts, Model, Unsupported, patched
 from .sglang_formats import formats_of
@@ -27,11 +27,25 @@ def load() -> None:
         agent = door.guard_steps(ModelRunner, "forward", find_model)
         agent.guard_other_work(Scheduler, "run_batch")  # a drafter's graphs are replayed outside `forward`
         agent.guard_polling(Scheduler, "process_input_requests")
+        if tap.is_asked_for():
+            door.call_after(ModelRunner, "load_model", _install_tap)
+
+
+def _install_tap(runner: Any) -> None:
+    if not runner.is_draft_worker:
+        blocks = {experts.layer_id: block for experts, block in _experts_and_blocks(runner.model)}
+        runner.moecheck_tap = sglang_tap.install(runner, blocks)
+
+
+def _experts_and_blocks(model: torch.nn.Module) -> list[tuple[Any, Any]]:
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+
+    found = [(name, module) for name, module in model.named_modules() if isinstance(module, FusedMoE)]
+    return [(experts, model.get_submodule(name.rpartition(".")[0])) for name, experts in found]
 
 
 def find_model(runner: Any) -> Model | None:
     """Settings come from the runtime context, since `server_args` holds them before their defaults are resolved."""
-    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
     from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule
 
     if runner.is_draft_worker:
@@ -40,18 +54,22 @@ def find_model(runner: Any) -> Model | None:
         _require_known_layout()
     model = runner.model
     device = next(model.parameters()).device
-    layers = [
-        SglangLayer(runner, experts, model.get_submodule(name.rpartition(".")[0]), device)
-        for name, experts in model.named_modules()
-        if isinstance(experts, FusedMoE)
-    ]
+    layers = [SglangLayer(runner, experts, block, device) for experts, block in _experts_and_blocks(model)]
     chunk = get_schedule().chunked_prefill_size
-    max_tokens = chunk if chunk and chunk > 0 else get_schedule().max_prefill_tokens
-    ranks = get_parallel().tp_size * get_parallel().pp_size
     graphs = get_exec().graph.cuda_graph_config
-    has_graphs = {graphs.decode.backend, graphs.prefill.backend} != {"disabled"}
-    calling = partial(_calling, runner)
-    return Model(layers, device, runner.dtype, ranks, max_tokens, has_graphs, calling, norm_weights(model))
+    return Model(
+        layers=layers,
+        device=device,
+        dtype=runner.dtype,
+        ranks=get_parallel().tp_size * get_parallel().pp_size,
+        max_tokens=chunk if chunk and chunk > 0 else get_schedule().max_prefill_tokens,
+        has_graphs={graphs.decode.backend, graphs.prefill.backend} != {"disabled"},
+        calling=partial(_calling, runner),
+        norm_weights=norm_weights(model),
+        tap=getattr(runner, "moecheck_tap", None),
+        module=model,
+        kv_cache=lambda layer: [runner.token_to_kv_pool.get_key_buffer(layer)],
+    )
 
 
 def _require_known_layout() -> None:

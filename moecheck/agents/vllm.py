@@ -1,7 +1,7 @@
 """The agent for vLLM, loaded as a general plugin."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from itertools import groupby
@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import door
+from . import door, faults, tap, vllm_tap
 from .dither import norm_weights
 from .model import Interceptor, LayerFacts, Model, Unsupported, patched
 from .wire import Tensors, dtype_name
@@ -26,30 +26,68 @@ def load() -> None:
         from vllm.v1.worker.worker_base import WorkerWrapperBase
 
         agent = door.guard_steps(WorkerWrapperBase, "execute_model", find_model)
-        # Drafters run there. The wrapper has no such method of its own, and hands it on to its worker.
-        if not hasattr(WorkerWrapperBase, "sample_tokens"):
-            WorkerWrapperBase.sample_tokens = _sample_tokens
-        agent.guard_other_work(WorkerWrapperBase, "sample_tokens")
+        for method in ("sample_tokens", "execute_dummy_batch", "load_model"):
+            if not hasattr(WorkerWrapperBase, method):
+                setattr(WorkerWrapperBase, method, _handed_on(method))
+        agent.guard_other_work(WorkerWrapperBase, "sample_tokens")  # drafters run there
+        agent.guard_step(WorkerWrapperBase, "execute_dummy_batch")  # the only step of an idle data-parallel rank
+        if tap.is_asked_for():
+            door.call_after(WorkerWrapperBase, "load_model", _install_tap)
 
 
-def _sample_tokens(wrapper: Any, *arguments: Any, **named: Any) -> Any:
-    return wrapper.worker.sample_tokens(*arguments, **named)
+def _handed_on(method: str) -> Callable[..., Any]:
+    """The wrapper has no such method of its own, and hands it on to its worker."""
+    return lambda wrapper, *arguments, **named: getattr(wrapper.worker, method)(*arguments, **named)
+
+
+def _install_tap(wrapper: Any) -> None:
+    # Under sequence parallelism a rank has only its share of a step's rows.
+    if not wrapper.vllm_config.parallel_config.use_sequence_parallel_moe:
+        runners = {_layer_number(name): runner for name, runner in _runners(wrapper.get_model()).items()}
+        wrapper.moecheck_tap = vllm_tap.install(wrapper.worker, runners)
+
+
+def _runners(model: torch.nn.Module) -> dict[str, Any]:
+    parts = ("routed_experts", "router", "moe_config")
+    return {name: module for name, module in model.named_modules() if all(hasattr(module, part) for part in parts)}
+
+
+def _layer_number(name: str) -> int:
+    return int(re.findall(r"\.(\d+)\.", name)[0])
 
 
 def find_model(worker: Any) -> Model:
     config, model = worker.vllm_config, worker.get_model()
     parallel, max_tokens = config.parallel_config, config.scheduler_config.max_num_batched_tokens
-    if parallel.data_parallel_size > 1 or parallel.use_sequence_parallel_moe or parallel.enable_eplb:
-        raise Unsupported("has data or sequence parallelism, or balances its experts' load")
+    if parallel.use_sequence_parallel_moe:
+        raise Unsupported("has data and sequence parallelism")
+    uncallable = None
+    if parallel.data_parallel_size > 1 or parallel.enable_eplb:
+        uncallable = "has data parallelism, or balances its experts' load"
     layers = [
         VllmLayer(name, runner, model.get_submodule(name.rpartition(".")[0]), max_tokens)
-        for name, runner in model.named_modules()
-        if hasattr(runner, "routed_experts") and hasattr(runner, "router") and hasattr(runner, "moe_config")
+        for name, runner in _runners(model).items()
     ]
     device, graphs = next(model.parameters()).device, config.compilation_config.cudagraph_mode
-    has_graphs = device.type == "cuda" and graphs.name != "NONE"
-    dtype, calling = config.model_config.dtype, partial(_calling, config)
-    return Model(layers, device, dtype, parallel.world_size, max_tokens, has_graphs, calling, norm_weights(model))
+    return Model(
+        layers=layers,
+        device=device,
+        dtype=config.model_config.dtype,
+        ranks=parallel.world_size * parallel.data_parallel_size,
+        max_tokens=max_tokens,
+        has_graphs=device.type == "cuda" and graphs.name != "NONE",
+        calling=partial(_calling, config),
+        norm_weights=norm_weights(model),
+        tap=getattr(worker, "moecheck_tap", None),
+        uncallable=uncallable,
+        module=model,
+        kv_cache=partial(_kv_cache, model),
+    )
+
+
+def _kv_cache(model: torch.nn.Module, layer: int) -> list[Tensor]:
+    caches = (getattr(module, "kv_cache", None) for module in faults.in_layer(model, layer, ""))
+    return [cache for cache in caches if isinstance(cache, Tensor)]
 
 
 @contextmanager
@@ -75,7 +113,7 @@ class VllmLayer:
         activations = getattr(formats, "quant_dtype", None) or getattr(kernel, "input_dtype", None)
         can_capture = self._method.is_monolithic and hasattr(self._experts, "routing_sink")
         return LayerFacts(
-            number=int(re.findall(r"\.(\d+)\.", self._name)[0]),
+            number=_layer_number(self._name),
             kernels=self._kernels(kernel),
             weights=weights and dtype_name(weights),
             activations=activations and dtype_name(activations),
@@ -92,9 +130,10 @@ class VllmLayer:
         if padding and not self._method.skip_forward_padding:
             hidden_states = F.pad(hidden_states, (0, padding))
         if self.facts.takes_logits:
-            output = self._experts.forward_monolithic(hidden_states, call["router_logits"])
+            output = self._experts.forward_monolithic(x=hidden_states, router_logits=call["router_logits"])
         else:
-            output = self._experts.forward_modular(hidden_states, call["topk_weights"], call["topk_ids"])
+            routing = {name: call[name] for name in ("topk_weights", "topk_ids")}
+            output = self._experts.forward_modular(x=hidden_states, **routing)
         if not isinstance(output, Tensor):
             raise Unsupported("leaves the sum over a token's experts to a later kernel")
         return output

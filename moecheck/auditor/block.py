@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moecheck.auditor import limits
 from moecheck.auditor.calls import CallMaker
+from moecheck.auditor.fitting import TYPICAL_QUANTILE
 from moecheck.auditor.judge import MedianTest, scaled_terms
 from moecheck.auditor.mistakes import misapplied_routed_scale, repeated_reduction
 from moecheck.auditor.model import Block, StoredLayer
@@ -15,7 +16,7 @@ from moecheck.auditor.protocol import Call, by_rank
 from moecheck.auditor.report import Deviation
 from moecheck.auditor.rounding import RMS_OF_EPS, Operands, Rounding
 from moecheck.auditor.routers import Router
-from moecheck.auditor.tolerance import Case, Metric, Rows, Tolerance, unknown_limits
+from moecheck.auditor.tolerance import Case, Metric, Rows, Tolerance
 from moecheck.auditor.trial import Bench, Trial
 from moecheck.causes import Cause
 
@@ -44,6 +45,16 @@ class BlockTolerance(Tolerance):
     def is_close(self) -> bool:
         return super().is_close and self.shared_rounding.activations is None
 
+    def rows(self, call: Call, is_clear: Tensor | None = None) -> Rows:
+        return self.rows_giving(call, *_block_output(self, self.block, call), is_clear)
+
+    def rows_giving(
+        self, call: Call, expected: Tensor, squares: Tensor, shared: Tensor | None, is_clear: Tensor | None = None
+    ) -> Rows:
+        rows = self._rows(call, expected, squares, is_clear)
+        may_be_biased = rows.may_be_biased or self.shared_rounding.activations is not None
+        return replace(rows, may_be_biased=may_be_biased, shared=shared)
+
     def simulate(self, rows: Rows, picks: Tensor, times: int) -> Tensor:
         call = rows.call[picks.repeat(times)]
         logits = self.router.logits(call.hidden_states)
@@ -59,30 +70,37 @@ class BlockTolerance(Tolerance):
         return output.unflatten(0, (times, -1))
 
 
+def block_tolerance(
+    inner: Tolerance, stored: StoredLayer, router: Router, block: Block, call: Call
+) -> tuple[BlockTolerance, Rows]:
+    """From the experts' tolerance and some clearly routed rows, which come back with what they should give."""
+    expected, squares, shared = _block_output(inner, block, call)
+    floors, shared_rounding = limits.block_floors(inner.floors, stored), _shared_rounding(stored, inner.fit.rounding)
+    tolerance = BlockTolerance(
+        inner.oracle, inner.fit, floors, Metric(squares), inner.random, router, block, shared_rounding
+    )
+    rows = tolerance.rows_giving(call, expected, squares, shared)
+    sample = Case(rows, inner.random.picks(len(call), ROWS_FOR_NOISE))
+    errors, _ = tolerance.errors(sample, tolerance.simulate(rows, sample.picks, 1)[0])
+    noise = float(errors.quantile(TYPICAL_QUANTILE).nan_to_num(0, 0))
+    return replace(tolerance, fit=replace(inner.fit, noise=noise)), rows
+
+
+def _block_output(tolerance: Tolerance, block: Block, call: Call) -> tuple[Tensor, Tensor, Tensor | None]:
+    """As the oracle's, and then the shared expert's part of it."""
+    routed, squares = tolerance.oracle(call, tolerance.fit.linear)
+    routed, squares = block.routed_scale * routed, block.routed_scale**2 * squares
+    if block.shared is None:
+        return routed, squares, None
+    shared = shared_output(block.shared, call.hidden_states)
+    return routed + shared, squares + shared.square(), shared
+
+
 class BlockAudit:
     def __init__(self, experts: Bench, maker: CallMaker, router: Router, block: Block, call: Call) -> None:
         """`call` is what `clearly_routed` gave."""
         self._router, self._block = router, block
-        inner, stored = experts.tolerance, maker.stored
-        expected, squares = inner.oracle(call, inner.fit.linear)
-        expected, squares, shared = block.routed_scale * expected, block.routed_scale**2 * squares, None
-        if block.shared:
-            shared = shared_output(block.shared, call.hidden_states)
-            expected, squares = expected + shared, squares + shared.square()
-        metric, shared_rounding = Metric(squares), _shared_rounding(stored, inner.fit.rounding)
-        size, tile_size = metric.sizes(expected, squares)
-        rounding = inner.fit.rounding.for_call(inner.oracle, call)
-        may_be_biased = maker.pool.may_be_biased or shared_rounding.activations is not None
-        unknown = unknown_limits(size, tile_size)
-        rows = Rows(call, expected, size, tile_size, size.isfinite(), rounding, may_be_biased, *unknown, shared)
-
-        floors = limits.block_floors(inner.floors, stored)
-        tolerance = BlockTolerance(
-            inner.oracle, inner.fit, floors, metric, inner.random, router, block, shared_rounding
-        )
-        sample = replace(maker, pool=rows).draw(ROWS_FOR_NOISE)
-        noise = tolerance.errors(sample, tolerance.simulate(rows, sample.picks, 1)[0])[0].quantile(0.35)
-        tolerance = replace(tolerance, fit=replace(inner.fit, noise=float(noise.nan_to_num(0, 0))))
+        tolerance, rows = block_tolerance(experts.tolerance, maker.stored, router, block, call)
         self.bench = Bench(experts.layer, tolerance, experts.caller, experts.max_tokens, "block")
         self.maker = replace(maker, tolerance=tolerance, pool=rows)
         self.smallest_gain = 0.0  # of the routed term, that `check_terms` would have seen
@@ -100,7 +118,7 @@ class BlockAudit:
         case, output = trial.case[rows], trial.output[rows]
         if not output.isfinite().all():
             return Deviation(number, "block", Cause.NON_FINITE, "its output holds NaN or infinity")
-        cause, detail = self._explain_terms(case.terms, output - case.expected)
+        cause, detail = explain_terms(tolerance.metric, self.maker.stored, case.terms, output - case.expected)
         error = float(trial.errors[rows].max())
         limit = tolerance.row_limit if error > tolerance.row_limit else tolerance.floors.call_gain
         return Deviation(number, "block", cause, detail, error, limit)
@@ -121,7 +139,11 @@ class BlockAudit:
         self.smallest_gain = float(MedianTest(offsets, tolerance.floors.gain).resolution[0])
         if not scaled_terms(offsets, shares, tolerance.floors.gain, layer.spec.dtype).any():
             return []
-        return [Deviation(layer.spec.number, "block", *self._explain_terms(terms, difference))]
+        return [
+            Deviation(
+                layer.spec.number, "block", *explain_terms(tolerance.metric, self.maker.stored, terms, difference)
+            )
+        ]
 
     def _kernels_own(self, case: Case) -> Tensor:
         """The routed experts' output, with the routing that the block gives them where that is in sight."""
@@ -132,24 +154,24 @@ class BlockAudit:
             call = replace(call, router_logits=self._router.logits(call.hidden_states).to(self._router.logits_dtype))
         return by_rank(layer.run_experts(call.map(torch.clone)))[0].float()
 
-    def _explain_terms(self, terms: Tensor, difference: Tensor) -> tuple[Cause, str]:
-        metric = self.bench.tolerance.metric
-        offsets = metric.term_offsets(terms, difference)[0].median(dim=0).values
-        left = metric.norm(difference - terms @ offsets).median()
-        if not left < MAX_LEFT_BY_FACTORS * metric.norm(difference).median():
-            if self._block.shared:
-                return Cause.SHARED_EXPERT, "the output is not the routed experts' plus the shared expert's"
-            return Cause.UNEXPLAINED, "the output is not that of the routed experts"
-        of_routed, of_shared = metric.norm((terms * offsets).mT).median(dim=0).values
-        routed_factor, shared_factor = (1 + offsets).tolist()
-        if of_shared > MAIN_TERM_FACTOR * of_routed:
-            return Cause.SHARED_EXPERT, f"it counts x{round(shared_factor, 3) + 0:g}"
-        detail = f"the routed experts count x{routed_factor:.3g}"
-        mistake = misapplied_routed_scale(self.maker.stored, routed_factor) or repeated_reduction(routed_factor)
-        if of_routed < MAIN_TERM_FACTOR * of_shared or abs(shared_factor - routed_factor) < abs(routed_factor - 1) / 4:
-            detail += f", and the shared expert x{shared_factor:.3g}"
-            mistake = repeated_reduction(routed_factor) if abs(shared_factor - routed_factor) < 0.1 else None
-        return Cause.ROUTED_SCALE, f"{detail}, {mistake}" if mistake else detail
+
+def explain_terms(metric: Metric, stored: StoredLayer, terms: Tensor, difference: Tensor) -> tuple[Cause, str]:
+    offsets = metric.term_offsets(terms, difference)[0].median(dim=0).values
+    left = metric.norm(difference - terms @ offsets).median()
+    if not left < MAX_LEFT_BY_FACTORS * metric.norm(difference).median():
+        if stored.block and stored.block.shared:
+            return Cause.SHARED_EXPERT, "the output is not the routed experts' plus the shared expert's"
+        return Cause.UNEXPLAINED, "the output is not that of the routed experts"
+    of_routed, of_shared = metric.norm((terms * offsets).mT).median(dim=0).values
+    routed_factor, shared_factor = (1 + offsets).tolist()
+    if of_shared > MAIN_TERM_FACTOR * of_routed:
+        return Cause.SHARED_EXPERT, f"it counts x{round(shared_factor, 3) + 0:g}"
+    detail = f"the routed experts count x{routed_factor:.3g}"
+    mistake = misapplied_routed_scale(stored, routed_factor) or repeated_reduction(routed_factor)
+    if of_routed < MAIN_TERM_FACTOR * of_shared or abs(shared_factor - routed_factor) < abs(routed_factor - 1) / 4:
+        detail += f", and the shared expert x{shared_factor:.3g}"
+        mistake = repeated_reduction(routed_factor) if abs(shared_factor - routed_factor) < 0.1 else None
+    return Cause.ROUTED_SCALE, f"{detail}, {mistake}" if mistake else detail
 
 
 def clearly_routed(maker: CallMaker, router: Router) -> Call:

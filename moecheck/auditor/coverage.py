@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-Part = Literal["weights", "experts", "router", "block"]
+Part = Literal["weights", "experts", "router", "block", "attention", "head", "steps"]  # the last three are the trace's
 
 
 @dataclass

@@ -13,7 +13,7 @@ from moecheck.auditor.fitting import Fit, Sample, fit_rounding
 from moecheck.auditor.limits import floors_for
 from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.oracle import Oracle
-from moecheck.auditor.protocol import Call, EngineLayer, RealCall, by_rank
+from moecheck.auditor.protocol import Call, EngineLayer, LayerSpec, RealCall, by_rank
 from moecheck.auditor.report import AuditOptions
 from moecheck.auditor.rounding import Random
 from moecheck.auditor.tolerance import Case, Metric, Tolerance
@@ -70,7 +70,7 @@ class ExpertsAudit:
         usable = (_is_usable(call) & is_clear).nonzero()[:, 0]
         sample = call[usable[random.picks(len(usable), SAMPLE_ROWS)]] if len(usable) else call[:SAMPLE_ROWS]
         sample = sample[: options.max_tokens]
-        tolerance = _calibrate(layer, stored, caller, sample, options, likely, random)
+        tolerance = calibrate(spec, stored, sample, lambda: caller.call(layer, sample)[0][0], options, likely, random)
         self.bench = Bench(layer, tolerance, caller, options.max_tokens)
         self.maker = CallMaker(spec, stored, tolerance, tolerance.rows(call, is_clear), random)
 
@@ -128,23 +128,20 @@ def _is_usable(call: Call) -> Tensor:
     return call.hidden_states.isfinite().all(dim=1) & call.hidden_states.any(dim=1)
 
 
-def _calibrate(
-    layer: EngineLayer,
+def calibrate(
+    spec: LayerSpec,
     stored: StoredLayer,
-    caller: Caller,
     call: Call,
+    run: Callable[[], Tensor],
     options: AuditOptions,
     likely: Fit | None,
     random: Random,
 ) -> Tolerance:
-    spec, oracle = layer.spec, Oracle.of(stored, layer.spec.expert_count)
+    """`run` gives the kernel's output for the call."""
+    oracle = Oracle.of(stored, spec.expert_count)
     exact, squares = oracle(call)
     metric = Metric(squares)
     size, _ = metric.sizes(exact, squares)
-
-    def run() -> Tensor:
-        return caller.call(layer, call)[0][0]
-
     sample = Sample(oracle, call, run(), exact, lambda difference: metric.errors(difference, size))
     fit = fit_rounding(spec, stored, sample, floors_for(spec, stored, spec.dtype, None).row, run, likely)
     floors = floors_for(spec, stored, fit.rounding.dtype, options.tolerance)

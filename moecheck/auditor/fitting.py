@@ -32,6 +32,7 @@ MAX_NOISE_MULTIPLE = 4  # an unknown rounding may be this much coarser than the 
 SUM_TILES = (256, 128, 64, 32, 16)
 PRODUCT_GROUPS = (128, 32)  # TRT-LLM's block fp8 kernel leaves its first product in fp8, with a scale for so many
 SIZE_SLACK = 1.25
+TYPICAL_QUANTILE = 0.35  # of the rows' errors. It is below the median, since a faulty expert may spoil many rows
 MAX_GAIN_IF_TRUNCATED = 0.996  # each truncation to bf16 takes 0.28% off
 MAX_LEFT_IF_TRUNCATED = 0.9  # of what a mere factor leaves
 
@@ -93,8 +94,7 @@ class Sample:
         self.observed = self.left_by(self.exact)
 
     def typical(self, difference: Tensor) -> float:
-        """Below the median, since a faulty expert may spoil many of the rows."""
-        return float(self.errors(difference).clamp(max=1e30).quantile(0.35))
+        return float(self.errors(difference).clamp(max=1e30).quantile(TYPICAL_QUANTILE))
 
     def gain_over(self, prediction: Tensor) -> Tensor:
         return ((self.output * prediction).sum(dim=1) / prediction.square().sum(dim=1)).nanmedian()

@@ -18,16 +18,22 @@ ROWS_SIMULATED_AT_ONCE = 64
 
 def judge_call(tolerance: Tolerance, case: Case, output: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's relative error, and whether the row is wrong. Both are [T]."""
+    errors, wrong = judge_rows(tolerance, case, output)
+    if wrong.any():
+        return errors, wrong
+    if _is_call_scaled(tolerance, case, output) or _is_term_scaled(tolerance, case, output):
+        return errors, case.is_usable
+    return errors, wrong
+
+
+def judge_rows(tolerance: Tolerance, case: Case, output: Tensor) -> tuple[Tensor, Tensor]:
+    """As `judge_call`, but each row by itself."""
     errors, tile_errors = tolerance.errors(case, output)
     wrong = _wrong_rows(tolerance, case, errors, tile_errors)
     failing = case.picks[wrong].unique()
     if tolerance.has_rare_errors and 0 < len(failing) < limits.FEW_ROWS:
         tolerance.measure_tail(case.rows, failing)
         wrong = _wrong_rows(tolerance, case, errors, tile_errors)
-    if wrong.any():
-        return errors, wrong
-    if _is_call_scaled(tolerance, case, output) or _is_term_scaled(tolerance, case, output):
-        return errors, case.is_usable
     return errors, wrong
 
 
@@ -71,8 +77,12 @@ def _is_term_scaled(tolerance: Tolerance, case: Case, output: Tensor) -> bool:
         return False
     case, output = case.first(2 * limits.MIN_ROWS_FOR_MEDIAN), output[: 2 * limits.MIN_ROWS_FOR_MEDIAN]
     offsets, shares = tolerance.metric.term_offsets(case.terms, output - case.expected)
-    floor = max(tolerance.row_limit / 2, tolerance.floors.gain)
-    return bool(MedianTest(offsets * shares, floor).is_wrong.any())
+    return bool(MedianTest(offsets * shares, term_floor(tolerance)).is_wrong.any())
+
+
+def term_floor(tolerance: Tolerance) -> float:
+    """The least that a steady factor on one term must move a block's output."""
+    return max(tolerance.row_limit / 2, tolerance.floors.gain)
 
 
 def scaled_terms(offsets: Tensor, shares: Tensor, floor: float, dtype: torch.dtype) -> Tensor:

@@ -10,6 +10,8 @@ from moecheck.auditor.coverage import Coverage, Gap
 MAX_RANGES_SHOWN = 8
 NO_LAYER = -1  # of a stored matrix that lies outside the text model's layers
 
+Source = Literal["kernel", "weights", "checkpoint", "router", "block", "inputs", "attention", "norm", "dense", "head"]
+
 
 @dataclass(frozen=True)
 class AuditOptions:
@@ -24,7 +26,7 @@ class Deviation:
     """One way in which one layer differs from its oracle or its checkpoint."""
 
     layer: int
-    source: Literal["kernel", "weights", "checkpoint", "router", "block", "inputs"]
+    source: Source
     cause: str
     detail: str = ""
     error: float | None = None  # relative, of the worst row
@@ -34,6 +36,7 @@ class Deviation:
     token_counts: list[int] = field(default_factory=list)  # empty: at every count tried
     occasion: str = ""  # what else it takes, such as "on large inputs"
     ranks: list[int] = field(default_factory=list)  # empty: on all of them, or in their sum
+    conditions: list[str] = field(default_factory=list)  # of a trace's: what sets the wrong rows apart
 
 
 @dataclass

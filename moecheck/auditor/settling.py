@@ -17,7 +17,7 @@ from moecheck.auditor.judge import is_misrouted
 from moecheck.auditor.mistakes import mistaken_routers, rounded_biases
 from moecheck.auditor.model import Expert, StoredLayer
 from moecheck.auditor.oracle import Oracle
-from moecheck.auditor.protocol import Call, DeviceCrashed, EngineLayer, by_rank
+from moecheck.auditor.protocol import Call, DeviceCrashed, EngineLayer, LayerSpec, by_rank
 from moecheck.auditor.rounding import Random
 from moecheck.auditor.routers import Router
 from moecheck.auditor.tolerance import Metric
@@ -57,11 +57,11 @@ def settle(
     if len(readers) > 1 or stated_scale != 1:
         conversion, gain = _nearest(layer, replace(stored, router=router), readers, rows[:ROWS])
     read_expert = _breaking_ties_alike(layer, replace(stored, router=router), readers[conversion], rows, gain)
-    is_in_kernel = _is_nearer(gain, stated_scale)
+    is_in_kernel = is_nearer(gain, stated_scale)
     is_in_router = is_in_kernel and spec.takes_logits
     if router and (routing := layer.run_router(rows)):
         routed = Call(rows, by_rank(routing[0])[0], by_rank(routing[1])[0])
-        is_in_router = _is_nearer(_router_gain(router, routed), stated_scale)
+        is_in_router = is_nearer(_router_gain(router, routed), stated_scale)
         if may_round_logits:
             router = _with_logits_as_run(replace(router, scale=stated_scale if is_in_router else 1.0), routed)
     elif router and may_round_logits:
@@ -90,12 +90,19 @@ def lone_experts(layer: EngineLayer, hidden_states: Tensor, experts: Tensor) -> 
 
 
 def _nearest(layer: EngineLayer, stored: StoredLayer, readers: Readers, rows: Tensor) -> tuple[str, float]:
-    """The conversion that fits the kernel's output best, and the factor between the two."""
-    spec, nearest = layer.spec, (next(iter(readers)), 1.0)
+    spec = layer.spec
     experts = torch.linspace(0, spec.expert_count - 1, EXPERTS, device=spec.device).long()
-    call, least = as_routed(lone_experts(layer, rows, experts), stored)[0], None
+    call = as_routed(lone_experts(layer, rows, experts), stored)[0]
     if (output := _output(layer, call)) is None:
-        return nearest
+        return next(iter(readers)), 1.0
+    return nearest_conversion(spec, stored, readers, call, output)
+
+
+def nearest_conversion(
+    spec: LayerSpec, stored: StoredLayer, readers: Readers, call: Call, output: Tensor
+) -> tuple[str, float]:
+    """The conversion that fits the kernel's output best, and the factor between the two."""
+    nearest, least = (next(iter(readers)), 1.0), None
     for words, (read_expert, *_) in readers.items():
         expected, squares = Oracle.of(replace(stored, read_expert=read_expert), spec.expert_count)(call)
         metric = Metric(squares)
@@ -159,7 +166,7 @@ def _with_logits_as_run(router: Router, routed: Call) -> Router:
     return router if is_exact else replace(router, coarser_logits=routed.hidden_states.dtype)
 
 
-def _is_nearer(gain: float, scale: float) -> bool:
+def is_nearer(gain: float, scale: float) -> bool:
     """To the routed scale than to 1."""
     with suppress(ValueError):  # a gain of zero or less
         return abs(math.log(gain / scale)) < abs(math.log(gain))

@@ -161,7 +161,9 @@ class Tolerance:
 
     def rows(self, call: Call, is_clear: Tensor | None = None) -> Rows:
         """`is_clear` is false for rows whose routing is a near-tie."""
-        expected, squares = self.oracle(call, self.fit.linear)
+        return self._rows(call, *self.oracle(call, self.fit.linear), is_clear)
+
+    def _rows(self, call: Call, expected: Tensor, squares: Tensor, is_clear: Tensor | None) -> Rows:
         size, tile_size = self.metric.sizes(expected, squares)
         is_judged = size.isfinite() if is_clear is None else size.isfinite() & is_clear
         rounding = self.fit.rounding.for_call(self.oracle, call)

@@ -1,18 +1,16 @@
 """audit: is every expert of every layer computed correctly? If not: where, when and how?"""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from moecheck.auditor.coverage import Claim, Gap, Part, joined
 from moecheck.auditor.report import AuditOptions, AuditReport, Deviation, describe_gap
-from moecheck.causes import Cause
 from moecheck.checks.comparability import how_to_leave_out
-from moecheck.checks.deviations import DeviationRecord, findings_of
+from moecheck.checks.deviations import DeviationRecord, findings_of, max_error
 from moecheck.checks.probes import TOP_K, probe_batches, requests
 from moecheck.checks.protocol import JudgeContext
-from moecheck.compare.verdict import CheckResult, Finding, named, percent
+from moecheck.compare.verdict import CheckResult, named, percent
 from moecheck.config.recipe import Recipe
 from moecheck.engines.auditing import Auditable, AuditRequest, HasAgent
 from moecheck.engines.protocol import Engine
@@ -121,7 +119,7 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
         )
     notes = [] if findings or unexpected else _claims(coverage)
     notes += [describe_gap(gap, coverage["layers"]) for gap in gaps] + measured.header.about["notes"]
-    metrics = coverage | {"max_error": _max_error(coverage["worst_error"], findings)}
+    metrics = coverage | {"max_error": max_error(coverage["worst_error"], findings)}
     if files := measured.header.about.get("reproduction"):
         metrics["reproduction"] = files
     return CheckResult(name, summary, metrics, findings, notes, gaps=gaps)
@@ -135,13 +133,6 @@ def with_tf32_as_found(ran: Ran, audit: Measurement | None) -> Ran:
     if audit.records and not is_tf32:  # a fault can hide the rounding
         return ran
     return ran.model_copy(update={"tf32": is_tf32})
-
-
-def _max_error(of_passing_rows: float, findings: list[Finding]) -> float:
-    """Infinite, and so null in JSON, if an output was not a number."""
-    if any(finding.cause == Cause.NON_FINITE for finding in findings):
-        return math.inf
-    return max([of_passing_rows, *(finding.error or 0.0 for finding in findings)])
 
 
 def _tell(deviations: list[Deviation], told: set[str]) -> None:

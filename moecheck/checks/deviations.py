@@ -1,11 +1,13 @@
-"""From the deviations that an audit or a scan has stored to findings, with those that are alike joined."""
+"""From the deviations that an audit, a trace or a scan has stored to findings, with those that are alike joined."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from statistics import median
 from typing import Any
 
 from moecheck.auditor.report import NO_LAYER, Deviation, short_ranges
+from moecheck.causes import Cause
 from moecheck.compare.verdict import Finding, named, percent
 from moecheck.store.validation import Stored
 
@@ -15,6 +17,10 @@ SOURCES = {
     "checkpoint": "in the checkpoint",
     "router": "in the router",
     "block": "in the block around the experts",
+    "attention": "in attention",
+    "norm": "in a norm",
+    "dense": "in the dense layers",
+    "head": "in the head or the sampler",
 }
 
 
@@ -26,6 +32,13 @@ class DeviationRecord(Stored):
 
 def findings_of(records: Iterable[dict[str, Any]]) -> list[Finding]:
     return [_finding(group) for group in _fold([Deviation(**record) for record in records])]
+
+
+def max_error(of_passing_rows: float, findings: list[Finding]) -> float:
+    """Infinite, and so null in JSON, if an output was not a number."""
+    if any(finding.cause == Cause.NON_FINITE for finding in findings):
+        return math.inf
+    return max([of_passing_rows, *(finding.error or 0.0 for finding in findings)])
 
 
 def _fold(deviations: list[Deviation]) -> list[list[Deviation]]:
@@ -42,7 +55,7 @@ def _fold(deviations: list[Deviation]) -> list[list[Deviation]]:
 
 def _manner(deviation: Deviation, factors: list[float]) -> tuple:
     """Fitted factors differ in their last digits, so each joins the first one that was near it."""
-    factor = deviation.factor if deviation.source in ("kernel", "checkpoint") else None
+    factor = None if deviation.source == "weights" else deviation.factor
     if factor is not None:
         factor = next((known for known in factors if abs(factor - known) <= SAME_FACTOR * abs(known)), factor)
         factors.append(factor)
@@ -52,6 +65,7 @@ def _manner(deviation: Deviation, factors: list[float]) -> tuple:
         factor,
         tuple(deviation.token_counts),
         deviation.occasion,
+        *deviation.conditions,
         *deviation.ranks,
     )
 
@@ -71,7 +85,9 @@ def _finding(group: list[Deviation]) -> Finding:
         where.append(SOURCES[first.source])
     if first.ranks:
         where.append(f"on {named('rank', first.ranks)}")
-    if first.token_counts:
+    if first.conditions:
+        where.append(f"only {', '.join(first.conditions)}")
+    elif first.token_counts:
         where.append(f"at {short_ranges(first.token_counts)} tokens")
     if first.occasion:
         where.append(first.occasion)
@@ -80,4 +96,6 @@ def _finding(group: list[Deviation]) -> Finding:
     message = f"{', '.join(where)}: {cause}{f' ({details})' if details else ''}."
     if error is not None and error != float("inf"):
         message += f" Error {percent(error, 3)} of the correct value, limit {percent(first.limit or 0)}."
-    return Finding(message, cause, layers, experts, first.token_counts, factor, error, first.source, first.ranks)
+    return Finding(
+        message, cause, layers, experts, first.token_counts, factor, error, first.source, first.ranks, first.conditions
+    )

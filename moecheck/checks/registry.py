@@ -13,12 +13,13 @@ from moecheck.store.validation import require
 MODULES = {
     "audit": "moecheck.checks.audit",
     "scan": "moecheck.checks.scan",
+    "trace": "moecheck.checks.trace",
     "replay": "moecheck.checks.replay",
     "golden": "moecheck.checks.golden",
     "speculation": "moecheck.checks.speculation",
     "task": "moecheck.checks.tasks",
 }
-NEED_NO_BASELINE = {"audit", "scan"}
+NEED_NO_BASELINE = {"audit", "scan", "trace"}
 
 
 def kind_of(name: str) -> str:

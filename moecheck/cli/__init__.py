@@ -24,6 +24,7 @@ from moecheck.cli import (
     scan,
     schema,
     selftest,
+    trace,
 )
 from moecheck.cli.exits import guarded, interruptible
 from moecheck.cli.streams import make_streams_lenient
@@ -44,6 +45,7 @@ for module in (
     diff,
     accept,
     audit,
+    trace,
     scan,
     compare,
     garble,

@@ -7,7 +7,6 @@ from moecheck.cli import options as o
 from moecheck.cli.exits import conclude
 from moecheck.cli.streams import libraries_to_stderr
 from moecheck.cli.target_flags import with_target_flags
-from moecheck.errors import UsageError
 
 Layers = Annotated[
     str | None, Option(metavar="N,...", help="Load only these layers. A server is started on them alone.")
@@ -44,22 +43,15 @@ def audit(
 
     Each MoE block is compared with an oracle: a plain fp32 computation from the checkpoint's weights.
     """
-    from moecheck.config.loading import with_audit
+    from moecheck.config.loading import with_settings
     from moecheck.pipeline import gate
     from moecheck.pipeline.seeding import with_random_weights
 
     gate.remove_reports(out)
-    flags = {"seed": seed, "tolerance": tolerance, "tokens": _numbers("--tokens", tokens), "expert_tp": expert_tp}
-    settings, numbers = with_audit(o.recipe_of(context), flags), _numbers("--layers", layers)
+    flags = {"seed": seed, "tolerance": tolerance, "tokens": o.numbers("--tokens", tokens), "expert_tp": expert_tp}
+    settings, numbers = with_settings(o.recipe_of(context), "audit", flags), o.numbers("--layers", layers)
     if random_weights:
         settings = with_random_weights(settings)
     with libraries_to_stderr():
-        verdict = gate.audit(settings, numbers, out, o.supervisor_of(context))
+        verdict = gate.inspect("audit", settings, numbers, out, o.supervisor_of(context))
     return conclude(verdict, as_json)
-
-
-def _numbers(flag: str, text: str | None) -> list[int] | None:
-    try:
-        return None if text is None else sorted({int(part) for part in text.split(",")})
-    except ValueError as error:
-        raise UsageError(f"{flag} takes numbers such as 3,30, not '{text}'.") from error

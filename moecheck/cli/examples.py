@@ -13,6 +13,7 @@ EXAMPLES = {
         "--backend my_kernel.py:forward --layers 0",
         "--engine vllm --model Qwen/Qwen3-30B-A3B --quant fp8 --random-weights",
     ],
+    "trace": ["--engine vllm --model Qwen/Qwen3-30B-A3B", "my_server.yaml --max-position 32768"],
     "scan": ["./my-nvfp4", "./my-nvfp4 --original Qwen/Qwen3-30B-A3B"],
     "compare": ["Qwen/Qwen3-30B-A3B ./my-fp8 ./my-int4 --markdown"],
     "garble": ["replies.jsonl"],

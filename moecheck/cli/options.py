@@ -107,3 +107,10 @@ def supervisor_of(context: typer.Context) -> "Supervisor":
     if timeout is not None and not timeout > 0:
         raise UsageError("--timeout takes a number of seconds above 0, or inf for no limit.")
     return Supervisor(isolated=context.obj, timeout=timeout or DEFAULT_TIMEOUT)
+
+
+def numbers(flag: str, text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else sorted({int(part) for part in text.split(",")})
+    except ValueError as error:
+        raise UsageError(f"{flag} takes numbers such as 3,30, not '{text}'.") from error

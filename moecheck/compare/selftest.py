@@ -39,15 +39,15 @@ def judge_outcomes(outcomes: Sequence[Outcome]) -> str:
 
 
 def _is_rightly_placed(change: Change, verdict: Verdict) -> bool:
-    """The audit must name the fault's place and no other. If it names none, `replay` must name no wrong layer."""
+    """The audit and the trace must name the fault's place alone. If they name none, `replay` must name no wrong one."""
     findings = {check.name: check.findings for check in verdict.checks}
-    located = [*findings.get("audit", []), *findings.get("ran", [])]
+    located = [*findings.get("audit", []), *findings.get("trace", []), *findings.get("ran", [])]
     layers = {layer for finding in located or findings.get("replay", []) for layer in finding.layers or []}
     if change.layer is not None and layers != {change.layer} and (located or layers):
         return False
-    if not findings.get("audit"):
+    if not (inside := findings.get("audit") or findings.get("trace")):
         return True
-    experts = {expert for finding in findings["audit"] for expert in finding.experts or []}
-    counts = {count for finding in findings["audit"] for count in finding.token_counts or []}
+    experts = {expert for finding in inside for expert in finding.experts or []}
+    counts = {count for finding in inside for count in finding.token_counts or []}
     experts_fit = not change.experts or experts == set(change.experts)
     return experts_fit and (not change.token_counts or counts == set(change.token_counts))

@@ -23,8 +23,9 @@ class Finding:
     token_counts: list[int] | None = None
     factor: float | None = None
     error: float | None = None
-    source: str | None = None  # of an audit's or a scan's: the part that is wrong
+    source: str | None = None  # of an audit's, a trace's or a scan's: the part that is wrong
     ranks: list[int] | None = None  # whose copies are wrong, if not all are
+    conditions: list[str] | None = None  # of a trace's: what sets the wrong rows apart from the right ones
 
 
 @dataclass

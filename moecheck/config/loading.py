@@ -13,7 +13,7 @@ from moecheck.config.files import SHIPPED
 from moecheck.config.paths import path_from, with_paths_from
 from moecheck.config.problems import Locate, refusal
 from moecheck.config.prompts import read_passages, read_prompts
-from moecheck.config.recipe import AuditSettings, Recipe
+from moecheck.config.recipe import Recipe
 from moecheck.config.schema import free_form_keys
 from moecheck.config.target import DEFAULT_MODEL, SERVED_MODEL, Target
 from moecheck.config.yaml_document import YamlDocument
@@ -64,12 +64,13 @@ def _default_model(fields: Mapping[str, Any]) -> dict[str, str]:
     return {"model": DEFAULT_MODEL, "dtype": "float32"}
 
 
-def with_audit(recipe: Recipe, flags: Mapping[str, Any]) -> Recipe:
+def with_settings(recipe: Recipe, check: str, flags: Mapping[str, Any]) -> Recipe:
+    settings = getattr(recipe, check)
     given = {name: value for name, value in flags.items() if value is not None}
     try:
-        return recipe.model_copy(update={"audit": AuditSettings.model_validate(recipe.audit.model_dump() | given)})
+        return recipe.model_copy(update={check: settings.model_validate(settings.model_dump() | given)})
     except ValidationError as error:
-        raise refusal(error, lambda _: "The audit", ("audit",)) from error
+        raise refusal(error, lambda _: f"The {check}", (check,)) from error
 
 
 def with_checks(recipe: Recipe, only: str | None) -> Recipe:

@@ -13,6 +13,7 @@ from moecheck.config.target import Target
 BUILTIN_DATA = "builtin"
 MAX_AUDIT_TOKENS = 2**18
 MAX_TEXT_TOKENS = 2**18
+MIN_TRACED_POSITIONS = 320  # the longest of the trace's short requests fits in them
 
 
 class AuditSettings(Settings):
@@ -21,6 +22,11 @@ class AuditSettings(Settings):
     tokens: list[Annotated[int, Field(ge=1, le=MAX_AUDIT_TOKENS)]] = []
     max_tokens: int | None = Field(None, ge=4)
     expert_tp: PositiveInt = 1
+
+
+class TraceSettings(Settings):
+    seed: NonNegativeInt = 0
+    max_position: int = Field(8192, ge=MIN_TRACED_POSITIONS)
 
 
 class ScanSettings(Settings):
@@ -108,6 +114,7 @@ class Recipe(Settings):
     matrix: Matrix | None = None
     checks: list[str] = Field(["audit", "replay", "golden"], min_length=1)
     audit: AuditSettings = AuditSettings()
+    trace: TraceSettings = TraceSettings()
     scan: ScanSettings = ScanSettings()
     replay: ReplaySettings = ReplaySettings()
     golden: GoldenSettings = GoldenSettings()

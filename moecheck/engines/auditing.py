@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 from moecheck.auditor.report import Change
 from moecheck.engines.protocol import ScoreRequest
 
-if TYPE_CHECKING:  # it imports torch
+if TYPE_CHECKING:  # these import torch
     from moecheck.auditor.protocol import EngineLayer
+    from moecheck.tracer.trace import Tracer
 
 RANDOM_WEIGHTS = "The weights are random: the kernel is checked at this model's shape, and its checkpoint is not."
 NONE_QUANTIZED = "The checkpoint leaves these layers' experts unquantized, so no quantized kernel was audited."
@@ -21,6 +22,14 @@ class AuditRequest:
     top_k: int = 1  # of their logprobs, should `replay` ask for the same batches next
     layers: Sequence[int] = ()  # these alone, without loading the model. Empty: all
     expert_tp: int = 1
+
+
+@dataclass(frozen=True)
+class TraceRequest:
+    text: Sequence[int]  # that the prompts are taken from
+    opening: Sequence[int]  # of each prompt
+    max_position: int
+    seed: int = 0
 
 
 @runtime_checkable
@@ -43,6 +52,20 @@ class HasAgent(Protocol):
 
     def prepare_audit(self) -> None:
         """Raises Unsupported or AgentError if there can be no audit."""
+
+
+@runtime_checkable
+class Traceable(HasAgent, Protocol):
+    """A server whose agent can tap its own steps."""
+
+    def add_tap(self) -> None:
+        """Before the server starts, since the tap must be in its graphs."""
+
+    def prepare_trace(self) -> None:
+        """Raises Unsupported or AgentError if there can be no trace."""
+
+    def traced(self, request: TraceRequest) -> AbstractContextManager["Tracer"]:
+        """Sends the traffic. The tapped rows are kept until the context ends."""
 
 
 @runtime_checkable

@@ -70,6 +70,7 @@ class GenerateRequest:
     stop_after: str | None = None  # stop strings count only after this text: the end of a reasoning block
     sampling: Sampling | None = None
     text: str | ChatPrompt | None = None  # in the place of `prompt`, for an engine that takes text
+    name: str | None = None  # of its batch. The server's id for the request then holds this, a dash and its index
 
 
 @dataclass(frozen=True)

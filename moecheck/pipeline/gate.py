@@ -5,16 +5,18 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from moecheck.checks.audit import AuditPlan
 from moecheck.checks.judging import judge
 from moecheck.checks.protocol import Plan
 from moecheck.checks.registry import NEED_NO_BASELINE, kind_of, read_snapshot
+from moecheck.checks.trace import TracePlan
 from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.config.target import SeededTarget
 from moecheck.engines import open_engine
-from moecheck.engines.auditing import Auditable, Injectable, Seedable
+from moecheck.engines.auditing import Auditable, Injectable, Seedable, Traceable
 from moecheck.engines.protocol import Engine, Served
 from moecheck.errors import NoVerdict, Stopped, Unsupported, UsageError
 from moecheck.pipeline import resuming, runner
@@ -91,19 +93,23 @@ def run(
     return verdict
 
 
-def audit(
+def inspect(
+    check: Literal["audit", "trace"],
     recipe: Recipe,
     layers: Sequence[int] | None,
     out: Path | None,
     supervisor: Supervisor = IN_PROCESS,
     runs: Path = places.RUNS,
 ) -> Verdict:
-    """It is stored in `out`, or else under `runs` if there is a failing call or a server's log to keep."""
-    recipe = recipe.model_copy(update={"checks": ["audit"]})
+    """One check that needs no baseline.
+
+    It is stored in `out`, or else under `runs` if there is a failing call or a server's log to keep.
+    """
+    recipe = recipe.model_copy(update={"checks": [check]})
     destination = out or places.new_run_folder(runs)
     remove_reports(destination)
     _check_out(destination)
-    snapshot, verdict = supervised(partial(_audit, recipe, layers, destination), Trail(recipe), supervisor)
+    snapshot, verdict = supervised(partial(_inspect, check, recipe, layers, destination), Trail(recipe), supervisor)
     has_failing_call = any(measurement.attachments for measurement in snapshot.measurements.values())
     if out or has_failing_call or (snapshot.attachments and verdict.outcome != "pass"):
         store(snapshot, verdict, None, destination)
@@ -215,25 +221,36 @@ def _run(job: _Run, send: Send) -> Judged:
     return snapshot, verdict
 
 
-def _audit(recipe: Recipe, layers: Sequence[int] | None, out: Path, send: Send) -> Judged:
-    is_seeded = isinstance(recipe.target, SeededTarget)
+def _inspect(check: str, recipe: Recipe, layers: Sequence[int] | None, out: Path, send: Send) -> Judged:
     with opened(recipe, out) as engine:
-        if not isinstance(engine, Auditable):
-            raise UsageError(f"The audit cannot reach inside {recipe.target.engine}. Use transformers, vllm or sglang.")
         try:
-            if is_seeded:
-                plans: dict[str, Plan] = {"audit": AuditPlan(recipe, engine, layers or _first_layer(engine))}
-            else:
-                plans = {"audit": AuditPlan(recipe, engine, layers), **unasked_scan(recipe, engine, layers)}
+            plans = (_plan_audit if check == "audit" else _plan_trace)(recipe, engine, layers)
         except Unsupported as error:
             if not isinstance(engine, Served):
                 raise
-            raise UsageError(f"Cannot run the audit: {str(error).removesuffix('.')}.") from error
+            raise UsageError(f"Cannot run the {check}: {str(error).removesuffix('.')}.") from error
         snapshot = runner.measure(recipe, engine, plans, None, send)
         verdict = judge(None, snapshot)
         require_triggered(recipe, engine, verdict)
     snapshot.attachments |= _logs(engine)
     return snapshot, verdict
+
+
+def _plan_audit(recipe: Recipe, engine: Engine, layers: Sequence[int] | None) -> dict[str, Plan]:
+    if not isinstance(engine, Auditable):
+        raise UsageError(f"The audit cannot reach inside {recipe.target.engine}. Use transformers, vllm or sglang.")
+    if isinstance(recipe.target, SeededTarget):
+        return {"audit": AuditPlan(recipe, engine, layers or _first_layer(engine))}
+    return {"audit": AuditPlan(recipe, engine, layers), **unasked_scan(recipe, engine, layers)}
+
+
+def _plan_trace(recipe: Recipe, engine: Engine, layers: Sequence[int] | None) -> dict[str, Plan]:
+    if not isinstance(engine, Traceable):
+        raise UsageError(f"The steps of {recipe.target.engine} cannot be traced. Give --engine vllm or sglang.")
+    engine.add_tap()
+    if isinstance(recipe.target, SeededTarget):
+        layers = layers or _first_layer(engine)
+    return {"trace": TracePlan(recipe, engine, layers)}
 
 
 def _first_layer(engine: Engine) -> list[int]:

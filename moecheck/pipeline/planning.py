@@ -12,7 +12,7 @@ from moecheck.checks.replay import AFTER_LOAD, ReplayPlan
 from moecheck.config import loading
 from moecheck.config.recipe import Recipe, ScanSettings
 from moecheck.config.target import Target
-from moecheck.engines.auditing import HasAgent
+from moecheck.engines.auditing import HasAgent, Traceable
 from moecheck.engines.protocol import Engine, Served, Speculating
 from moecheck.errors import AgentError, Unsupported, UsageError
 from moecheck.store.encoding import sharing_a_file
@@ -57,6 +57,8 @@ def plan_checks(recipe: Recipe, engine: Engine, by_name: bool = False) -> dict[s
     `by_name`: these checks and no others were asked for, so one that the engine cannot do is an error.
     """
     checks = list(recipe.checks)
+    if "trace" in checks and isinstance(engine, Traceable):
+        engine.add_tap()
     if isinstance(engine, Served):
         engine.start()
     # First, since they take seconds and need no running server.
@@ -111,7 +113,7 @@ def _plan(name: str, recipe: Recipe, engine: Engine, by_name: bool) -> Plan:
 
 def _is_offered(kind: str, recipe: Recipe, engine: Engine) -> bool:
     """Whether the user can expect this check of this engine, so that it is no pass to go without it."""
-    if kind == "audit":
+    if kind in ("audit", "trace"):
         return isinstance(engine, HasAgent) and recipe.target.server.agent
     return kind == "scan"
 

@@ -22,6 +22,7 @@ from moecheck.store.environment import describe_environment
 from moecheck.store.snapshot import Interruption, Manifest, Measurement, Snapshot
 from moecheck.supervision.supervisor import Send, ignore
 
+NAME_EVERY_LAYER = ("audit", "trace")  # and so go on after a failure
 SKIPPED_AFTER_FAILURE = "skipped after a failure; `moecheck run --keep-going` runs it"
 
 
@@ -70,7 +71,7 @@ class Runner:
             for _ in plan.measure(measurement):
                 self.at_look()
                 self.send(Look(self.run.manifest, {name: measurement}))
-                goes_on = self.keep_going or header.kind == "audit"  # which must name every layer that is wrong
+                goes_on = self.keep_going or header.kind in NAME_EVERY_LAYER
                 if not (goes_on or header.complete) and self._judge(name).findings:
                     break
         with self._noting_errors(name, failed):

@@ -16,7 +16,7 @@ from moecheck.compare.selftest import Outcome, judge_outcomes
 from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
 from moecheck.engines import open_engine
-from moecheck.engines.auditing import Auditable, Injectable
+from moecheck.engines.auditing import Auditable, Injectable, Traceable
 from moecheck.engines.protocol import Engine
 from moecheck.errors import Crashed, NoVerdict, Stopped, UsageError, unknown_name
 from moecheck.pipeline import runner
@@ -47,8 +47,8 @@ def selftest(
 ) -> Selftest:
     """`names` are of faults, or 'harmless'; none means all. `by_name`: the recipe's checks were chosen with --only."""
     recipe = recipe.model_copy(update={"checks": recipe.checks if by_name else CHECKS, "allow_garbled": True})
-    if recipe.target.inject or set(recipe.checks) - set(CHECKS):
-        raise UsageError(f"selftest injects its own faults, and runs only {', '.join(CHECKS)}. Drop the flag.")
+    if recipe.target.inject or set(recipe.checks) - {*CHECKS, "trace"}:
+        raise UsageError(f"selftest injects its own faults, and runs only {', '.join(CHECKS)}, trace. Drop the flag.")
     trail = Trail(recipe)
     verdicts: list[Verdict] = []
     outcomes: list[Outcome] = []
@@ -93,6 +93,8 @@ def _selftest(recipe: Recipe, names: Sequence[str], by_name: bool, send: Send) -
             if by_name and recipe.checks != ["audit"]:
                 raise UsageError("On this engine an injected fault reaches only the audit. Drop --only.")
             recipe, engine = recipe.model_copy(update={"checks": ["audit"]}), cast(Engine, ChangingEngine(engine))
+        if "trace" in recipe.checks and isinstance(engine, Traceable):
+            engine.add_tap()
         choose_changes(engine, None, names)  # a wrong name is refused before the long work
         plans = plan_checks(recipe, engine, by_name)
         plans.pop("scan", None)  # no fault is injected into the files

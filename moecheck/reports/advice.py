@@ -9,6 +9,8 @@ from moecheck.compare.verdict import CheckResult, Finding, Verdict
 PURPOSE = "moecheck tests whether a Mixture-of-Experts model computes what it should, on a given kernel and precision."
 CHECKS = {
     "audit": "Runs each Mixture-of-Experts layer alone, and compares it with an fp32 computation from the checkpoint.",
+    "trace": "Copies what enters and leaves each layer in the server's own steps, and compares every layer with an "
+    "fp32 computation on the same inputs.",
     "scan": "Reads the checkpoint's configuration, weights and scales, without running the model.",
     "replay": "Feeds the model fixed texts, and compares its next-token probabilities with the baseline's, a stored "
     "run that is trusted. KL is their distance: 0 if they are the same.",
@@ -22,8 +24,8 @@ TASK = (
     "Scores the model's answers to a benchmark, and compares them item by item with the baseline's, a stored run "
     "that is trusted. p is the chance of such a result from noise alone: it fails at or under its limit."
 )
-# These explain any other check's failure, and the first two say where it lies.
-LEADING = ("audit", "scan", "ran")
+# These explain any other check's failure, and the first three say where it lies.
+LEADING = ("audit", "scan", "trace", "ran")
 
 IN_THE_CHECKPOINT = "The checkpoint itself is wrong, whatever kernel runs it. Quantize or download it again."
 IN_THE_CONFIG = "An engine builds the model that config.json describes. Correct that file, and scan again."
@@ -33,6 +35,10 @@ BY_SOURCE = {
     "router": "Look at the router: how it scores, chooses and weights experts. The experts' kernel is not the cause.",
     "block": "Look at the code around the kernel: the routed scale, the shared expert and the sum over the ranks.",
     "inputs": "Look at what runs before that layer's experts: attention, the norms and the embedding.",
+    "attention": "Look at that layer's attention: its input norm, projections, rotary angles, kernel and KV cache.",
+    "norm": "Look at that norm: its weights as they are loaded, its epsilon, and any kernel that it is fused into.",
+    "dense": "Look at the kernel of the dense matrices, and at how their weights are loaded or quantized.",
+    "head": "Every layer is right. Look at the head's matrix, at what scales the logits, and at the sampler.",
 }
 _STEPS = {
     "Look in the kernel for a scale or a sum over ranks that is applied twice, or not at all.": (
@@ -71,6 +77,7 @@ _STEPS = {
     "Make the kernel leave its arguments unchanged.": (Cause.INPUTS_CHANGED,),
     "Fix the kernel where the message points, and run the same command again.": (Cause.KERNEL_RAISES, Cause.CRASH),
     "Find what the wrong rows have in common: an expert, a position or the call's size.": (Cause.UNEXPLAINED,),
+    "Look at the all-reduce before that layer, and at any kernel that it is fused into.": (Cause.RANKS_DISAGREE,),
     "Give the server's log, or remove fail_on_unverified from the recipe.": (Cause.UNVERIFIED,),
     "Give that check what it lacks, or remove fail_on_skipped from the recipe.": (Cause.SKIPPED,),
     "Look at what differs between the two paths: the KV cache, captured graphs, or a kernel for few tokens.": (
@@ -100,12 +107,20 @@ def lead(verdict: Verdict) -> list[tuple[str, str]]:
     if not decisive:
         return []
     check = next((check for name in LEADING for check in decisive if check.name == name), decisive[0])
+    # The audit sees such a fault only in the shared experts.
+    check = next((each for each in decisive if any(found.source == "dense" for found in each.findings)), check)
     cause = ("Cause", f"{check.name}: {check.findings[0].message if check.findings else check.summary}")
     if _is_a_cell(check):
         return [cause]
     if not check.findings:
         return [cause, ("Next step", NO_VERDICT)]
-    steps = [_injection(verdict), _where_to_look(verdict, check, check.findings[0]), _reproduction(verdict, check)]
+    finding = check.findings[0]
+    steps = [
+        _injection(verdict),
+        _where_to_look(verdict, check, finding),
+        _when(finding),
+        _reproduction(verdict, check),
+    ]
     return [cause, ("Next step", " ".join(filter(None, steps)))]
 
 
@@ -130,21 +145,34 @@ def _where_to_look(verdict: Verdict, check: CheckResult, finding: Finding) -> st
         return IN_THE_CONFIG
     if check.name == "scan":
         return IN_THE_CHECKPOINT
-    if finding.source in BY_SOURCE:
+    if finding.source in BY_SOURCE and finding.cause != Cause.RANKS_DISAGREE:
         return BY_SOURCE[finding.source]
     if step := BY_CAUSE.get(Cause.SCALED if finding.factor is not None else finding.cause or ""):
         return step
-    if check.name == "audit":
+    if check.name in ("audit", "trace"):
         return "Look in the kernel at the part that the cause names."
     if check.name == "ran":
         return SOMETHING_ELSE_RAN
     return " ".join(filter(None, [_narrowing(verdict), _accepting(verdict)]))
 
 
+def _when(finding: Finding) -> str:
+    return (
+        f"It is wrong only {', '.join(finding.conditions)}, so begin with what runs there."
+        if finding.conditions
+        else ""
+    )
+
+
 def _narrowing(verdict: Verdict) -> str:
     """For a changed output, which does not tell its cause."""
     audit = next((check.status for check in verdict.checks if check.name == "audit"), None)
-    if audit == "pass":
+    trace = next((check for check in verdict.checks if check.name == "trace"), None)
+    if trace and trace.status == "pass" and "head" in trace.metrics["claims"]:
+        step = "The trace found every layer true to this checkpoint, so look at the baseline's weights and precision."
+    elif trace is None and audit == "pass" and verdict.ran.engine in ("vllm", "sglang"):
+        step = "The audit found the experts correct. Run `moecheck trace` on the same target, which checks the rest."
+    elif audit == "pass":
         step = "The audit found the experts correct, so look at the rest: the checkpoint, attention and the sampler."
     elif audit is None and verdict.ran.engine in ("transformers", "vllm", "sglang"):
         step = "Run `moecheck audit` on the same target: if a kernel is wrong, it names the layer and the expert."

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from moecheck.compare.verdict import Verdict
-from moecheck.reports.heat_map import heat_map
+from moecheck.reports.heat_map import heat_map, position_map
 from moecheck.reports.junit import junit
 from moecheck.reports.markdown import verdict_markdown
 from moecheck.reports.page import run_page
@@ -18,6 +18,7 @@ REPORTS = VERDICT, MARKDOWN, JUNIT, PAGE = "verdict.json", "verdict.md", "junit.
 def report_files(verdict: Verdict, run: Snapshot, baseline: Snapshot | None) -> dict[str, bytes]:
     report, environment = for_sharing(verdict), run.manifest.environment
     report.created, report.heat_map = run.manifest.created, heat_map(verdict, run, baseline)
+    report.position_map = position_map(run)
     report.commit, report.libraries = environment.get("git_commit"), environment.get("libraries", {})
     report.uncommitted = bool(environment.get("git_uncommitted"))
     report.baseline_from_here = _way_to_baseline(verdict)

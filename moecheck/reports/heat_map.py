@@ -1,4 +1,4 @@
-"""Where in the model a run differs from its baseline: a square for each layer and expert."""
+"""Where in the model a run is off: a square for each layer and expert, and from a trace for each layer and position."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ import numpy as np
 
 from moecheck.auditor.report import short_ranges
 from moecheck.checks.replay import layer_trace, probe_ids
+from moecheck.checks.trace import error_map
 from moecheck.compare.departure import relative_change
 from moecheck.compare.verdict import Verdict
 from moecheck.engines.protocol import LayerTrace
@@ -22,7 +23,8 @@ UNKNOWN = "."
 class HeatMap:
     layers: list[int]
     levels: list[str]  # for each layer, one digit for each expert
-    wrong: list[list[int]]  # for each layer, the experts that the audit or the scan blames
+    wrong: list[list[int]]  # for each layer, the experts that the audit, the trace or the scan blames
+    is_traced: bool = False  # the levels are errors against the oracle, and not changes from a baseline
 
     def blamed(self) -> list[str]:
         """`wrong` in words, since a square can be too small to count off."""
@@ -33,11 +35,19 @@ class HeatMap:
         return [f"{_named('layer', layers)}, {experts}" for experts, layers in layers_of.items()]
 
 
+@dataclass
+class PositionMap:
+    first_positions: list[int]  # of each column
+    sites: dict[str, list[float | None]]  # the largest error, as a share of its limit. None: no row was judged
+
+
 def heat_map(verdict: Verdict, run: Snapshot, baseline: Snapshot | None) -> HeatMap | None:
     layers, experts = verdict.ran.moe_layers, verdict.ran.experts
     if not (layers and experts):
         return None
     findings = [finding for check in verdict.checks if check.name in ("audit", "scan") for finding in check.findings]
+    traced = (finding for check in verdict.checks if check.name == "trace" for finding in check.findings)
+    findings += [finding for finding in traced if finding.source == "kernel"]
     wrong = [
         sorted(
             {e for finding in findings if layer in (finding.layers or []) for e in finding.experts or range(experts)}
@@ -46,7 +56,19 @@ def heat_map(verdict: Verdict, run: Snapshot, baseline: Snapshot | None) -> Heat
     ]
     if traces := _traces(run, baseline):
         return HeatMap(layers, _levels(*traces, experts), wrong)
+    if (errors := error_map(run.measurements.get("trace"))) and errors.by_expert:
+        by_layer = (errors.by_expert.get(str(layer), [None] * experts) for layer in layers)
+        return HeatMap(layers, ["".join(map(_level, of_experts)) for of_experts in by_layer], wrong, is_traced=True)
     return HeatMap(layers, [UNKNOWN * experts] * len(layers), wrong) if any(wrong) else None
+
+
+def position_map(run: Snapshot) -> PositionMap | None:
+    errors = error_map(run.measurements.get("trace"))
+    return PositionMap(errors.first_positions, errors.by_position) if errors and errors.by_position else None
+
+
+def _level(error: float | None) -> str:
+    return UNKNOWN if error is None else str(np.digitize(error, EDGES))
 
 
 def _named(noun: str, numbers: list[int]) -> str:
@@ -67,6 +89,6 @@ def _levels(before: LayerTrace, after: LayerTrace, experts: int) -> list[str]:
 
     def level(layer: int, expert: int) -> str:
         changes = change[(after.routing[:, layer] == expert).any(axis=1), layer]
-        return str(np.digitize(np.quantile(changes, QUANTILE), EDGES)) if len(changes) else UNKNOWN
+        return _level(float(np.quantile(changes, QUANTILE)) if len(changes) else None)
 
     return ["".join(level(layer, expert) for expert in range(experts)) for layer in range(change.shape[1])]

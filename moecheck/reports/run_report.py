@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from moecheck.compare.verdict import Verdict
 from moecheck.errors import UsageError
 from moecheck.reports.command import portable_arguments, shown_command
-from moecheck.reports.heat_map import HeatMap
+from moecheck.reports.heat_map import HeatMap, PositionMap
 
 FORMAT_VERSION = 1
 
@@ -25,6 +25,7 @@ class RunReport:
     heat_map: HeatMap | None = None
     baseline_from_here: str | None = None  # the way from the run's folder, if the baseline was named by a full path
     uncommitted: bool = False  # the code differed from `commit`
+    position_map: PositionMap | None = None
 
     def encode(self) -> bytes:
         extras = {name: value for name, value in asdict(self).items() if name != "verdict"}

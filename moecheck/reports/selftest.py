@@ -7,18 +7,19 @@ from typing import Any
 from moecheck.compare.selftest import Outcome
 from moecheck.compare.verdict import Table, named
 
-COLUMNS = ("ran", "audit", "replay", "golden")
+COLUMNS = ("ran", "audit", "trace", "replay", "golden")
 
 
 def as_table(outcomes: Sequence[Outcome]) -> Table:
-    rows = []
+    has_trace = any(check.name == "trace" for each in outcomes if each.verdict for check in each.verdict.checks)
+    columns, rows = [name for name in COLUMNS if has_trace or name != "trace"], []
     for outcome in outcomes:
         seen = _seen_by(outcome)
-        marks = [_mark(check, seen, outcome.change.audit_only and bool(outcome.verdict)) for check in COLUMNS]
+        marks = [_mark(check, seen, outcome.change.audit_only and bool(outcome.verdict)) for check in columns]
         rows.append(
             [outcome.change.name, outcome.result, *marks, outcome.change.unsupported_reason or _diagnosis(outcome)]
         )
-    return Table("", ["change", "result", *COLUMNS, "what it was called"], rows)
+    return Table("", ["change", "result", *columns, "what it was called"], rows)
 
 
 def tally(outcomes: Sequence[Outcome]) -> str:
@@ -44,7 +45,7 @@ def as_json(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
 def _mark(check: str, seen: list[str], audit_only: bool) -> str:
     if check in seen:
         return "x"
-    return "not run" if audit_only and check in ("replay", "golden") else ""
+    return "not run" if audit_only and check in ("trace", "replay", "golden") else ""
 
 
 def _seen_by(outcome: Outcome) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -19,16 +20,17 @@ class Trigger:
     p: float = 1.0
     after: int = 0
     factor: float = 1.0
+    position: int = 0
     _calls: int = 0
     _random: random.Random = field(default_factory=lambda: random.Random(0))
 
     @classmethod
-    def parse(cls, options: str) -> Self:
+    def parse(cls, options: str, allowed: Sequence[str] = OPTIONS) -> Self:
         trigger = cls()
         for option in filter(None, options.split(",")):
             key, _, value = (part.strip() for part in option.partition("="))
-            if key not in OPTIONS:
-                raise unknown_name("--inject option", key, OPTIONS)
+            if key not in allowed:
+                raise unknown_name("--inject option", key, allowed)
             try:
                 setattr(trigger, key, _parse_value(key, value))
             except ValueError as error:
@@ -52,8 +54,10 @@ def _within(value: int, ranges: Ranges | None) -> bool:
 def _parse_value(key: str, text: str) -> Ranges | int | float:
     if key in ("layer", "tokens"):
         return tuple(_parse_range(part) for part in text.split("+"))
-    value = int(text) if key in ("expert", "after") else float(text)
+    value = int(text) if key in ("expert", "after", "position") else float(text)
     if not math.isfinite(value) or (key != "factor" and value < 0) or (key == "p" and not 0 < value <= 1):
+        raise ValueError(text)
+    if key == "position" and value < 1:
         raise ValueError(text)
     return value
 

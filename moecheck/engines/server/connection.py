@@ -40,6 +40,7 @@ class Connection:
         self._ready_at = 0  # the log's size when the server was ready: errors before that did no harm
         self._process: ServerProcess | None = None
         self.agent_folder: AgentFolder | None = None  # of a server that moecheck has started
+        self.agent_settings: dict[str, str] = {}  # further variables for it
 
     def start_on(self, model: Path, with_its_tokenizer: bool, memory_share: float | None) -> None:
         """In the place of the target's model, of which it is a part."""
@@ -153,7 +154,7 @@ class Connection:
         if self._kind.plugin and self._target.server.agent:
             self.agent_folder = AgentFolder(folder / "agent", self._kind.plugin)
             self.agent_folder.install()
-            env |= self.agent_folder.settings({**os.environ, **env})
+            env |= self.agent_folder.settings({**os.environ, **env}) | self.agent_settings
         process = self._process = ServerProcess(self.launch.command_in(folder), env, folder / LOG_FILE)
         # Each of its processes may print the line that marks a start, and all are this one.
         self._log = self._watch(folder / LOG_FILE, first_line=None)

@@ -114,6 +114,7 @@ class Sglang(Dialect):
             "input_ids": [request.prompt for request in batch],
             "sampling_params": NEUTRAL | sampling(first, "sampling_seed") | settings,
             **({"return_logprob": True, "top_logprobs_num": top_k} if top_k else {}),
+            **({"rid": [f"{first.name}-{index}" for index in range(len(batch))]} if first.name else {}),
         }
         return await self._post(body)
 

@@ -90,6 +90,7 @@ class Vllm(Dialect):
         first = batch[0]
         body = NEUTRAL | sampling(first) | {"max_tokens": first.max_tokens, "stop": stops(first)}
         body |= {"logprobs": top_k, "ignore_eos": True, "return_tokens_as_token_ids": True} if top_k else {}
+        body |= {"request_id": first.name} if first.name else {}
         choices = await self._choices([request.prompt for request in batch], body | {"return_token_ids": True})
         return [_completion(choice, top_k) for choice in choices]
 

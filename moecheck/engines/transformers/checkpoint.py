@@ -39,7 +39,7 @@ class Checkpoint:
             tensors = {name: layer.oriented(matrix).contiguous() for name, matrix in matrices.items()}
             if layer.experts.has_bias and experts.bias(0, "down") is not None:
                 tensors |= {f"{name}_bias": bias for name, bias in _stack(layer, experts.bias).items()}
-        tensors |= self._read_under(layer.path, [name for name in expected if name not in tensors])
+        tensors |= self.read_under(layer.path, [name for name in expected if name not in tensors])
         for name, tensor in expected.items():
             if name not in tensors or tensors[name].shape != tensor.shape:
                 raise self._lack(layer, name)
@@ -48,7 +48,7 @@ class Checkpoint:
     def read_around_experts(self, layer: MoeLayer) -> dict[str, Tensor]:
         """The other tensors of the layer's block: its router's and its shared expert's."""
         block, names = layer.path.rpartition(".")[0], list(layer.around_experts())
-        tensors = self._read_under(block, names)
+        tensors = self.read_under(block, names)
         if missing := [name for name in names if name not in tensors]:
             raise UsageError(f"{self._source.name} lacks {block}.{missing[0]}. Fetch or save it again.")
         return {name: tensors[name] for name in names}
@@ -125,7 +125,7 @@ class Checkpoint:
             return unknown_names(self._source.name, unknown[0], f"{layer.path}.{name}")
         return UsageError(f"{self._source.name} lacks all or part of {layer.path}.{name}. Fetch it again.")
 
-    def _read_under(self, path: str, names: list[str]) -> dict[str, Tensor]:
+    def read_under(self, path: str, names: list[str]) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
         for name in names:
             if f"{path}.{name}" in self._parts_of:

@@ -50,17 +50,17 @@ class DenseInputs:
         (rows,) = arguments
         if self._is_paused:
             return rows
-        return _round_trip(inputs, rows.reshape(-1, rows.shape[-1]).float(), peak).reshape(rows.shape).to(rows.dtype)
+        return round_inputs(inputs, rows.reshape(-1, rows.shape[-1]).float(), peak).reshape(rows.shape).to(rows.dtype)
 
 
 def _multiply(experts: Any, name: str, expert: int, rows: Tensor) -> Tensor:
     if can_simulate(experts.inputs):
         peak = None if experts.input_peaks is None else experts.input_peaks[expert, int(name == "down_proj")]
-        rows = _round_trip(experts.inputs, rows, peak)
+        rows = round_inputs(experts.inputs, rows, peak)
     return multiply_in_fp32(experts, name, expert, rows)
 
 
-def _round_trip(inputs: Inputs, rows: Tensor, static_peak: Tensor | None) -> Tensor:
+def round_inputs(inputs: Inputs, rows: Tensor, static_peak: Tensor | None) -> Tensor:
     assert inputs.scaling is not None
     peak = static_peak if inputs.is_static else None
     if inputs.scaling.depends_on_call:

@@ -14,7 +14,7 @@ KINDS = {
     TIMED_OUT: "The cell was stopped before it had a verdict.",
     CANNOT_RUN: "The cell gave no verdict.",
 }
-LOCATING_CHECKS = ("audit", "scan")  # which name a fault's cause and place, where the others see its effects
+LOCATING_CHECKS = ("audit", "scan", "trace")  # which name a fault's cause and place. The others see its effects
 MAX_PROBLEMS = 8  # of one check, in a night's line
 
 

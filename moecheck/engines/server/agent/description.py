@@ -29,6 +29,13 @@ class Gpu(BaseModel):
     free_bytes: int
 
 
+class TapFacts(BaseModel):
+    graph_sizes: list[PositiveInt]
+    max_requests: int
+    kv_cache: str | None
+    replica: int = 0
+
+
 class Description(BaseModel):
     dtype: Literal["float32", "bfloat16", "float16"]
     gpu: Gpu | None
@@ -37,4 +44,6 @@ class Description(BaseModel):
     max_tokens: PositiveInt
     has_graphs: bool
     can_dither: bool = False
+    uncallable: str | None = None
+    tap: TapFacts | None = None
     layers: list[LayerFacts]

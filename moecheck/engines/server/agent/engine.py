@@ -40,6 +40,7 @@ class AuditableServer(ServerEngine):
         self._lifetime = ExitStack()
         self._numbers: Sequence[int] = ()  # of --layers
         self._cut_weights: list[Path] = []  # the files of those layers alone, which the server starts on
+        self._keeps_cut_weights = False
         self._only_ignored_layers = False  # the checkpoint quantizes experts, but none of --layers
         self._seeded_experts: list[StoredExperts] = []
 
@@ -94,13 +95,11 @@ class AuditableServer(ServerEngine):
         """Never in a server that moecheck did not start, since others may be using it."""
         if self._target.url or isinstance(ranks := self._ranks, Exception):
             return False
-        return all(rank.description.can_dither for rank in ranks.all)
+        return not ranks.uncallable and all(rank.description.can_dither for rank in ranks.all)
 
     @contextmanager
     def dithered(self, seed: int) -> Iterator[None]:
-        ranks = self._ranks
-        assert not isinstance(ranks, Exception)
-        with self._naming_version(), self._own_prefix_cache(), ranks.dithered(seed):
+        with self._naming_version(), self._own_prefix_cache(), self._reached_ranks().dithered(seed):
             yield
 
     def close(self) -> None:
@@ -118,19 +117,29 @@ class AuditableServer(ServerEngine):
 
     @cached_property
     def _model(self) -> "LiveModel":
-        if isinstance(ranks := self._ranks, Exception):
-            raise ranks
-        from moecheck.engines.server.agent.model import LiveModel
-
-        experts = self._seeded_experts or self._stored_experts()
+        model = self._live_model()
         with self._naming_version():
-            model = LiveModel(ranks, self._kernels(), experts, self._numbers)
             model.try_out()
+        if self._keeps_cut_weights:
+            return model
         # The server has loaded them, and the oracle never reads them. Deleting gigabytes takes seconds.
         background = self._lifetime.enter_context(ThreadPoolExecutor(1))
         for path in self._cut_weights:
             background.submit(path.unlink)
         return model
+
+    def _live_model(self, traced_rows: int = 0) -> "LiveModel":
+        ranks = self._reached_ranks()
+        from moecheck.engines.server.agent.model import LiveModel
+
+        experts = self._seeded_experts or self._stored_experts
+        with self._naming_version():
+            return LiveModel(ranks, self._kernels(), experts, self._numbers, traced_rows)
+
+    def _reached_ranks(self) -> "Ranks":
+        if isinstance(ranks := self._ranks, Exception):
+            raise ranks
+        return ranks
 
     @cached_property
     def _seeded(self) -> "SeededModel":
@@ -138,6 +147,7 @@ class AuditableServer(ServerEngine):
 
         return SeededModel(self._target, self._temporary_folder())
 
+    @cached_property
     def _stored_experts(self) -> list["StoredExperts"]:
         files = self._dialect.files
         folder = files and local_folder(files.name, files.revision)
@@ -178,6 +188,8 @@ class AuditableServer(ServerEngine):
         folder = AgentFolder(path, plugin)
         folder.install()
         if ranks := self._connect(folder):
+            if ranks.uncallable:  # only a trace is made of it, which sees whether the requests come here
+                return ranks
             with ranks.paused() as before:
                 pass
             self._knock()

@@ -1,4 +1,4 @@
-"""--inject and selftest on a server. A steady factor goes into its weights; other faults, into the audit's calls."""
+"""--inject and selftest on a server. What its weights can hold goes there; other faults go into the audit's calls."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from moecheck.auditor.report import Change
 from moecheck.config.target import Target
 from moecheck.engines.auditing import AuditRequest
-from moecheck.engines.server.agent.engine import AuditableServer
+from moecheck.engines.server.agent.tracing import TraceableServer
 from moecheck.engines.server.dialect import Dialect
 from moecheck.errors import NoVerdict, Unsupported, UsageError
 from moecheck.store.ran import Ran
@@ -19,12 +19,13 @@ if TYPE_CHECKING:  # these import torch
     from moecheck.engines.changing import LayerChanges
 
 
-class InjectableServer(AuditableServer):
+class InjectableServer(TraceableServer):
     def __init__(self, target: Target, kind: type[Dialect]) -> None:
         super().__init__(target, kind)
         self._waiting_fault = target.inject
         self._changed = self._lifetime.enter_context(ExitStack())
         self._is_in_audit = False
+        self._first_wrong_position = 0  # of a fault of late positions
 
     def ran(self) -> Ran:
         self._inject()
@@ -43,7 +44,14 @@ class InjectableServer(AuditableServer):
     def changes(self, rare_layer: int, rare_expert: int) -> list[Change]:
         self._require_agent()
         changes = self._in_audit.changes(rare_layer, rare_expert)
-        return [replace(change, audit_only=not self._can_be_live(change)) for change in changes]
+        changes = [replace(change, audit_only=not self._can_be_live(change)) for change in changes]
+        ranks = self._reached_ranks()
+        if self._target.url or not ranks.all[0].description.tap:  # no other check is meant to see them
+            return changes
+        from moecheck.engines.server.agent.step_faults import list_step_faults
+
+        is_quantized = self.ran().quant != "none"
+        return changes + list_step_faults(ranks, rare_layer, rare_expert, is_quantized)
 
     @contextmanager
     def changed(self, change: Change) -> Iterator[None]:
@@ -57,6 +65,8 @@ class InjectableServer(AuditableServer):
             yield
 
     def fault_is_dormant(self) -> bool:
+        if self._traced_positions is not None and self._first_wrong_position >= self._traced_positions:
+            return True
         return self._is_in_audit and self._in_audit.fault_is_dormant()
 
     def close(self) -> None:
@@ -73,13 +83,19 @@ class InjectableServer(AuditableServer):
     def _inject(self) -> None:
         if name := self._waiting_fault:
             self._waiting_fault = None
-            self._require_agent()
-            change = Change(name, "", harmless=False)
-            self._changed.enter_context(self.changed(replace(change, audit_only=not self._can_be_live(change))))
+            from moecheck.engines.server.agent.step_faults import is_step_fault
 
-    def _require_agent(self) -> None:
+            change = Change(name, "", harmless=False)
+            self._require_agent(for_calls=not is_step_fault(name))
+            if not is_step_fault(name):
+                change = replace(change, audit_only=not self._can_be_live(change))
+            self._changed.enter_context(self.changed(change))
+
+    def _require_agent(self, for_calls: bool = True) -> None:
         try:
-            self.prepare_audit()
+            self._reached_ranks()
+            if for_calls:
+                self.prepare_audit()
         except Unsupported as error:
             raise UsageError(f"Cannot inject a fault: {error}.") from error
 
@@ -95,8 +111,27 @@ class InjectableServer(AuditableServer):
     @contextmanager
     def _live(self, change: Change) -> Iterator[None]:
         from moecheck.engines.server.agent.live_faults import live_fault
+        from moecheck.engines.server.agent.step_faults import is_step_fault
 
-        fault = live_fault(self._model, change.name)
-        assert fault
-        with self._own_prefix_cache(), fault.applied():
+        if is_step_fault(change.name):
+            applied = self._in_steps(change.name)
+        else:
+            fault = live_fault(self._model, change.name)
+            assert fault
+            applied = fault.applied()
+        with self._own_prefix_cache(), applied:
             yield
+
+    @contextmanager
+    def _in_steps(self, text: str) -> Iterator[None]:
+        from moecheck.engines.server.agent.step_faults import StepFault
+
+        if self._target.url:
+            raise UsageError(f"Cannot inject '{text}' into a server that others may be using. Drop --url.")
+        fault = StepFault(text, self._reached_ranks(), self._kernels(), self.ran().experts)
+        self._first_wrong_position = fault.trigger.position
+        try:
+            with fault.applied():
+                yield
+        finally:
+            self._first_wrong_position = 0

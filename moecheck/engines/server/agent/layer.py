@@ -33,6 +33,7 @@ from moecheck.engines.server.agent.ranks import Lost, Ranks, Refusal
 from moecheck.errors import AgentError, KernelError, Unsupported
 from moecheck.formats.activations import ACTIVATION_FORMATS
 from moecheck.formats.weights import WEIGHT_FORMATS
+from moecheck.tracer.protocol import TracedLayer
 
 SAME_ROUNDING = {"mxfp8": "fp8"}
 MIN_COSINE_IF_REDUCED = 0.99  # between the ranks' outputs. Their parts of a sum have nothing in common
@@ -81,6 +82,10 @@ class ServedLayer:
                 yield self._settled()
             finally:
                 self._real = []
+
+    def for_trace(self) -> TracedLayer:
+        """It takes no call of the layer."""
+        return TracedLayer(self.spec, *self._described(), site=self._facts.number)
 
     def try_out(self) -> None:
         """Refuses a layer that the oracle cannot follow, or that the agent cannot call."""

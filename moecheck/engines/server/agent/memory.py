@@ -14,6 +14,7 @@ from moecheck.errors import NoVerdict
 
 MIN_FREE_BYTES, CONTEXT_BYTES = 3 * 2**30, 2**29
 COPIES_OF_ROWS = 12  # in fp32, while a call is judged
+COPIES_OF_TRACED_ROWS = 18  # in fp32, while a link is simulated
 MAX_SHARE_FOR_A_FEW_LAYERS = 0.6
 WORKING_BYTES = 16 * 2**30  # a server's, for activations, graphs and a KV cache of its whole context
 
@@ -27,14 +28,19 @@ def share_for_server(weight_bytes: int) -> float | None:
     return min(round(needed / min(sizes), 2), MAX_SHARE_FOR_A_FEW_LAYERS)
 
 
-def oracles_place(gpus: Sequence[Gpu]) -> tuple[torch.device, int | None]:
-    """The server's GPU with the most room, and its free bytes; or else the CPU."""
-    roomy = sorted((gpu for gpu in gpus if gpu.free_bytes >= MIN_FREE_BYTES), key=lambda gpu: -gpu.free_bytes)
+def bytes_for_trace(rows: int, hidden_size: int) -> int:
+    return 4 * COPIES_OF_TRACED_ROWS * rows * hidden_size
+
+
+def oracles_place(gpus: Sequence[Gpu], reserved: int = 0) -> tuple[torch.device, int | None]:
+    """The server's GPU with the most room, and its free bytes beside the reserved ones; or else the CPU."""
+    roomy = [gpu for gpu in gpus if gpu.free_bytes - reserved >= MIN_FREE_BYTES]
+    roomy.sort(key=lambda gpu: -gpu.free_bytes)
     count = torch.cuda.device_count() if roomy and torch.cuda.is_available() else 0
     indices = {str(torch.cuda.get_device_properties(index).uuid): index for index in range(count)}
     for gpu in roomy:
         if gpu.uuid in indices:
-            return torch.device("cuda", indices[gpu.uuid]), gpu.free_bytes
+            return torch.device("cuda", indices[gpu.uuid]), gpu.free_bytes - reserved
     return CPU, None
 
 

@@ -9,15 +9,20 @@ from moecheck.auditor.report import short_ranges
 from moecheck.auditor.stored import CheckpointLayer
 from moecheck.engines.server.agent.description import LayerFacts
 from moecheck.engines.server.agent.layer import ServedLayer
-from moecheck.engines.server.agent.memory import bytes_for_experts, oracles_place, reporting_full_gpu
-from moecheck.engines.server.agent.ranks import Ranks
+from moecheck.engines.server.agent.memory import bytes_for_experts, bytes_for_trace, oracles_place, reporting_full_gpu
+from moecheck.engines.server.agent.ranks import Ranks, Refusal
 from moecheck.errors import AgentError, NoVerdict, UsageError
 from moecheck.formats.experts import StoredExperts
 
 
 class LiveModel:
     def __init__(
-        self, ranks: Ranks, facts: Mapping[int, LayerFacts], layers: Sequence[StoredExperts], numbers: Sequence[int]
+        self,
+        ranks: Ranks,
+        facts: Mapping[int, LayerFacts],
+        layers: Sequence[StoredExperts],
+        numbers: Sequence[int],
+        traced_rows: int = 0,
     ) -> None:
         """`facts` are by the checkpoint's numbers. `numbers`: only these layers; empty: all."""
         self._ranks, self._facts = ranks, facts
@@ -29,7 +34,8 @@ class LiveModel:
         wanted = numbers or [number for number in stored if number < depth]
         if missing := [number for number in wanted if number not in facts]:
             raise AgentError(f"it finds no experts in layer {short_ranges(missing)}, where the checkpoint has them")
-        self._device, free_bytes = oracles_place([each.gpu for each in descriptions if each.gpu])
+        reserved = bytes_for_trace(traced_rows, layers[0].config.get("hidden_size") or 0)
+        self._device, free_bytes = oracles_place([each.gpu for each in descriptions if each.gpu], reserved)
         dtype = getattr(torch, descriptions[0].dtype)
         sources = {number: CheckpointLayer(stored[number], dtype, self._device) for number in wanted}
         self.layers = {
@@ -39,6 +45,8 @@ class LiveModel:
 
     def try_out(self) -> None:
         """One layer of each kind."""
+        if reason := self._ranks.uncallable:
+            raise Refusal(reason, kind="unsupported")
         kinds = {self._facts[number].model_dump_json(exclude={"number"}): number for number in self.layers}
         for number in kinds.values():
             self.layers[number].try_out()

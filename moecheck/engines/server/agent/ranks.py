@@ -59,6 +59,11 @@ class Ranks:
             self.close()
             raise
 
+    @property
+    def uncallable(self) -> str | None:
+        """Why they cannot be paused together, and their layers called."""
+        return next((rank.description.uncallable for rank in self.all), None)
+
     def of_layer(self, number: int) -> list[Rank]:
         return [rank for rank in self.all if any(layer.number == number for layer in rank.description.layers)]
 
@@ -105,6 +110,10 @@ class Ranks:
                 self._dither(None)
             raise
         self._dither(None)
+
+    def stop_tapping(self) -> None:
+        with suppress(NoVerdict):  # an agent stops by itself when its socket closes
+            self.ask(self.all, "tap", pattern=None)
 
     def close(self) -> None:
         self._is_closed = True

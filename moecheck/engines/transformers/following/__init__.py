@@ -1,0 +1,1 @@
+"""The trace's reference: transformers' own layers, one at a time and without their experts."""

@@ -1,0 +1,192 @@
+"""What lies between two taps: the last block's scale, sum and reduction, and then norms, attention and dense layers.
+
+The error at the second tap is fitted with multiples of the stream and of each term that was added to it. A factor on a
+term shows in that term's multiple, and a term that is garbage as a negative one.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from moecheck.auditor.report import Source
+from moecheck.auditor.tolerance import Metric
+from moecheck.causes import Cause
+from moecheck.tracer import judge
+from moecheck.tracer.judge import Judged
+from moecheck.tracer.protocol import Link, Term
+
+ROWS_AT_ONCE = 2048
+RIDGE = 1e-9  # a term may be zero
+MIN_NORM_WEIGHT = 1e-3  # of the median one. A column with less does not show the stream
+MAX_LEFT_BY_FACTOR = 0.75  # of the error. A factor on a block also changes what attention makes of its output
+MAX_LEFT_BY_COLUMNS = 0.5
+MIN_ROWS_FOR_COLUMNS, ROWS_FOR_COLUMNS = 8, 512
+MIN_SHARE_TO_BLAME = 0.3  # of the largest offset, and for a term of the block also of the error
+MAX_FACTOR_OF_ZERO = 0.03
+MIN_STREAM_SHARE, MAX_STREAM_SHARE = 0.01, 100.0
+SOURCES: dict[str, Source] = {"routed": "block", "shared": "block", "attention": "attention", "mlp": "dense"}
+OUTPUTS = {
+    "routed": "the routed experts' output, once the kernel has returned it",
+    "shared": "the shared expert's output, as it is added",
+    "attention": "its output",
+    "mlp": "the MLP's output",
+}
+
+
+@dataclass(frozen=True)
+class TermFit:
+    errors: Tensor  # [M]
+    stream_share: Tensor  # [M]: the multiple of the reference's stream in the normed row
+    offsets: Tensor  # [M, terms]: each one's factor, less 1
+    shares: Tensor  # [M, terms]: how far a factor of 2 would turn the row
+    left: Tensor  # [M]: the error that no multiple explains
+
+
+@dataclass(frozen=True)
+class Blame:
+    site: int | None  # None: the link's own
+    source: Source
+    cause: Cause
+    detail: str = ""
+    factor: float | None = None
+
+
+class LinkTrace:
+    """All tensors that it takes or gives by place are on the CPU, but for rows."""
+
+    def __init__(self, link: Link, observed: Tensor, dtype: torch.dtype) -> None:
+        self._link, self._observed, self._dtype = link, observed, dtype
+        self._metric = Metric(link.normed[:: max(1, len(observed) // ROWS_AT_ONCE)].square())
+        weight = link.norm_weight
+        self._is_visible = weight.abs() > MIN_NORM_WEIGHT * weight.abs().median()
+        unit = (link.normed / weight).where(self._is_visible, 0)
+        self._scale = (link.stream * self._is_visible).norm(dim=1, keepdim=True) / unit.norm(dim=1, keepdim=True)
+        self._fit = self._fitted(observed)
+
+    def judge(
+        self, simulate: Callable[[], Tensor], is_judged: Tensor, inherited: Tensor, groups: list[Tensor]
+    ) -> Judged:
+        """`inherited` is the error that each place may have from a fault before this link."""
+        fit, correct = self._fit, self._fitted(simulate())
+        noise = correct.errors
+        limits = judge.link_limits(noise, inherited, is_judged)
+        for _ in range(judge.MORE_SIMULATIONS):
+            is_suspect = judge.past_limits(fit.errors, limits, is_judged & (fit.errors > limits))
+            if not judge.needs_more_simulations(is_suspect & fit.errors.isfinite(), is_judged):
+                break
+            limits = torch.maximum(limits, judge.link_limits(self._errors(simulate()), inherited, is_judged))
+        wrong = judge.past_limits(fit.errors, limits, is_judged & (fit.errors > limits))
+
+        self.smallest_factors: dict[Term, float] = {}
+        for index, term in enumerate(self._link.terms):
+            bias = float(correct.offsets[is_judged, index].median())
+            floors = judge.term_floors(fit.shares[:, index], noise, inherited, bias, self._dtype)
+            wrong |= judge.steadily_off(fit.offsets[:, index], floors, is_judged, groups)
+            self.smallest_factors[term] = judge.smallest_factor(floors, is_judged)
+        floors = judge.median_error_floors(noise, inherited)
+        wrong |= judge.steadily_off(fit.errors / floors, torch.ones_like(floors), is_judged, groups)
+        return Judged(fit.errors, limits, is_judged, wrong)
+
+    def common_offset(self, wrong: Tensor) -> float | None:
+        """If all terms are off by one factor, that less 1. It is the same as a stream of another size."""
+        fit, rows = self._fit, wrong & self._fit.errors.isfinite()
+        if not rows.any() or not self._is_explained(rows):
+            return None
+        offsets = fit.offsets[rows].median(dim=0).values
+        shares = fit.shares[rows].median(dim=0).values
+        common = (offsets * shares.square()).sum() / shares.square().sum()
+        is_alike = ((offsets - common) * shares).norm() < MAX_LEFT_BY_COLUMNS * (offsets * shares).norm()
+        return float(common) if is_alike else None
+
+    def blame(self, wrong: Tensor) -> Blame:
+        terms, fit = list(self._link.terms), self._fit
+        rows = wrong & fit.errors.isfinite()
+        if rows.sum() < wrong.sum() / 2:
+            return replace(self._unexplained(), cause=Cause.NON_FINITE)
+        if of_norm := self._blame_norm(rows):
+            return of_norm
+        turns = (fit.offsets[rows] * fit.shares[rows]).median(dim=0).values.abs()
+        term, offsets = terms[int(turns.argmax())], fit.offsets[rows, turns.argmax()]
+        offset = float(offsets.median())
+        if (offsets - offset).abs().median() < abs(offset) / 4 and self._is_explained(rows):
+            factor = 1 + offset if abs(1 + offset) > MAX_FACTOR_OF_ZERO else 0.0
+            return Blame(term.site, SOURCES[term.part], Cause.SCALED, OUTPUTS[term.part], factor)
+        # A term that is garbage takes those after it along. A block's own tap was right, so it needs more evidence.
+        medians = fit.offsets[rows].median(dim=0).values
+        is_off = (fit.offsets[rows] - medians).abs().median(dim=0).values < medians.abs()
+        is_off &= medians.abs() >= MIN_SHARE_TO_BLAME * (medians.abs() * is_off).max()
+        error = (fit.errors[rows] / fit.stream_share[rows].abs()).median()
+        for term, turn in compress(zip(terms, turns, strict=True), is_off):
+            if SOURCES[term.part] != "block":
+                return Blame(term.site, SOURCES[term.part], Cause.UNEXPLAINED)
+            if turn >= MIN_SHARE_TO_BLAME * error:
+                return Blame(term.site, "block", Cause.UNEXPLAINED, OUTPUTS[term.part])
+        return self._unexplained()
+
+    def servers_stream(self, wrong: Tensor, common_offset: float = 0.0) -> Tensor:
+        """Where the tap says that it was. A norm hides its size, which a right row has from the reference."""
+        share = self._fit.stream_share * (1 + common_offset)
+        share = share.where(wrong & (share > MIN_STREAM_SHARE) & (share < MAX_STREAM_SHARE), 1)
+        stream = self._observed / self._link.norm_weight * self._scale / share[:, None].to(self._scale.device)
+        return stream.where(self._is_visible & stream.isfinite().all(dim=1, keepdim=True), self._link.stream)
+
+    def _is_explained(self, rows: Tensor) -> bool:
+        """By multiples of the terms, with the stream still there."""
+        fit = self._fit
+        left = fit.left[rows] / torch.minimum(fit.errors[rows], fit.stream_share[rows].abs())
+        return bool(left.median() < MAX_LEFT_BY_FACTOR)
+
+    def _unexplained(self) -> Blame:
+        """Where no term stands out, attention is the one with a state."""
+        terms = list(self._link.terms)
+        attention = [term for term in terms if term.part == "attention"]
+        if not attention:
+            return Blame(terms[0].site, SOURCES[terms[0].part], Cause.UNEXPLAINED, "after its own tap, or a norm")
+        detail = "or in a dense layer before it" if len(attention) > 1 else ""
+        return Blame(attention[-1].site, "attention", Cause.UNEXPLAINED, detail)
+
+    def _blame_norm(self, wrong: Tensor) -> Blame | None:
+        """Only the last norm can give each column a factor of its own."""
+        places = wrong.nonzero()[:, 0]
+        if len(places) < MIN_ROWS_FOR_COLUMNS:
+            return None
+        places = places[:: max(1, len(places) // ROWS_FOR_COLUMNS)]
+        observed, expected = self._observed[places], self._link.normed[places]
+        gains = (observed * expected).sum(dim=0) / expected.square().sum(dim=0)
+        factors = (observed / expected).nanmedian(dim=0).values.nan_to_num(1)
+        sizes = torch.minimum(self._metric.norm(observed - expected), self._metric.norm(observed) / 2)
+        left = self._metric.norm(observed - factors * expected) / sizes
+        if not left.median() < MAX_LEFT_BY_COLUMNS:
+            return None
+        factor = float(gains.nanmedian())
+        if (factors - factor).abs().quantile(0.95) < abs(factor - 1) / 3:
+            return Blame(None, "norm", Cause.SCALED, "its output", factor)
+        return Blame(None, "norm", Cause.WEIGHTS_DIFFER, "each column is off by a factor of its own")
+
+    def _errors(self, observed: Tensor) -> Tensor:
+        normed = self._link.normed
+        return self._metric.errors(observed - normed, self._metric.norm(normed)).cpu()
+
+    def _fitted(self, observed: Tensor) -> TermFit:
+        starts = range(0, len(observed), ROWS_AT_ONCE)
+        parts = [self._fit_rows(observed, slice(start, start + ROWS_AT_ONCE)) for start in starts]
+        return TermFit(self._errors(observed), *(torch.cat(each).float().cpu() for each in zip(*parts, strict=True)))
+
+    def _fit_rows(self, observed: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        link, weights = self._link, self._metric.column_weights
+        expected = link.normed[rows] * weights
+        size = expected.norm(dim=1, keepdim=True).clamp(min=1e-30)
+        as_normed = link.norm_weight * weights / (self._scale[rows] * size)
+        basis = torch.stack([expected / size, *(term[rows] * as_normed for term in link.terms.values())], dim=1)
+        basis = basis.nan_to_num(0, 0, 0).double()  # [n, 1 + terms, H]
+        difference = ((observed[rows] * weights - expected) / size).nan_to_num(0, 0, 0).double()
+        gram = basis @ basis.mT
+        ridge = RIDGE * torch.eye(gram.shape[1], device=gram.device)
+        multiples = torch.linalg.solve(gram + ridge, basis @ difference[:, :, None])[:, :, 0]
+        left = (difference - (multiples[:, None] @ basis)[:, 0]).norm(dim=1)
+        across_stream = gram.diagonal(dim1=1, dim2=2)[:, 1:] - gram[:, 0, 1:].square()
+        stream_share = 1 + multiples[:, 0]
+        return stream_share, multiples[:, 1:] / stream_share[:, None], across_stream.clamp(min=0).sqrt(), left
