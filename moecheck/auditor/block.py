@@ -118,7 +118,7 @@ class BlockAudit:
         case, output = trial.case[rows], trial.output[rows]
         if not output.isfinite().all():
             return Deviation(number, "block", Cause.NON_FINITE, "its output holds NaN or infinity")
-        cause, detail = explain_terms(tolerance.metric, self.maker.stored, case.terms, output - case.expected)
+        cause, detail = _explain_terms(tolerance.metric, self.maker.stored, case.terms, output - case.expected)
         error = float(trial.errors[rows].max())
         limit = tolerance.row_limit if error > tolerance.row_limit else tolerance.floors.call_gain
         return Deviation(number, "block", cause, detail, error, limit)
@@ -141,7 +141,7 @@ class BlockAudit:
             return []
         return [
             Deviation(
-                layer.spec.number, "block", *explain_terms(tolerance.metric, self.maker.stored, terms, difference)
+                layer.spec.number, "block", *_explain_terms(tolerance.metric, self.maker.stored, terms, difference)
             )
         ]
 
@@ -155,13 +155,21 @@ class BlockAudit:
         return by_rank(layer.run_experts(call.map(torch.clone)))[0].float()
 
 
-def explain_terms(metric: Metric, stored: StoredLayer, terms: Tensor, difference: Tensor) -> tuple[Cause, str]:
+def _explain_terms(metric: Metric, stored: StoredLayer, terms: Tensor, difference: Tensor) -> tuple[Cause, str]:
+    if found := explain_by_factors(metric, stored, terms, difference):
+        return found
+    if stored.block and stored.block.shared:
+        return Cause.SHARED_EXPERT, "the output is not the routed experts' plus the shared expert's"
+    return Cause.UNEXPLAINED, "the output is not that of the routed experts"
+
+
+def explain_by_factors(
+    metric: Metric, stored: StoredLayer, terms: Tensor, difference: Tensor
+) -> tuple[Cause, str] | None:
     offsets = metric.term_offsets(terms, difference)[0].median(dim=0).values
     left = metric.norm(difference - terms @ offsets).median()
     if not left < MAX_LEFT_BY_FACTORS * metric.norm(difference).median():
-        if stored.block and stored.block.shared:
-            return Cause.SHARED_EXPERT, "the output is not the routed experts' plus the shared expert's"
-        return Cause.UNEXPLAINED, "the output is not that of the routed experts"
+        return None
     of_routed, of_shared = metric.norm((terms * offsets).mT).median(dim=0).values
     routed_factor, shared_factor = (1 + offsets).tolist()
     if of_shared > MAIN_TERM_FACTOR * of_routed:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moecheck.auditor.block import MAX_LEFT_BY_FACTORS, ROWS_FOR_TERMS, block_tolerance, explain_terms
+from moecheck.auditor.block import MAX_LEFT_BY_FACTORS, ROWS_FOR_TERMS, block_tolerance, explain_by_factors
 from moecheck.auditor.experts import calibrate
 from moecheck.auditor.explanations import WrongRows
 from moecheck.auditor.judge import judge_rows, term_floor
@@ -22,7 +22,7 @@ from moecheck.auditor.tolerance import Case, Metric
 from moecheck.auditor.trial import Trial
 from moecheck.causes import Cause
 from moecheck.tracer import conditions, judge
-from moecheck.tracer.judge import Judged
+from moecheck.tracer.judge import Judged, Population
 from moecheck.tracer.protocol import TracedLayer
 from moecheck.tracer.recording import RowFacts, Tapped
 
@@ -45,6 +45,7 @@ class BlockTrace:
         self._inputs = tapped.input.to(spec.device)
         self._is_usable = tapped.is_present.to(spec.device) & self._inputs.isfinite().all(dim=1)
         self._call, self._other_ids, self._is_clear = _route(self._router, self._inputs.nan_to_num(0, 0, 0))
+        self._either_ids = torch.cat([self._call.topk_ids, self._other_ids[:, -1:]], dim=1).cpu()
         self.routed = tapped.output.to(spec.device, torch.float32, copy=True)
         self.shared = None if tapped.shared is None else tapped.shared.to(spec.device, torch.float32)
         self._has_own_shared = self.shared is not None
@@ -57,22 +58,26 @@ class BlockTrace:
     def topk_ids(self) -> Tensor:
         return self._call.topk_ids.cpu()
 
-    def judge(self, groups: list[Tensor]) -> Judged:
+    def judge(self, population: Population) -> Judged:
         places = torch.arange(len(self._inputs), device=self._spec.device).split(ROWS_AT_ONCE)
         errors, limits, is_judged, is_suspect, offsets = (
             torch.cat(parts).cpu() for parts in zip(*map(self._judge_rows, places), strict=True)
         )
-        wrong = judge.past_limits(errors, limits, is_suspect)
+        wrong = judge.past_limits(errors, limits, is_suspect, population)
         floors = torch.full_like(errors, term_floor(self._tolerance))
         for of_term in offsets.T:
-            wrong |= judge.steadily_off(of_term, floors, is_judged, groups)
-        self.smallest_factor = judge.smallest_factor(floors, is_judged)
+            wrong |= judge.steadily_off(of_term, floors, is_judged, population)
         return Judged(errors, limits, is_judged, wrong)
+
+    def smallest_factor(self, judged: Judged) -> float:
+        """On the block's output, less 1, that `judge` would have seen."""
+        return judge.smallest_factor(torch.full_like(judged.errors, term_floor(self._tolerance)), judged.is_judged)
 
     def explain(self, judged: Judged, facts: RowFacts) -> list[tuple[Deviation, Judged]]:
         """Each with the rows that it is about."""
         topk_ids, wrong = self.topk_ids, judged.wrong
-        candidates = conditions.of_experts(topk_ids, wrong, judged.is_judged, self._spec.expert_count)
+        # A wrong row may fit neither side of its near-tie.
+        candidates = conditions.of_experts(self._either_ids, wrong, judged.is_judged, self._spec.expert_count)
         found = conditions.separating(facts, wrong, judged.is_judged, candidates)
         experts = [expert for condition in found for expert in condition.experts]
         if not experts:
@@ -82,7 +87,8 @@ class BlockTrace:
         for group in [[expert] for expert in experts] if len(experts) <= MAX_EXPERTS_APART else [experts]:
             own = torch.isin(topk_ids, torch.tensor(group)).any(dim=1)
             alone = wrong & own & (uses.sum(dim=1) == 1)
-            deviation = self._explain_experts(group, alone if alone.any() else wrong & own)
+            deviation = self._explain_experts(group, next(rows for rows in (alone, wrong & own, wrong) if rows.any()))
+            own = torch.isin(self._either_ids, torch.tensor(group)).any(dim=1)
             explained.append((deviation, replace(judged, is_judged=judged.is_judged & own, wrong=wrong & own)))
         return explained
 
@@ -125,7 +131,7 @@ class BlockTrace:
         self._tolerance, rows = block_tolerance(inner, self._stored, self._router, self._block, call)
         self._inner = replace(inner, fit=self._tolerance.fit)
         typical = Case(rows, torch.arange(ROWS_FOR_THE_LIMIT, device=sample.device))
-        self.typical_limit = self._tolerance.typical_limit(typical)
+        self._typical_limit = self._tolerance.typical_limit(typical)
 
     def _judge_rows(self, places: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Errors, limits, which rows can be judged, which are suspects, and how far each term moves a row [n, 2]."""
@@ -137,7 +143,7 @@ class BlockTrace:
         errors, is_suspect = judge_rows(tolerance, case, output)
         # Once some rows are surely wrong, the audit's judge measures no more limits.
         is_measured = ~rows.row_limit.isnan()
-        limits = rows.row_limit.clamp(min=tolerance.row_limit).where(is_measured, self.typical_limit)
+        limits = rows.row_limit.clamp(min=tolerance.row_limit).where(is_measured, self._typical_limit)
         is_suspect &= is_measured | (errors > limits)
         offsets, shares = tolerance.metric.term_offsets(case.terms, output - case.expected)
         return errors, limits, rows.is_judged, is_suspect, offsets * shares
@@ -164,16 +170,14 @@ class BlockTrace:
         places = self._some(wrong)
         call, output = self._call[places], self._output(places)
         case = Case(self._tolerance.rows(call), torch.arange(len(places), device=places.device))
-        if case.rows.shared is not None and self.shared is not None and output.isfinite().all():
+        if self.shared is not None and output.isfinite().all():
+            difference = output - case.expected
+            by_factors = explain_by_factors(metric, self._stored, case.terms, difference)
+            if by_factors and by_factors[0] == Cause.SHARED_EXPERT:
+                return Deviation(number, "block", *by_factors)
             of_routed = metric.norm(self.routed[places] - case.terms[:, :, 0]).median()
-            if self._has_own_shared and of_routed < MAX_LEFT_BY_FACTORS * metric.norm(output - case.expected).median():
-                difference = self.shared[places] - case.rows.shared
-                cause, detail = explain_terms(metric, self._stored, case.terms, difference)
-                is_factor = detail.startswith("it counts")
-                return Deviation(number, "block", Cause.SHARED_EXPERT, detail if is_factor else "its output is wrong")
-            cause, detail = explain_terms(metric, self._stored, case.terms, output - case.expected)
-            if cause == Cause.SHARED_EXPERT and detail.startswith("it counts"):
-                return Deviation(number, "block", cause, detail)
+            if self._has_own_shared and of_routed < MAX_LEFT_BY_FACTORS * metric.norm(difference).median():
+                return Deviation(number, "block", Cause.SHARED_EXPERT, "the routed experts' output is right")
         call = replace(call, router_logits=self._router.logits(call.hidden_states))
         return self._explained(call, self.routed[places], case.size, [])
 

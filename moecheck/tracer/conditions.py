@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moecheck.auditor.report import short_ranges
+from moecheck.tracer.judge import Population
 from moecheck.tracer.recording import RowFacts
 
 MIN_SHARE_COVERED = 0.95  # of the wrong rows
@@ -33,6 +34,9 @@ class Condition:
 def separating(facts: RowFacts, wrong: Tensor, judged: Tensor, others: Sequence[Condition] = ()) -> list[Condition]:
     """`wrong` and `judged` count each row's layers. Empty: nothing sets the wrong rows apart."""
     wrong, judged = wrong.double(), judged.double()
+    is_later = facts.position > 0
+    if wrong[is_later].sum() > wrong.sum() / 2:  # a first row's huge activations hide most faults
+        wrong, judged = wrong * is_later, judged * is_later
     candidates = [*others, *_flags(facts), *_thresholds(facts, wrong > 0)]
     covering = [each for each in candidates if wrong[each.holds].sum() >= MIN_SHARE_COVERED * wrong.sum()]
     narrowing = [each for each in covering if judged[~each.holds].any()]
@@ -49,12 +53,16 @@ def of_experts(topk_ids: Tensor, wrong: Tensor, judged: Tensor, expert_count: in
         rates = uses[wrong & ~holds].sum(dim=0) / (uses[judged & ~holds].sum(dim=0) + 4)
         experts.append(int(rates.argmax()))
         holds = holds | uses[:, experts[-1]]
+    for expert in list(experts):  # one may have come in only since its tokens use another too
+        others = uses[:, [other for other in experts if other != expert]].any(dim=1)
+        if (wrong & others).sum() >= MIN_SHARE_COVERED * wrong.sum():
+            experts.remove(expert)
+            holds = others
     return [Condition("", holds, COST_OF_FLAG + COST_OF_MEMBER * len(experts), experts=sorted(experts))]
 
 
-def groups(facts: RowFacts) -> list[Tensor]:
-    """The rows of each path that a fault could be confined to."""
-    is_graph = facts.graph_size > 0
+def population(facts: RowFacts) -> Population:
+    is_graph, is_first = facts.graph_size > 0, facts.position == 0
     keys = (
         2 * is_graph + facts.is_decode,
         2 * facts.step_tokens + facts.is_decode,
@@ -62,7 +70,7 @@ def groups(facts: RowFacts) -> list[Tensor]:
         facts.step * 8 // (facts.step.max() + 1),
     )
     masks = [condition.holds for condition in _flags(facts)] + [key == value for key in keys for value in key.unique()]
-    return [torch.arange(len(facts)), *(mask.nonzero()[:, 0] for mask in masks)]
+    return Population([(mask & ~is_first).nonzero()[:, 0] for mask in (~is_first, *masks)], is_first)
 
 
 def _flags(facts: RowFacts) -> Iterator[Condition]:
@@ -88,6 +96,10 @@ def _thresholds(facts: RowFacts, is_wrong: Tensor) -> Iterator[Condition]:
         return [Condition(description.format(abs(bound)), values >= bound, cost, fact=fact) for bound in bounds]
 
     yield from lower_bounds("position", facts.position, "from position {:,}")
+    first, last = (int(end) for end in facts.position[is_wrong].aminmax())
+    description = f"from position {first:,} to {last:,}" if first < last else f"at position {first:,}"
+    holds = (facts.position >= first) & (facts.position <= last)
+    yield Condition(description, holds, COST_OF_THRESHOLD + COST_OF_MEMBER, fact="position")
     sizes = facts.step_tokens[is_wrong].unique()
     description = f"at {short_ranges(sizes.tolist())} {'token' if sizes.tolist() == [1] else 'tokens'} a step"
     cost = COST_OF_FLAG + COST_OF_MEMBER * len(sizes)

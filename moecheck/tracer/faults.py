@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moecheck.auditor.report import Deviation
+from moecheck.auditor.report import Deviation, short_ranges
 from moecheck.causes import Cause
 from moecheck.tracer import conditions
 from moecheck.tracer.judge import Judged
 from moecheck.tracer.recording import RowFacts
 
 SHARE_FOR_EVERY_LAYER = 0.5
+RARE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,27 @@ def deviations_of(faults: Sequence[Fault], facts: RowFacts, layer_count: int) ->
         separating = conditions.separating(facts, wrong, judged)
         descriptions = [condition.description for condition in separating]
         counts = [count for condition in separating for count in condition.token_counts]
-        deviations += [replace(fault.deviation, conditions=descriptions, token_counts=counts) for fault in group]
+        for fault in group:
+            deviation = replace(fault.deviation, conditions=descriptions, token_counts=counts)
+            deviations.append(deviation if separating else _with_rare_rows(deviation, fault, facts))
     return deviations
+
+
+def _with_rare_rows(deviation: Deviation, fault: Fault, facts: RowFacts) -> Deviation:
+    """A few rows prove no condition, and are then told of themselves."""
+    count, judged = int(fault.wrong.sum()), int(fault.is_judged.sum())
+    if count > RARE_SHARE * judged:
+        return deviation
+    rows = f"in {count:,} of {judged:,} rows, at positions {short_ranges(facts.position[fault.wrong].unique().tolist())}"
+    return replace(deviation, detail=", ".join(filter(None, [deviation.detail, rows])))
 
 
 def _with_dense_layers_joined(faults: Sequence[Fault], layer_count: int) -> list[Fault]:
     """Attention and a shared expert have nothing in common but the kernel of their matrices."""
     of_attention = [fault for fault in faults if fault.deviation.source in ("attention", "dense")]
     of_shared = [fault for fault in faults if fault.deviation.cause == Cause.SHARED_EXPERT]
-    if min(len(of_attention), len(of_shared)) <= SHARE_FOR_EVERY_LAYER * layer_count:
+    # The first wrong link widens the limits of those after it, so they may not all show.
+    if not of_attention or len(of_shared) <= max(1, SHARE_FOR_EVERY_LAYER * layer_count):
         return list(faults)
     detail = "attention and the shared experts alike, as when the kernel of every dense matrix is wrong"
 

@@ -29,11 +29,12 @@ MIN_EFFECT_IN_NOISES = 0.5  # a factor on a term must move the stream by this mu
 TERM_BIAS_FACTOR = 3  # on the steady factor that rounding alone gives a term
 TERM_FLOORS = {torch.float32: 0.005, torch.float16: 0.005, torch.bfloat16: 0.015}
 # A norm hides the stream's size. Past a wrong row it is known only roughly, and so is what follows from it.
-INHERITED_SHARE = 0.3
-MAX_INHERITED_SIZE = 2  # the error of that size, in errors of the wrong row
+INHERITED_SHARE = 0.15  # of what no factor explains of its error
+CARRIED_SHARE = 0.5  # likewise, of a right row's error in the link before
+MAX_INHERITED_SIZE = 15  # the error of that size, in inherited errors
 
-# The logits are rounded once or twice, and so is the largest, from which the others are measured.
-LOGIT_ROUNDINGS = 3
+# A logit is rounded up to twice, by half an epsilon at most, and so is the largest, from which it is measured.
+LOGIT_ROUNDINGS = 2
 MIN_LOGPROB_ERROR = 2e-3
 
 RANK_ROUNDINGS = 4  # between two ranks' copies of one row, in epsilons
@@ -48,20 +49,32 @@ class Judged:
     is_judged: Tensor
     wrong: Tensor
 
+    @property
+    def typical_limit(self) -> float:
+        return float(self.limits[self.is_judged].median())
 
-def past_limits(errors: Tensor, limits: Tensor, is_suspect: Tensor) -> Tensor:
+
+@dataclass(frozen=True)
+class Population:
+    groups: Sequence[Tensor]  # the rows of each path that a fault could be confined to, without first rows
+    # Of their sequences. They hold a model's huge activations, and after a start token they are all one row.
+    is_first: Tensor
+
+
+def past_limits(errors: Tensor, limits: Tensor, is_suspect: Tensor, population: Population | None = None) -> Tensor:
     """The suspects, if they are more than the tail of correct rows."""
     is_far = is_suspect & (errors > FAR_PAST_LIMIT * limits)
-    if is_suspect.sum() >= MIN_WRONG_ROWS or is_far.any():
+    counting = is_suspect & ~population.is_first if population else is_suspect
+    if counting.sum() >= MIN_WRONG_ROWS or is_far.any():
         return is_suspect
     return torch.zeros_like(is_suspect)
 
 
-def steadily_off(offsets: Tensor, floors: Tensor, is_judged: Tensor, groups: Sequence[Tensor]) -> Tensor:
+def steadily_off(offsets: Tensor, floors: Tensor, is_judged: Tensor, population: Population) -> Tensor:
     """Rounding has no direction. If the median offset of a group is past its floor: all rows that are off like it."""
     in_floors = offsets / floors
     worst, worst_median = 0.0, 0.0
-    for group in groups:
+    for group in population.groups:
         rows = group[is_judged[group]]
         if len(rows) < MIN_ROWS_FOR_MEDIAN:
             continue
@@ -70,7 +83,7 @@ def steadily_off(offsets: Tensor, floors: Tensor, is_judged: Tensor, groups: Seq
             worst, worst_median = float(test.doubt), float(offsets[rows].median())
     if not worst:
         return torch.zeros_like(is_judged)
-    return is_judged & (offsets / worst_median > 0.5)
+    return is_judged & (offsets / worst_median > 0.5) & (in_floors.abs() > 1)
 
 
 def smallest_factor(floors: Tensor, is_judged: Tensor) -> float:
@@ -78,9 +91,10 @@ def smallest_factor(floors: Tensor, is_judged: Tensor) -> float:
     return float(floors[is_judged].median()) / FLOOR_SHARE if is_judged.any() else 0.0
 
 
-def link_limits(noise: Tensor, inherited: Tensor, is_judged: Tensor) -> Tensor:
-    tail = noise[is_judged].quantile(TAIL_QUANTILE)
-    return torch.maximum(OWN_NOISE_FACTOR * noise, TAIL_NOISE_FACTOR * tail) + inherited
+def link_limits(noise: Tensor, earlier: Tensor, is_judged: Tensor, population: Population) -> Tensor:
+    later = is_judged & ~population.is_first
+    tail = noise[later if later.any() else is_judged].quantile(TAIL_QUANTILE)
+    return torch.maximum(OWN_NOISE_FACTOR * noise, TAIL_NOISE_FACTOR * tail) + earlier
 
 
 def needs_more_simulations(is_suspect: Tensor, is_judged: Tensor) -> bool:
@@ -99,7 +113,7 @@ def term_floors(shares: Tensor, noise: Tensor, inherited: Tensor, bias: float, d
 
 def is_inherited(common_offset: float, inherited: Tensor) -> bool:
     """Whether earlier faults can have left the stream's size off by so much."""
-    return abs(common_offset) < MAX_INHERITED_SIZE * float(inherited.median()) / INHERITED_SHARE
+    return abs(common_offset) < MAX_INHERITED_SIZE * float(inherited.median())
 
 
 def logprob_limits(logits: Tensor, dtype: torch.dtype) -> Tensor:
@@ -107,8 +121,13 @@ def logprob_limits(logits: Tensor, dtype: torch.dtype) -> Tensor:
     return LOGIT_ROUNDINGS * epsilon(dtype) * logits.abs().amax(dim=1) + MIN_LOGPROB_ERROR
 
 
-def rank_limit(dtype: torch.dtype) -> float:
-    return RANK_ROUNDINGS * epsilon(dtype)
+def judge_copies(rank_errors: Tensor, is_judged: Tensor, dtype: torch.dtype) -> tuple[Judged, list[int]]:
+    """Also gives the ranks whose copies are wrong. `rank_errors` is [N, ranks]."""
+    limit, errors = RANK_ROUNDINGS * epsilon(dtype), rank_errors.amax(dim=1)
+    limits = torch.full_like(errors, limit)
+    wrong = past_limits(errors, limits, is_judged & (errors > limit))
+    ranks = (rank_errors[wrong] > limit).any(dim=0).nonzero()[:, 0]
+    return Judged(errors, limits, is_judged, wrong), ranks.tolist()
 
 
 def epsilon(dtype: torch.dtype) -> float:

@@ -16,12 +16,15 @@ from moecheck.auditor.tolerance import Metric
 from moecheck.causes import Cause
 from moecheck.tracer import judge
 from moecheck.tracer.judge import Judged
-from moecheck.tracer.protocol import Link, Term
+from moecheck.tracer.places import Places
+from moecheck.tracer.protocol import Link
 
 ROWS_AT_ONCE = 2048
 RIDGE = 1e-9  # a term may be zero
-MIN_NORM_WEIGHT = 1e-3  # of the median one. A column with less does not show the stream
+# A column with less does not show the stream, since fp16 underflows. Trained models hide their huge ones near it.
+MIN_NORM_WEIGHT = 3e-5
 MAX_LEFT_BY_FACTOR = 0.75  # of the error. A factor on a block also changes what attention makes of its output
+MAX_SPREAD_OF_FACTOR = 1 / 6  # from row to row, of its distance from 1
 MAX_LEFT_BY_COLUMNS = 0.5
 MIN_ROWS_FOR_COLUMNS, ROWS_FOR_COLUMNS = 8, 512
 MIN_SHARE_TO_BLAME = 0.3  # of the largest offset, and for a term of the block also of the error
@@ -61,34 +64,43 @@ class LinkTrace:
         self._link, self._observed, self._dtype = link, observed, dtype
         self._metric = Metric(link.normed[:: max(1, len(observed) // ROWS_AT_ONCE)].square())
         weight = link.norm_weight
-        self._is_visible = weight.abs() > MIN_NORM_WEIGHT * weight.abs().median()
+        self._is_visible = weight.abs() > MIN_NORM_WEIGHT
         unit = (link.normed / weight).where(self._is_visible, 0)
         self._scale = (link.stream * self._is_visible).norm(dim=1, keepdim=True) / unit.norm(dim=1, keepdim=True)
         self._fit = self._fitted(observed)
+        self.smallest_factor_on_attention: float | None = None  # that `judge` would have seen
 
-    def judge(
-        self, simulate: Callable[[], Tensor], is_judged: Tensor, inherited: Tensor, groups: list[Tensor]
-    ) -> Judged:
-        """`inherited` is the error that each place may have from a fault before this link."""
+    def judge(self, simulate: Callable[[], Tensor], places: Places) -> Judged:
         fit, correct = self._fit, self._fitted(simulate())
-        noise = correct.errors
-        limits = judge.link_limits(noise, inherited, is_judged)
-        for _ in range(judge.MORE_SIMULATIONS):
-            is_suspect = judge.past_limits(fit.errors, limits, is_judged & (fit.errors > limits))
-            if not judge.needs_more_simulations(is_suspect & fit.errors.isfinite(), is_judged):
-                break
-            limits = torch.maximum(limits, judge.link_limits(self._errors(simulate()), inherited, is_judged))
-        wrong = judge.past_limits(fit.errors, limits, is_judged & (fit.errors > limits))
+        is_judged, inherited, population = places.is_judged, places.inherited, places.population
 
-        self.smallest_factors: dict[Term, float] = {}
+        def limits_by(noise: Tensor) -> Tensor:
+            return judge.link_limits(noise, inherited + places.carried, is_judged, population)
+
+        def past(limits: Tensor) -> Tensor:
+            return judge.past_limits(fit.errors, limits, is_judged & (fit.errors > limits), population)
+
+        limits = limits_by(correct.errors)
+        for _ in range(judge.MORE_SIMULATIONS):
+            if not judge.needs_more_simulations(past(limits) & fit.errors.isfinite(), is_judged):
+                break
+            limits = torch.maximum(limits, limits_by(self._errors(simulate())))
+        wrong = past(limits)
+
         for index, term in enumerate(self._link.terms):
             bias = float(correct.offsets[is_judged, index].median())
-            floors = judge.term_floors(fit.shares[:, index], noise, inherited, bias, self._dtype)
-            wrong |= judge.steadily_off(fit.offsets[:, index], floors, is_judged, groups)
-            self.smallest_factors[term] = judge.smallest_factor(floors, is_judged)
-        floors = judge.median_error_floors(noise, inherited)
-        wrong |= judge.steadily_off(fit.errors / floors, torch.ones_like(floors), is_judged, groups)
+            floors = judge.term_floors(fit.shares[:, index], correct.errors, inherited, bias, self._dtype)
+            wrong |= judge.steadily_off(fit.offsets[:, index], floors, is_judged, population)
+            if term.part == "attention":
+                self.smallest_factor_on_attention = judge.smallest_factor(floors, is_judged)
+        floors = judge.median_error_floors(correct.errors, inherited)
+        wrong |= judge.steadily_off(fit.errors / floors, torch.ones_like(floors), is_judged, population)
         return Judged(fit.errors, limits, is_judged, wrong)
+
+    def unexplained_by(self, blame: Blame) -> Tensor:
+        """[M]: of each row's error."""
+        is_factor = blame.factor is not None and blame.site is not None
+        return (self._fit.left if is_factor else self._fit.errors).nan_to_num(0, 0)
 
     def common_offset(self, wrong: Tensor) -> float | None:
         """If all terms are off by one factor, that less 1. It is the same as a stream of another size."""
@@ -111,7 +123,7 @@ class LinkTrace:
         turns = (fit.offsets[rows] * fit.shares[rows]).median(dim=0).values.abs()
         term, offsets = terms[int(turns.argmax())], fit.offsets[rows, turns.argmax()]
         offset = float(offsets.median())
-        if (offsets - offset).abs().median() < abs(offset) / 4 and self._is_explained(rows):
+        if (offsets - offset).abs().median() < MAX_SPREAD_OF_FACTOR * abs(offset) and self._is_explained(rows):
             factor = 1 + offset if abs(1 + offset) > MAX_FACTOR_OF_ZERO else 0.0
             return Blame(term.site, SOURCES[term.part], Cause.SCALED, OUTPUTS[term.part], factor)
         # A term that is garbage takes those after it along. A block's own tap was right, so it needs more evidence.
@@ -130,7 +142,9 @@ class LinkTrace:
         """Where the tap says that it was. A norm hides its size, which a right row has from the reference."""
         share = self._fit.stream_share * (1 + common_offset)
         share = share.where(wrong & (share > MIN_STREAM_SHARE) & (share < MAX_STREAM_SHARE), 1)
-        stream = self._observed / self._link.norm_weight * self._scale / share[:, None].to(self._scale.device)
+        unit = (self._observed / self._link.norm_weight).where(self._is_visible, 0)
+        size = (self._link.stream * self._is_visible).norm(dim=1) / share.to(unit.device)
+        stream = unit * (size / unit.norm(dim=1))[:, None]
         return stream.where(self._is_visible & stream.isfinite().all(dim=1, keepdim=True), self._link.stream)
 
     def _is_explained(self, rows: Tensor) -> bool:
@@ -162,8 +176,8 @@ class LinkTrace:
         if not left.median() < MAX_LEFT_BY_COLUMNS:
             return None
         factor = float(gains.nanmedian())
-        if (factors - factor).abs().quantile(0.95) < abs(factor - 1) / 3:
-            return Blame(None, "norm", Cause.SCALED, "its output", factor)
+        if (factors - factor).abs().quantile(0.95) < 2 * MAX_SPREAD_OF_FACTOR * abs(factor - 1):
+            return Blame(None, "norm", Cause.SCALED, "", factor)
         return Blame(None, "norm", Cause.WEIGHTS_DIFFER, "each column is off by a factor of its own")
 
     def _errors(self, observed: Tensor) -> Tensor:

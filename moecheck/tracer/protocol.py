@@ -49,7 +49,7 @@ class Reference(Protocol):
     def simulate(self) -> Tensor:
         """The last link's `normed`, as some correct server would round it. Each call is of another such server."""
 
-    def go_on(self, stream: Tensor, routed: Tensor, shared: Tensor | None) -> None:
+    def go_on(self, stream: Tensor, routed: Tensor, shared: Tensor | None = None) -> None:
         """Past the last link's block: from the stream as the server had it, and with the server's outputs."""
 
     def logits(self, normed: Tensor) -> Tensor:

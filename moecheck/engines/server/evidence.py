@@ -14,6 +14,7 @@ from moecheck.engines.server.dialect import Dialect
 from moecheck.engines.server.log import Start
 from moecheck.engines.server.precision import formats_that_ran, is_quant
 from moecheck.engines.server.redaction import Redactor
+from moecheck.formats.config import EXPERTS
 from moecheck.store.ran import Mismatch, Ran
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -52,6 +53,8 @@ class Evidence:
         }
         if self._kernels:
             stated |= {"moe_layers": list(self._kernels), "kernels": kernels_that_ran(self._kernels)}
+            if counts := [config[key] for key in EXPERTS if isinstance(config.get(key), int)]:
+                stated["experts"] = counts[0]
         self._look_for_phrases()
         if facts.slots and widest_batch > facts.slots:
             self._unverified.append(f"batch sizes over {facts.slots}")

@@ -132,7 +132,7 @@ class AuditableServer(ServerEngine):
         ranks = self._reached_ranks()
         from moecheck.engines.server.agent.model import LiveModel
 
-        experts = self._seeded_experts or self._stored_experts
+        experts = self._stored_layers
         with self._naming_version():
             return LiveModel(ranks, self._kernels(), experts, self._numbers, traced_rows)
 
@@ -148,7 +148,9 @@ class AuditableServer(ServerEngine):
         return SeededModel(self._target, self._temporary_folder())
 
     @cached_property
-    def _stored_experts(self) -> list["StoredExperts"]:
+    def _stored_layers(self) -> list["StoredExperts"]:
+        if self._seeded_experts:
+            return self._seeded_experts
         files = self._dialect.files
         folder = files and local_folder(files.name, files.revision)
         if not (files and folder and any(folder.glob("*.safetensors"))):

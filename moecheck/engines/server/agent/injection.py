@@ -128,7 +128,7 @@ class InjectableServer(TraceableServer):
 
         if self._target.url:
             raise UsageError(f"Cannot inject '{text}' into a server that others may be using. Drop --url.")
-        fault = StepFault(text, self._reached_ranks(), self._kernels(), self.ran().experts)
+        fault = StepFault(text, self._reached_ranks(), self._kernels(), self._stored_layers[0].count)
         self._first_wrong_position = fault.trigger.position
         try:
             with fault.applied():

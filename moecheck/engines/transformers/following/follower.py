@@ -95,7 +95,7 @@ class Follower:
         with _explaining():
             return self._run(simulation.round(stream), is_simulated=True)[1]
 
-    def go_on(self, stream: Tensor, routed: Tensor, shared: Tensor | None) -> None:
+    def go_on(self, stream: Tensor, routed: Tensor, shared: Tensor | None = None) -> None:
         assert self._wiring
         multiplier, site = self._wiring.multiplier, self._site
         self._terms = {Term(site, "routed"): multiplier * routed}

@@ -22,6 +22,7 @@ from moecheck.formats.matrix import Inputs
 from moecheck.tracer.judge import epsilon
 
 ANGLE_ERROR = 2**-25  # of a rotary angle in fp32, for each position
+MIN_DOMINANCE = 0.5  # which allows for kernels that truncate, and so shrink every term alike
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,16 @@ class Simulation:
         size = RMS_OF_EPS * epsilon(self._dtype) * roundings**0.5
         return values * (1 + size * self._random.normal(*values.shape))
 
-    def resized(self, stream: Tensor, roundings: float) -> Tensor:
-        """No tap shows a stream's size. One huge column can decide it, and then that column's roundings add up."""
+    def resized(self, stream: Tensor, additions: int) -> Tensor:
+        """No tap shows a stream's size, so the roundings of its largest columns add up from layer to layer.
+
+        They do so at random, but a huge column also swallows whatever small is added to it.
+        """
+        squares = stream.square()
+        dominance = (squares.norm(dim=1, keepdim=True) / squares.sum(dim=1, keepdim=True)).nan_to_num(0)
+        roundings = additions**0.5 * dominance.clamp(min=MIN_DOMINANCE) + additions * dominance**4 / 2
         signs = self._random.normal(len(stream), 1).sign()
-        return stream * (1 + RMS_OF_EPS * epsilon(self._dtype) * roundings**0.5 * signs)
+        return stream * (1 + RMS_OF_EPS * epsilon(self._dtype) * roundings * signs)
 
     def rotary(self, table: Any) -> Any:
         """Sines and cosines, [B, T, width] each."""
