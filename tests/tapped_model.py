@@ -5,7 +5,7 @@ It takes the trace's own traffic. Prompts of one length share their steps.
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from itertools import groupby
 from pathlib import Path
@@ -67,10 +67,14 @@ class TappedModel:
 
         module.register_forward_hook(hook, prepend=not is_after_tap)
 
-    def traced(self, text=None, limits=LIMITS, **precision):
+    @contextmanager
+    def recorded(self, text=None, limits=LIMITS):
         text = text or torch.randint(1, self.network.config.vocab_size, [999], generator=torch.manual_seed(0)).tolist()
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as self.client:
-            recording = Recorder(self, self, Path(folder)).record(Traffic(text, [], limits, seed=0), limits)
+            yield Recorder(self, self, Path(folder)).record(Traffic(text, [], limits, seed=0), limits)
+
+    def traced(self, **precision):
+        with self.recorded() as recording:
             return self.judged(recording, **precision)
 
     def judged(self, recording, **precision):

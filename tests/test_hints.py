@@ -10,7 +10,7 @@ from hints import COMMANDS, FLAGS, flags_in, missing
 from moecheck.cli.examples import EXAMPLES, FIRST_STEPS
 from moecheck.config.files import PACKAGE
 
-WITH_TARGET = {"run", "record", "audit", "selftest", "nightly"}
+WITH_TARGET = {"run", "record", "audit", "trace", "selftest", "nightly"}
 MEASURING = WITH_TARGET | {"compare"}
 WITH_TASKS = {"run", "record", "nightly", "compare"}
 # By the start of a module's path, the commands that can print its messages. The longest match counts, and a module
@@ -28,6 +28,7 @@ PRINTED_BY = {
     "config/matrix.py": {"nightly"},
     "engines/": WITH_TARGET,
     "engines/model_files.py": MEASURING | {"scan"},
+    "engines/server/agent/tracing.py": {"trace"},
     "engines/server/llamacpp.py": MEASURING,
     "engines/server/process.py": MEASURING,
     "engines/transformers/devices.py": MEASURING,
@@ -35,8 +36,8 @@ PRINTED_BY = {
     "engines/transformers/mistral.py": MEASURING,
     "engines/transformers/source.py": MEASURING,
     "engines/transformers/engine.py": {"audit"},
-    "formats/cutting.py": {"audit"},
-    "formats/seeded.py": {"audit"},
+    "formats/cutting.py": {"audit", "trace"},
+    "formats/seeded.py": {"audit", "trace"},
     "nightly/": {"nightly"},
     "pipeline/accepting/": {"accept"},
     "pipeline/comparing.py": {"compare"},
@@ -45,7 +46,7 @@ PRINTED_BY = {
     "pipeline/planning.py": WITH_TASKS | {"selftest"},
     "pipeline/recording.py": {"record"},
     "pipeline/resuming.py": {"run"},
-    "pipeline/seeding.py": {"audit"},
+    "pipeline/seeding.py": {"audit", "trace"},
     "pipeline/selftest.py": {"selftest"},
     **{f"cli/{name}.py": {name} for name in COMMANDS if name != "backends"},
 }

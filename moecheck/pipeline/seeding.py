@@ -55,7 +55,9 @@ def with_random_weights(recipe: Recipe) -> Recipe:
     if target.url:
         raise UsageError("A running server has its own weights. Drop --url, and moecheck starts one on random ones.")
     if target.engine == LOCAL_ENGINE and max(target.tp, target.ep) > 1:
-        raise UsageError("--random-weights audits in one process. Drop --tp and --ep; --expert-tp cuts the experts.")
+        raise UsageError(
+            "--random-weights runs in one process. Drop --tp and --ep; `moecheck audit --expert-tp` cuts the experts."
+        )
     model = Path(target.model)
     if model.name == "config.json" and model.is_file():
         target = target.model_copy(update={"model": str(model.absolute().parent)})

@@ -56,7 +56,8 @@ def _with_rare_rows(deviation: Deviation, fault: Fault, facts: RowFacts) -> Devi
     count, judged = int(fault.wrong.sum()), int(fault.is_judged.sum())
     if count > RARE_SHARE * judged:
         return deviation
-    rows = f"in {count:,} of {judged:,} rows, at positions {short_ranges(facts.position[fault.wrong].unique().tolist())}"
+    positions = short_ranges(facts.position[fault.wrong].unique().tolist())
+    rows = f"in {count:,} of {judged:,} rows, at positions {positions}"
     return replace(deviation, detail=", ".join(filter(None, [deviation.detail, rows])))
 
 

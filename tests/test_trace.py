@@ -1,0 +1,151 @@
+"""The trace's verdicts on tiny real architectures, which run in transformers behind the real tap."""
+
+from dataclasses import replace
+
+import pytest
+import recorded_taps
+import torch
+from marks import slow_except
+from tapped_model import TappedModel
+
+ARCHITECTURES = [
+    *("mixtral", "granitemoe", "qwen2_moe", "qwen3_moe", "olmoe", "glm4_moe", "lfm2_moe"),
+    *("deepseek_v3", "gpt_oss", "qwen3_next"),
+]
+LAYER = 1
+ATTENTION, BLOCK = f"model.layers.{LAYER}.self_attn", f"model.layers.{LAYER}.mlp"
+
+
+@pytest.fixture
+def tapped(model):
+    return lambda architecture="qwen3_moe", **options: TappedModel(model(architecture), **options)
+
+
+def only_finding(result):
+    assert result.status == "fail" and len(result.findings) == 1, [finding.message for finding in result.findings]
+    return result.findings[0]
+
+
+def times(factor, when=lambda step: True):
+    return lambda rows, step: rows.where(~torch.as_tensor(when(step)), rows * factor)
+
+
+@pytest.mark.parametrize("architecture", slow_except(["glm4_moe"], ARCHITECTURES))
+@pytest.mark.parametrize("dtype", slow_except([torch.bfloat16], [torch.bfloat16, torch.float32]), ids=str)
+def test_a_healthy_model_passes_in_every_part(tapped, architecture, dtype):
+    result = tapped(architecture, dtype=dtype).traced()
+    assert result.status == "pass", [finding.message for finding in result.findings]
+    assert set(result.metrics["claims"]) == {"attention", "block", "head"}
+    assert {gap.part for gap in result.gaps} == {"steps"}  # it has no prefix cache, and mixes no steps
+
+
+@pytest.mark.parametrize("architecture", slow_except(["qwen3_moe"], ["deepseek_v3", "gpt_oss", "qwen3_next"]))
+def test_a_factor_on_attention_is_placed_and_blames_no_later_layer(tapped, architecture):
+    server = tapped(architecture)
+    layer = server.network.model.layers[LAYER]
+    server.spoil(getattr(layer, "self_attn", None) or layer.linear_attn, times(1.1))
+    finding = only_finding(server.traced())
+    assert (finding.layers, finding.source, finding.conditions) == ([LAYER], "attention", [])
+    assert finding.factor == pytest.approx(1.1, abs=0.02)
+
+
+def test_a_fault_of_late_positions_is_given_its_first(tapped):
+    server = tapped()
+    server.spoil(ATTENTION, lambda rows, step: rows.where(step.positions < 280, rows.flip(-1)))
+    finding = only_finding(server.traced())
+    assert (finding.layers, finding.source, finding.conditions) == ([LAYER], "attention", ["from position 280"])
+
+
+def test_a_fault_of_some_decode_steps_is_given_their_size(tapped):
+    server = tapped()
+    server.spoil(BLOCK, times(1.05, lambda step: step.is_decode and step.tokens == 2))
+    finding = only_finding(server.traced())
+    assert (finding.layers, finding.token_counts, finding.source) == ([LAYER], [2], "kernel")
+    assert finding.factor == pytest.approx(1.05, abs=0.01)
+
+
+def test_an_expert_that_is_dead_only_while_decoding_is_named(tapped):
+    server = tapped()
+
+    def without_expert(_, given):
+        rows, ids, weights = given
+        return rows, ids, weights.masked_fill((ids == 5) & server.step.is_decode, 0)
+
+    server.network.get_submodule(f"{BLOCK}.experts").register_forward_pre_hook(without_expert)
+    finding = only_finding(server.traced())
+    assert (finding.layers, finding.experts, finding.cause) == ([LAYER], [5], "expert dead")
+    assert finding.conditions == ["in decode steps"]
+
+
+def test_a_factor_that_comes_after_the_tap_is_still_the_blocks(tapped):
+    server = tapped()
+    server.spoil(BLOCK, times(2), is_after_tap=True)
+    finding = only_finding(server.traced())
+    assert (finding.layers, finding.source) == ([LAYER], "block") and finding.factor == pytest.approx(2, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("module", "source", "layers"),
+    slow_except(
+        [("lm_head", "head", [])],
+        [("model.norm", "norm", []), (f"model.layers.{LAYER}.post_attention_layernorm", "norm", [LAYER])],
+    ),
+)
+def test_a_factor_on_a_norm_or_the_head_is_placed(tapped, module, source, layers):
+    server = tapped()
+    server.spoil(module, times(1.1))
+    finding = only_finding(server.traced())
+    assert (finding.source, finding.layers or []) == (source, layers)
+    assert finding.factor == pytest.approx(1.1, abs=0.02)
+
+
+@pytest.mark.slow
+def test_a_dense_layer_is_told_from_attention(tapped):
+    server = tapped("glm4_moe")
+    server.spoil("model.layers.0.mlp", times(1.2))
+    finding = only_finding(server.traced())
+    assert (finding.layers, finding.source) == ([0], "dense")
+
+
+@pytest.mark.slow
+def test_a_sampler_that_is_not_greedy_fails(tapped):
+    server = tapped()
+    server.sample = lambda logprobs: logprobs.topk(3).indices[:, -1]
+    assert only_finding(server.traced()).source == "head"
+
+
+def test_nan_is_placed_where_it_begins(tapped):
+    server = tapped()
+    server.spoil(ATTENTION, times(torch.nan, lambda step: step.is_decode and step.tokens == 3))
+    finding = only_finding(server.traced())
+    assert (finding.layers, finding.source, finding.cause) == ([LAYER], "attention", "non-finite")
+
+
+@pytest.mark.slow
+def test_the_parts_of_two_ranks_are_added(tapped):
+    assert tapped(ranks=2).traced().status == "pass"
+
+
+def test_a_rank_whose_rows_differ_is_named(tapped):
+    server = tapped(ranks=2)
+    server.on_last_rank = lambda site, rows: rows * 1.1 if site == LAYER else rows
+    finding = only_finding(server.traced())
+    assert (finding.layers, finding.ranks, finding.cause) == ([LAYER], [1], "ranks disagree")
+
+
+def test_rows_that_the_tap_missed_give_no_verdict(tapped):
+    server = tapped()
+    with server.recorded() as recording:
+        lacking = recorded_taps.changed(recording, LAYER, lambda rows: {"is_present": recording.facts.is_decode})
+        assert server.judged(lacking).status == "error"
+        assert server.judged(replace(recording, sequences=[])).status == "error"
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_be_followed_has_its_blocks_judged_and_a_gap(tapped):
+    server = tapped("flex_olmo")
+    result = server.traced()
+    assert result.status == "pass" and set(result.metrics["claims"]) == {"block"}
+    assert {"attention", "head"} <= {gap.part for gap in result.gaps}
+    server.spoil(BLOCK, times(1.05))
+    assert only_finding(server.traced()).layers == [LAYER]
