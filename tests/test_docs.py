@@ -7,6 +7,7 @@ from hints import FLAGS, flags_in
 
 from moecheck.auditor.faults.catalogue import FAULTS
 from moecheck.config.files import PACKAGE
+from moecheck.engines.server.agent.step_faults import STEP_FAULTS
 
 ROOT = PACKAGE.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,3 +35,8 @@ def test_every_flag_is_listed():
 def test_every_fault_is_described_once():
     table = (ROOT / "docs/audit.md").read_text("utf-8").partition("| fault | what it does |")[2].partition("\n\n")[0]
     assert sorted(re.findall(r"^\| `([^`]+)` \| \w", table, re.MULTILINE)) == sorted(FAULTS)
+
+
+def test_every_step_fault_is_described_once():
+    table = (ROOT / "docs/trace.md").read_text("utf-8").partition("| step fault |")[2].partition("\n\n")[0]
+    assert re.findall(r"^\| `([^`]+)` \| \w", table, re.MULTILINE) == list(STEP_FAULTS)

@@ -251,31 +251,30 @@ class Visit:
 
     def disturb(self, part: str, layers: list[int], experts: list[int], factor: float, position: int) -> Reply:
         """Until `restore`. A rank may have none of the layers."""
-        model, tensors = self._model.module, []
-        if model is None:
+        if (model := self._model.module) is None:
             raise Unsupported("has an agent that cannot reach outside the MoE blocks")
         with self._door.turn:
             if part == "rope":
                 self._scaling.enter_context(faults.shifted_rope(model, position))
                 return {"is_made": True}, {}
-            for number in (number for number in layers if number in self._layers):
-                tensors += self._disturb_layer(model, part, number, experts, factor)
-        return {"is_made": bool(tensors)}, {}
+            own = [number for number in layers if number in self._layers]
+            is_made = [self._disturb_layer(model, part, number, experts, factor) for number in own]
+        return {"is_made": any(is_made)}, {}
 
-    def _disturb_layer(
-        self, model: torch.nn.Module, part: str, number: int, experts: list[int], factor: float
-    ) -> list[Tensor]:
+    def _disturb_layer(self, model: torch.nn.Module, part: str, number: int, experts: list[int], factor: float) -> bool:
+        if part in faults.LAST_MODULES:
+            modules = faults.in_layer(model, number, faults.LAST_MODULES[part])
+            for module in modules:
+                self._scaling.enter_context(faults.scaled_output(module, factor))
+            return bool(modules)
         if part == "kv cache":
             tensors = list(self._model.kv_cache(number))
             self._door.cleared_before_steps += tensors
             self._scaling.callback(self._door.cleared_before_steps.clear)
-        elif part == "experts in graphs":
+        else:
             tensors = self._output_factors(number, experts)
             self._scaling.enter_context(faults.scaled_in_graphs(self._layers[number], tensors, factor))
-        else:
-            tensors = {"attention": faults.attention_factors, "norm": faults.norm_factors}[part](model, number)
-            self._scaling.enter_context(faults.scaled(tensors, factor))
-        return tensors
+        return bool(tensors)
 
     @torch.inference_mode()
     def _output_factors(self, layer: int, experts: list[int]) -> list[Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .model import Layer, Unsupported
 from .wire import Tensors
 
-ATTENTION_OUTPUT = r"(attn|attention)\.(o_proj|out_proj)"
+LAST_MODULES = {"attention": r"(attn|attention)\.(o_proj|out_proj)", "norm": "post_attention_layernorm"}
 FACTORS_OF_A_MATRIX = ("weight_scale_inv", "weight_scale_2", "weight_scale", "weight")  # the first that it has
 
 
@@ -67,17 +67,13 @@ def clear(tensors: Sequence[Tensor]) -> None:
         _assign([tensor], [tensor.new_zeros(())])
 
 
-def attention_factors(model: torch.nn.Module, layer: int) -> list[Tensor]:
-    """What that layer's attention is proportional to. None on a rank that lacks the layer."""
-    factors = []
-    for matrix in in_layer(model, layer, ATTENTION_OUTPUT):
-        parts = (getattr(matrix, name, None) for name in FACTORS_OF_A_MATRIX)
-        factors += [next(part for part in parts if part is not None), getattr(matrix, "bias", None)]
-    return [factor for factor in factors if factor is not None]
-
-
-def norm_factors(model: torch.nn.Module, layer: int) -> list[Tensor]:
-    return [weight for norm in in_layer(model, layer, "post_attention_layernorm") for weight in norm.parameters()]
+def scaled_output(module: torch.nn.Module, factor: float) -> AbstractContextManager[Any]:
+    """Of a matrix or a norm."""
+    parts = (getattr(module, name, None) for name in FACTORS_OF_A_MATRIX)
+    weight, bias = next(part for part in parts if part is not None), getattr(module, "bias", None)
+    if not weight.numel():  # vLLM's kernels for a CPU keep a packed copy, and replay no graphs
+        return module.register_forward_hook(lambda _, given, output: (output[0] * factor, *output[1:]))
+    return scaled([weight] if bias is None else [weight, bias], factor)
 
 
 def in_layer(model: torch.nn.Module, layer: int, ending: str) -> list[Any]:

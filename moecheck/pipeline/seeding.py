@@ -51,7 +51,7 @@ class Shape:
 def with_random_weights(recipe: Recipe) -> Recipe:
     target = recipe.target
     if recipe.scan.original:
-        raise UsageError("Random weights were made from no original. Drop --original or --random-weights.")
+        raise UsageError("Random weights were made from no original. Drop --random-weights, or give no original.")
     if target.url:
         raise UsageError("A running server has its own weights. Drop --url, and moecheck starts one on random ones.")
     if target.engine == LOCAL_ENGINE and max(target.tp, target.ep) > 1:

@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING
 from moecheck.auditor.report import Change
 from moecheck.config.target import Target
 from moecheck.engines.auditing import AuditRequest
+from moecheck.engines.protocol import GenerateRequest
 from moecheck.engines.server.agent.tracing import TraceableServer
 from moecheck.engines.server.dialect import Dialect
-from moecheck.errors import NoVerdict, Unsupported, UsageError
+from moecheck.errors import NonFiniteReply, NoVerdict, Unsupported, UsageError
 from moecheck.store.ran import Ran
 
 if TYPE_CHECKING:  # these import torch
     from moecheck.auditor.protocol import EngineLayer
     from moecheck.engines.changing import LayerChanges
+
+SHORT_REPLY = 4  # tokens
 
 
 class InjectableServer(TraceableServer):
@@ -131,7 +134,16 @@ class InjectableServer(TraceableServer):
         fault = StepFault(text, self._reached_ranks(), self._kernels(), self._stored_layers[0].count)
         self._first_wrong_position = fault.trigger.position
         try:
-            with fault.applied():
+            with fault.applied(self._short_reply):
                 yield
         finally:
             self._first_wrong_position = 0
+
+    def _short_reply(self) -> list[float] | None:
+        """Its logprobs. None: they are not numbers."""
+        try:
+            (reply,) = self.decode_batch([GenerateRequest([self.tokenizer.start_token], SHORT_REPLY)], top_k=5)
+        except NonFiniteReply:
+            return None
+        assert reply.logprobs
+        return reply.logprobs.top.flatten().tolist()

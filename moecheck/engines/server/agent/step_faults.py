@@ -1,6 +1,6 @@
 """Faults that lie outside the audit's reach: in a server's graphs alone, in attention, in a norm or in the KV cache."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -27,6 +27,7 @@ STEP_FAULTS = {
     "rope-shift": Kind("late positions", "rope", ("position",), "position=2560"),
     "kv-cache-lost": Kind("KV cache", "kv cache", ("layer",)),
 }
+IN_EVERY_REPLY = ("attention", "norm", "kv cache")
 SELFTEST_FACTOR_IN_8_BITS = 1.25
 SELFTEST_POSITION = 200  # that every trace passes
 
@@ -53,8 +54,9 @@ class StepFault:
             raise UsageError(f"Cannot inject '{text}': {reason}.")
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
-        trigger, ranks = self.trigger, self._ranks
+    def applied(self, reply: Callable[[], object]) -> Iterator[None]:
+        """`reply` is the server's to one short request. A kernel may have its own copy of what is changed."""
+        trigger, ranks, before = self.trigger, self._ranks, reply()
         fields = {
             "layers": self._sites,
             "experts": self._experts,
@@ -68,6 +70,8 @@ class StepFault:
                 raise UsageError(f"Cannot inject '{self._text}': the server {refusal}.") from refusal
             if not any(answer["is_made"] for answer, _ in replies):
                 raise UsageError(f"Cannot inject '{self._text}': the agent finds no such part in this model.")
+            if self._kind.part in IN_EVERY_REPLY and reply() == before:
+                raise UsageError(f"Cannot inject '{self._text}': it changes none of the server's logprobs.")
             yield
         finally:
             with suppress(NoVerdict):  # an agent restores its weights by itself when its socket closes

@@ -1,0 +1,221 @@
+"""The trace on real servers. It prints the tables of docs/trace.md.
+
+Each set-up starts one server, and traces it as it is, and then with each fault made in it. An engine whose program is
+not on PATH is listed as not run.
+"""
+
+import argparse
+import json
+import multiprocessing
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from shared_gpu import engine_of, server_settings
+
+from moecheck.auditor.report import Change
+from moecheck.checks.judging import judge
+from moecheck.checks.trace import TracePlan
+from moecheck.config.recipe import MIN_TRACED_POSITIONS, Recipe, TraceSettings
+from moecheck.config.target import DEFAULT_MODEL, ServerSettings, Target
+from moecheck.engines import open_engine
+from moecheck.engines.protocol import GenerateRequest
+from moecheck.pipeline import runner
+from moecheck.pipeline.seeding import with_random_weights
+
+LATE_POSITION, EXPERT = 2560, 5
+EAGER, ON_CPU = "--enforce-eager", "--max-model-len 8192 --max-num-seqs 8 --max-num-batched-tokens 2048"
+FEW_GRAPHS = {"vllm": "--max-num-seqs 32", "sglang": ""}
+BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router"]}
+MXFP4["modules_to_not_convert"] += ["model.embed_tokens", "lm_head"]
+# transformers' defaults are the published models. With fewer experts, they share a GPU.
+CONFIGS = {
+    "deepseek_v3": {"n_routed_experts": 16, "quantization_config": BLOCK_FP8},
+    "gpt_oss": {"num_local_experts": 16, "quantization_config": MXFP4},
+    "qwen3_next": {"num_experts": 32},
+}
+
+
+@dataclass(frozen=True)
+class SetUp:
+    program: str
+    args: str = ""  # the server's
+    target: dict = field(default_factory=dict)
+    factors: tuple[float, ...] = ()  # of the faults. The first must show, and the rest find the smallest that does
+    config: str | None = None  # for random weights; or else Granite
+    layers: tuple[int, ...] = ()
+
+
+IN_BF16, IN_FP8 = (1.05, 1.03, 1.02), (1.25, 1.15, 1.1)
+SET_UPS = {
+    "vllm": SetUp("vllm36", factors=IN_BF16),
+    "vllm-fp8": SetUp("vllm36", target={"quant": "fp8"}, factors=IN_FP8),
+    "sglang": SetUp("sglang1", factors=IN_BF16[:1]),
+    "vllm-tp2": SetUp("vllm36", EAGER, {"tp": 2}),
+    "vllm-dp2": SetUp("vllm36", f"{EAGER} --data-parallel-size 2"),
+    "sglang-tp2": SetUp("sglang1", "--disable-prefill-cuda-graph", {"tp": 2}),
+    "sglang-fp8": SetUp("sglang1", "--disable-prefill-cuda-graph", {"quant": "fp8"}),
+    "vllm-eager": SetUp("vllm36", EAGER, {"backend": "triton"}),
+    "vllm-fp8-kv": SetUp("vllm36", f"{EAGER} --kv-cache-dtype fp8", {"backend": "triton"}),
+    "deepseek-v3": SetUp("vllm36", config="deepseek_v3", layers=(3,), factors=IN_FP8[:1]),
+    "gpt-oss": SetUp("vllm36", config="gpt_oss", layers=(0, 1), factors=IN_BF16[:1]),
+    "qwen3-next": SetUp("vllm36", config="qwen3_next", layers=(2, 3), factors=IN_BF16[:1]),
+    "cpu": SetUp("vllm", EAGER, factors=IN_BF16),
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    text: str
+    layer: int | None
+    source: str
+    condition: str = ""
+    must_show: bool = True
+
+    def is_placed_by(self, findings: list[dict]) -> bool:
+        """Every finding must be of it."""
+        return bool(findings) and all(
+            finding["source"] == self.source
+            and (self.layer is None or finding.get("layers") == [self.layer])
+            and self.condition in ", ".join(finding.get("conditions", []))
+            for finding in findings
+        )
+
+
+def faults_of(set_up: SetUp) -> Iterator[Fault]:
+    has_graphs, in_graphs = EAGER not in set_up.args, "in replayed graphs"
+    for factor in set_up.factors:
+        must_show = factor == set_up.factors[0]
+        for layer in set_up.layers or [9]:
+            yield Fault(f"attention-scale:layer={layer},factor={factor}", layer, "attention", "", must_show)
+        if not set_up.config:
+            name, condition = ("graph-scale", in_graphs) if has_graphs else ("scale", "")
+            yield Fault(f"{name}:layer=12,factor={factor}", 12, "kernel", condition, must_show)
+    if set_up.config or not set_up.factors:
+        return
+    name, condition = ("graph-dead-expert", in_graphs) if has_graphs else ("dead-expert", "")
+    yield Fault(f"{name}:layer=12,expert={EXPERT}", 12, "kernel", condition)
+    yield Fault("attention-scale:layer=9,factor=2", 9, "attention")
+    yield Fault(f"norm-scale:layer=4,factor={set_up.factors[0]}", 4, "norm")
+    yield Fault("kv-cache-lost:layer=17", 17, "attention")
+    yield Fault(f"rope-shift:position={LATE_POSITION}", None, "attention", f"from position {LATE_POSITION:,}")
+
+
+def recipe_of(set_up: SetUp, folder: Path, is_alone: bool = False) -> Recipe:
+    engine, model = engine_of(set_up.program), DEFAULT_MODEL
+    server = server_settings(set_up.program, f"{FEW_GRAPHS[engine]} {set_up.args}", is_alone)
+    if set_up.program == "vllm":
+        server = ServerSettings(args=f"{ON_CPU} {set_up.args}".split())
+    if set_up.config:
+        from transformers import AutoConfig
+
+        model = str(folder / set_up.config)
+        AutoConfig.for_model(set_up.config, **CONFIGS[set_up.config]).save_pretrained(model)
+    recipe = Recipe(target=Target(engine=engine, model=model, dtype="bf16", server=server, **set_up.target))
+    return with_random_weights(recipe) if set_up.config else recipe
+
+
+def try_out(name: str, out: Path) -> dict:
+    set_up, found = SET_UPS[name], {}
+    recipe = recipe_of(set_up, out).model_copy(update={"checks": ["trace"]})
+    with closing(open_engine(recipe.target)) as engine:
+
+        def trace(fault: str, max_position: int, layers: tuple[int, ...] = ()) -> None:
+            settings = recipe.model_copy(update={"trace": TraceSettings(max_position=max_position)})
+            plans = {"trace": TracePlan(settings, engine, layers)}
+            started = time.perf_counter()
+            with engine.changed(Change(fault, "", harmless=False)) if fault else nullcontext():
+                found[fault] = judge(None, runner.measure(settings, engine, plans, None)).as_json()
+            found[fault]["seconds"] = seconds = time.perf_counter() - started
+            (out / f"{name}.json").write_text(json.dumps(found, indent=1))
+            print(f"{name}, {fault or 'healthy'}: {found[fault]['verdict']} in {seconds:.0f} s", file=sys.stderr)
+
+        try:
+            engine.add_tap()
+            trace("", recipe.trace.max_position, set_up.layers)
+            for fault in faults_of(set_up):
+                trace(fault.text, LATE_POSITION + 500 if fault.layer is None else MIN_TRACED_POSITIONS)
+        except Exception:
+            found["error"] = traceback.format_exc()
+            print(f"{name}: {found['error']}", file=sys.stderr)
+    (out / f"{name}.log").write_bytes(engine.logs().get("server.log", b""))
+    return found
+
+
+def rows_of(name: str, found: dict) -> Iterator[tuple[bool, str]]:
+    """Each with whether it is as it should be."""
+    for fault in (None, *faults_of(SET_UPS[name])):
+        text = fault.text if fault else ""
+        if text not in found:
+            reason = found["error"].strip().splitlines()[-1][:200]
+            yield "not on PATH" in reason, f"| {name} | | not run: {reason} | |"
+            return
+        verdict = found[text]
+        findings = [finding for check in verdict["checks"] for finding in check["findings"]]
+        said = " ".join(finding["message"] for finding in findings) or verdict["checks"][0]["summary"]
+        if fault is None:
+            is_right = verdict["verdict"] == "pass" and "head" in verdict["checks"][0]["metrics"]["claims"]
+        else:
+            is_right = fault.is_placed_by(findings) or not (fault.must_show or findings)
+        cells = [
+            name,
+            text,
+            f"{'' if is_right else 'WRONG: '}{verdict['verdict']}: {said}",
+            f"{verdict['seconds']:.0f}",
+        ]
+        yield is_right, f"| {' | '.join(cells)} |"
+
+
+def cost_of_idle_tap(name: str, out: Path) -> tuple[bool, str]:
+    """Two servers take turns, each decoding one request: the tap's copies weigh most in the shortest steps."""
+    recipe, request = recipe_of(SET_UPS[name], out), GenerateRequest(list(range(100, 120)), 128)
+    with ExitStack() as servers:
+        plain, tapped = (servers.enter_context(closing(open_engine(recipe.target))) for _ in range(2))
+        tapped.add_tap()
+        seconds, logprobs = {plain: [], tapped: []}, {}
+        for engine in [plain, tapped] * 8:
+            started = time.perf_counter()
+            (reply,) = engine.decode_batch([request], 5)
+            seconds[engine].append(time.perf_counter() - started)
+            logprobs[engine] = reply.logprobs.top
+    ratio = statistics.median(seconds[tapped][1:]) / statistics.median(seconds[plain][1:])
+    is_same = np.array_equal(logprobs[plain], logprobs[tapped])
+    return is_same, f"{name}, idle tap: {'the same' if is_same else 'OTHER'} logprobs; decoding takes x{ratio:.3f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    on_gpu = [name for name in SET_UPS if name != "cpu"]
+    parser.add_argument("names", nargs="*", default=on_gpu, help=f"of {', '.join(SET_UPS)}; default: all but cpu")
+    parser.add_argument("--jobs", type=int, default=8, help="servers at a time, of about 9 GB each")
+    parser.add_argument("--idle", action="store_true", help="time those set-ups with and without an idle tap instead")
+    parser.add_argument("--out", type=Path, help="keeps each verdict and server's log here")
+    args = parser.parse_args()
+    installed = [name for name in args.names if shutil.which(SET_UPS[name].program)]
+    results = {name: {"error": f"{SET_UPS[name].program} is not on PATH"} for name in args.names}
+    with tempfile.TemporaryDirectory() as scratch:
+        (out := args.out or Path(scratch)).mkdir(exist_ok=True)
+        if args.idle:
+            rows = [cost_of_idle_tap(name, out) for name in args.names]
+        else:
+            context = multiprocessing.get_context("spawn")
+            with ProcessPoolExecutor(args.jobs, context, max_tasks_per_child=1) as pool:
+                results |= zip(installed, pool.map(try_out, installed, [out] * len(installed)), strict=True)
+            rows = [row for name, found in results.items() for row in rows_of(name, found)]
+            print("| set-up | fault | verdict | seconds |", "|---|---|---|---|", sep="\n")
+    print(*(line for _, line in rows), sep="\n")
+    sys.exit(not all(is_right for is_right, _ in rows))
+
+
+if __name__ == "__main__":
+    main()
