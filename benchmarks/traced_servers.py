@@ -38,9 +38,12 @@ FEW_GRAPHS = {"vllm": "--max-num-seqs 32", "sglang": ""}
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router"]}
 MXFP4["modules_to_not_convert"] += ["model.embed_tokens", "lm_head"]
-# transformers' defaults are the published models. With fewer experts, they share a GPU.
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "original_max_position_embeddings": 4096}
+DEEPSEEK = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "max_position_embeddings": 163_840}
+DEEPSEEK["rope_parameters"] = YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+# With those, transformers' defaults are the published models. With fewer experts, they share a GPU.
 CONFIGS = {
-    "deepseek_v3": {"n_routed_experts": 16, "quantization_config": BLOCK_FP8},
+    "deepseek_v3": {"n_routed_experts": 16, "quantization_config": BLOCK_FP8, **DEEPSEEK},
     "gpt_oss": {"num_local_experts": 16, "quantization_config": MXFP4},
     "qwen3_next": {"num_experts": 32},
 }
@@ -57,6 +60,7 @@ class SetUp:
 
 
 IN_BF16, IN_FP8 = (1.05, 1.03, 1.02), (1.25, 1.15, 1.1)
+WITH_RANDOM_WEIGHTS = (1.25, 1.05)  # where attention is a small part of the stream
 SET_UPS = {
     "vllm": SetUp("vllm36", factors=IN_BF16),
     "vllm-fp8": SetUp("vllm36", target={"quant": "fp8"}, factors=IN_FP8),
@@ -67,9 +71,9 @@ SET_UPS = {
     "sglang-fp8": SetUp("sglang1", "--disable-prefill-cuda-graph", {"quant": "fp8"}),
     "vllm-eager": SetUp("vllm36", EAGER, {"backend": "triton"}),
     "vllm-fp8-kv": SetUp("vllm36", f"{EAGER} --kv-cache-dtype fp8", {"backend": "triton"}),
-    "deepseek-v3": SetUp("vllm36", config="deepseek_v3", layers=(3,), factors=IN_FP8[:1]),
-    "gpt-oss": SetUp("vllm36", config="gpt_oss", layers=(0, 1), factors=IN_BF16[:1]),
-    "qwen3-next": SetUp("vllm36", config="qwen3_next", layers=(2, 3), factors=IN_BF16[:1]),
+    "deepseek-v3": SetUp("vllm36", config="deepseek_v3", layers=(3,), factors=WITH_RANDOM_WEIGHTS),
+    "gpt-oss": SetUp("vllm36", config="gpt_oss", layers=(0, 1), factors=WITH_RANDOM_WEIGHTS),
+    "qwen3-next": SetUp("vllm36", config="qwen3_next", layers=(2, 3), factors=WITH_RANDOM_WEIGHTS),
     "cpu": SetUp("vllm", EAGER, factors=IN_BF16),
 }
 

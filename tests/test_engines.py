@@ -14,7 +14,7 @@ import torch
 
 from moecheck.auditor.report import Change
 from moecheck.checks.judging import judge
-from moecheck.config.recipe import Recipe
+from moecheck.config.recipe import Recipe, TraceSettings
 from moecheck.config.target import ServerSettings, Target
 from moecheck.engines import open_engine
 from moecheck.engines.server.agent.ranks import Refusal
@@ -151,6 +151,25 @@ def test_two_ranks_pass_and_a_fault_in_their_weights_is_named(program, folder):
         assert "shared expert" in server.recorded.checks[0].metrics["parts"]
         (finding,) = server.run_with(f"scale:layer={LAYER},expert={EXPERT},factor=1.03")["audit"].findings
     assert (finding.layers, finding.experts) == ([LAYER], [EXPERT])
+
+
+@pytest.fixture(scope="module")
+def tapped(program, folder):
+    recipe = recipe_for(program, folder, ["trace"]).model_copy(update={"trace": TraceSettings(max_position=600)})
+    with closing(open_engine(recipe.target)) as engine:
+        yield Server(engine, recipe)
+
+
+def test_a_healthy_server_passes_its_trace_in_every_part(tapped):
+    assert tapped.recorded.outcome == "pass", tapped.recorded.as_json()
+    assert set(tapped.recorded.checks[0].metrics["claims"]) == {"attention", "block", "head"}
+
+
+@pytest.mark.parametrize(("fault", "source"), [("attention-scale", "attention"), ("norm-scale", "norm")])
+def test_the_trace_places_a_fault_outside_the_block(tapped, fault, source):
+    (finding,) = tapped.run_with(f"{fault}:layer={LAYER},factor=1.1")["trace"].findings
+    assert (finding.layers, finding.source) == ([LAYER], source)
+    assert finding.factor == pytest.approx(1.1, abs=0.02)
 
 
 def test_data_parallelism_is_refused_and_raises_no_alarm(program, folder):

@@ -85,6 +85,7 @@ def _flags(facts: RowFacts) -> Iterator[Condition]:
     yield Condition("when the step has several requests", facts.step_requests > 1)
     yield Condition("after a cached prefix", facts.is_cached)
     yield Condition("past a prompt's first chunk", facts.is_later_chunk)
+    yield Condition("with an earlier step's KV cache", facts.is_decode | facts.is_cached | facts.is_later_chunk)
     for replica in facts.replica.unique().tolist():
         yield Condition(f"on data-parallel rank {replica}", facts.replica == replica)
 

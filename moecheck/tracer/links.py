@@ -29,6 +29,7 @@ MAX_LEFT_BY_COLUMNS = 0.5
 MIN_ROWS_FOR_COLUMNS, ROWS_FOR_COLUMNS = 8, 512
 MIN_SHARE_TO_BLAME = 0.3  # of the largest offset, and for a term of the block also of the error
 MAX_FACTOR_OF_ZERO = 0.03
+TRIMMED_SHARE = 0.05  # at each end
 MIN_STREAM_SHARE, MAX_STREAM_SHARE = 0.01, 100.0
 SOURCES: dict[str, Source] = {"routed": "block", "shared": "block", "attention": "attention", "mlp": "dense"}
 OUTPUTS = {
@@ -68,11 +69,13 @@ class LinkTrace:
         unit = (link.normed / weight).where(self._is_visible, 0)
         self._scale = (link.stream * self._is_visible).norm(dim=1, keepdim=True) / unit.norm(dim=1, keepdim=True)
         self._fit = self._fitted(observed)
+        self._usual_share = 1.0  # of the stream, as rounding leaves it. A kernel that truncates shrinks the stream
         self.smallest_factor_on_attention: float | None = None  # that `judge` would have seen
 
     def judge(self, simulate: Callable[[], Tensor], places: Places) -> Judged:
         fit, correct = self._fit, self._fitted(simulate())
         is_judged, inherited, population = places.is_judged, places.inherited, places.population
+        self._usual_share = _trimmed_mean(correct.stream_share[is_judged])
 
         def limits_by(noise: Tensor) -> Tensor:
             return judge.link_limits(noise, inherited + places.carried, is_judged, population)
@@ -139,9 +142,9 @@ class LinkTrace:
         return self._unexplained()
 
     def servers_stream(self, wrong: Tensor, common_offset: float = 0.0) -> Tensor:
-        """Where the tap says that it was. A norm hides its size, which a right row has from the reference."""
+        """Where the tap says that it was. A norm hides its size, which a right row has from the simulation."""
         share = self._fit.stream_share * (1 + common_offset)
-        share = share.where(wrong & (share > MIN_STREAM_SHARE) & (share < MAX_STREAM_SHARE), 1)
+        share = share.where(wrong & (share > MIN_STREAM_SHARE) & (share < MAX_STREAM_SHARE), self._usual_share)
         unit = (self._observed / self._link.norm_weight).where(self._is_visible, 0)
         size = (self._link.stream * self._is_visible).norm(dim=1) / share.to(unit.device)
         stream = unit * (size / unit.norm(dim=1))[:, None]
@@ -204,3 +207,8 @@ class LinkTrace:
         across_stream = gram.diagonal(dim1=1, dim2=2)[:, 1:] - gram[:, 0, 1:].square()
         stream_share = 1 + multiples[:, 0]
         return stream_share, multiples[:, 1:] / stream_share[:, None], across_stream.clamp(min=0).sqrt(), left
+
+
+def _trimmed_mean(values: Tensor) -> float:
+    cut = int(TRIMMED_SHARE * len(values))
+    return float(values.sort().values[cut : len(values) - cut].nanmean())

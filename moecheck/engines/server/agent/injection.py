@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # these import torch
     from moecheck.auditor.protocol import EngineLayer
     from moecheck.engines.changing import LayerChanges
 
-SHORT_REPLY = 4  # tokens
+SHORT_PROMPT, SHORT_REPLY = "Once upon a time", 4
 
 
 class InjectableServer(TraceableServer):
@@ -141,8 +141,9 @@ class InjectableServer(TraceableServer):
 
     def _short_reply(self) -> list[float] | None:
         """Its logprobs. None: they are not numbers."""
+        request = GenerateRequest(self.tokenizer.encode(SHORT_PROMPT), SHORT_REPLY)
         try:
-            (reply,) = self.decode_batch([GenerateRequest([self.tokenizer.start_token], SHORT_REPLY)], top_k=5)
+            (reply,) = self.decode_batch([request], top_k=5)
         except NonFiniteReply:
             return None
         assert reply.logprobs

@@ -97,4 +97,6 @@ class TraceableServer(AuditableServer):
         at_load = ran.quant if ran.quantized_at_load else None
         if self._dialect.stored.quant == "none":
             at_load = at_load or next((facts.weights for facts in self._kernels().values() if facts.weights), None)
-        return Precision(layers[0].spec.dtype, ran.kv_cache or format_name(description.tap.kv_cache), at_load)
+        kv_cache = ran.kv_cache or format_name(description.tap.kv_cache)
+        # vLLM's kernel for a CPU truncates to fp8, which shrinks keys and values by 4%.
+        return Precision(layers[0].spec.dtype, kv_cache, at_load, truncates_kv_cache=description.gpu is None)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +16,13 @@ NAME = "moecheck_in_chunks"
 MAX_SCORES = 2**25
 MAX_QUERIES = 512
 
-Round = Callable[[Tensor], Tensor]
-# Of queries, keys and values, and of the output.
-ROUNDING: ContextVar[Round | None] = ContextVar("rounding", default=None)
+
+class Rounding(NamedTuple):
+    of_cache: Callable[[Tensor], Tensor]  # keys and values
+    of_others: Callable[[Tensor], Tensor]  # queries, and the output
+
+
+ROUNDING: ContextVar[Rounding | None] = ContextVar("rounding", default=None)
 
 
 def use_in(model: Any) -> None:
@@ -38,7 +42,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """Queries are [B, heads, T, width]."""
     if rounding := ROUNDING.get():
-        query, key, value = map(rounding, (query, key, value))
+        query, key, value = rounding.of_others(query), rounding.of_cache(key), rounding.of_cache(value)
     attend = sys.modules[type(module).__module__].eager_attention_forward
     if module.moecheck_has_sdpa and others.get("softcap") is None and others.get("s_aux") is None:
         attend = sdpa_attention_forward
@@ -51,4 +55,4 @@ def _attend(
         mask = torch.where(sees, 0.0, torch.finfo(query.dtype).min)
         outputs.append(attend(module, query[:, :, start:end], key[:, :, :end], value[:, :, :end], mask, **others)[0])
     output = torch.cat(outputs, dim=1)
-    return rounding(output) if rounding else output, None
+    return rounding.of_others(output) if rounding else output, None

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from moecheck.auditor.rounding import FULL_HEADROOM, RMS_OF_EPS, TF32, Random
 from moecheck.engines.transformers.checkpoint import Checkpoint
-from moecheck.engines.transformers.following.attention import ROUNDING, Round
+from moecheck.engines.transformers.following.attention import ROUNDING, Rounding
 from moecheck.engines.transformers.simulation import round_inputs
 from moecheck.errors import Unsupported
-from moecheck.formats.activations import ACTIVATION_FORMATS, FP8_MAX, ActivationFormat, nearest_fp8
+from moecheck.formats.activations import ACTIVATION_FORMATS, ActivationFormat
 from moecheck.formats.matrix import Inputs
 from moecheck.tracer.judge import epsilon
 
@@ -30,13 +30,14 @@ class Precision:
     dtype: torch.dtype
     kv_cache: str | None = None
     at_load: str | None = None  # the format that the server has quantized the weights to
+    truncates_kv_cache: bool = False
 
 
 class Simulation:
     def __init__(self, precision: Precision, checkpoint: Checkpoint, random: Random) -> None:
         self._dtype, self._checkpoint, self._random = precision.dtype, checkpoint, random
         self._at_load = _known_format(precision.at_load, "the dense layers are quantized at load to")
-        self._kv_cache = precision.kv_cache
+        self._kv_cache, self._truncates = precision.kv_cache, precision.truncates_kv_cache
         self._kv_format = _known_format(precision.kv_cache, "the KV cache is in")
         self._dense_inputs = checkpoint.dense_inputs()
 
@@ -100,16 +101,23 @@ class Simulation:
         if not stored or quant_format.name == "fp8":
             linear.weight.data = quant_format.round_trip(linear.weight.data, headroom=self._headroom())
 
-    def _attention_rounding(self) -> Round:
-        """With a cache in fp8, some kernels have the queries and the softmax in fp8 too."""
-        kv_format, headroom = self._kv_format, self._headroom()
-        if kv_format is None:
-            return self.round
-        if "e5m2" in (self._kv_cache or ""):
-            return lambda values: (values * headroom).to(torch.float8_e5m2).float() / headroom
-        if kv_format.name == "fp8":
-            return lambda values: nearest_fp8((values * headroom).clamp(-FP8_MAX, FP8_MAX)) / headroom
-        return lambda values: kv_format.round_trip(values.flatten(0, -2), headroom=headroom).view(values.shape)
+    def _attention_rounding(self) -> Rounding:
+        """With a cache in fp8, some GPU kernels have the queries and the softmax in fp8 too."""
+        if self._kv_format is None:
+            return Rounding(self.round, self.round)
+        as_in_cache = partial(self._as_in_cache, self._kv_format, self._headroom())
+        return Rounding(as_in_cache, self.round if self._truncates else as_in_cache)
+
+    def _as_in_cache(self, kv_format: ActivationFormat, headroom: float, values: Tensor) -> Tensor:
+        if kv_format.name != "fp8":
+            return kv_format.round_trip(values.flatten(0, -2), headroom=headroom).view(values.shape)
+        dtype = torch.float8_e5m2 if "e5m2" in (self._kv_cache or "") else torch.float8_e4m3fn
+        scaled = (values * headroom).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+        stored = scaled.to(dtype)
+        if self._truncates:  # the code before a value's is the next one towards zero
+            is_rounded_up = stored.float().abs() > scaled.abs()
+            stored = (stored.view(torch.uint8) - is_rounded_up.byte()).view(dtype)
+        return stored.float() / headroom
 
     def _headroom(self) -> float:
         """So that each draw rounds to other values."""
