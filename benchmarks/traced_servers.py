@@ -148,7 +148,8 @@ def try_out(name: str, out: Path) -> dict:
             engine.add_tap()
             trace("", recipe.trace.max_position, set_up.layers)
             for fault in faults_of(set_up):
-                trace(fault.text, LATE_POSITION + 500 if fault.layer is None else MIN_TRACED_POSITIONS)
+                is_late = fault.layer is None  # it needs the long sequences of the default traffic
+                trace(fault.text, recipe.trace.max_position if is_late else MIN_TRACED_POSITIONS)
         except Exception:
             found["error"] = traceback.format_exc()
             print(f"{name}: {found['error']}", file=sys.stderr)

@@ -6,7 +6,7 @@ import faulty_engine
 import pytest
 import torch
 from faulty_engine import Mishap, SetUp
-from hypothesis import event, given, settings
+from hypothesis import event, example, given, settings
 from hypothesis import strategies as st
 from marks import slow_cases
 
@@ -84,6 +84,7 @@ def belies(claim, mishap):
 def test_exit_0_means_that_every_claim_is_true(audit, examples):
     @settings(max_examples=examples)
     @given(set_ups(), st.integers(1, 12))
+    @example(SetUp(dtype=torch.bfloat16, mishaps=(Mishap("experts", "one expert", 0.012),)), 1)  # under the row floor
     def check(set_up, asked_for):
         result = audit(set_up, "--tokens", asked_for)
         event(f"exit {result.code}")
