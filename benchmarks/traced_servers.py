@@ -34,7 +34,8 @@ from moecheck.pipeline.seeding import with_random_weights
 
 LATE_POSITION, EXPERT = 2560, 5
 EAGER, ON_CPU = "--enforce-eager", "--max-model-len 8192 --max-num-seqs 8 --max-num-batched-tokens 2048"
-FEW_GRAPHS = {"vllm": "--max-num-seqs 32", "sglang": ""}
+CHUNKS = {"vllm": "--max-model-len 8192 --max-num-batched-tokens 2048", "sglang": "--chunked-prefill-size 2048"}
+MAX_REQUESTS = {"vllm": "--max-num-seqs", "sglang": "--max-running-requests"}
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router"]}
 MXFP4["modules_to_not_convert"] += ["model.embed_tokens", "lm_head"]
@@ -57,6 +58,7 @@ class SetUp:
     factors: tuple[float, ...] = ()  # of the faults. The first must show, and the rest find the smallest that does
     config: str | None = None  # for random weights; or else Granite
     layers: tuple[int, ...] = ()
+    max_requests: int | None = 16  # fewer need fewer graphs and steps. None: the server's default
 
 
 IN_BF16, IN_FP8 = (1.05, 1.03, 1.02), (1.25, 1.15, 1.1)
@@ -64,10 +66,11 @@ WITH_RANDOM_WEIGHTS = (1.25, 1.05)  # where attention is a small part of the str
 SET_UPS = {
     "vllm": SetUp("vllm36", factors=IN_BF16),
     "vllm-fp8": SetUp("vllm36", target={"quant": "fp8"}, factors=IN_FP8),
-    "sglang": SetUp("sglang1", factors=IN_BF16[:1]),
-    "vllm-tp2": SetUp("vllm36", EAGER, {"tp": 2}),
-    "vllm-dp2": SetUp("vllm36", f"{EAGER} --data-parallel-size 2"),
-    "sglang-tp2": SetUp("sglang1", "--disable-prefill-cuda-graph", {"tp": 2}),
+    "sglang": SetUp("sglang1", "--cuda-graph-max-bs-prefill 64", factors=IN_BF16[:1]),
+    "vllm-all-graphs": SetUp("vllm36", "--kv-cache-memory-bytes 4000000000", max_requests=None),
+    "vllm-tp2": SetUp("vllm36", "", {"tp": 2}, max_requests=4),
+    "vllm-dp2": SetUp("vllm36", "--data-parallel-size 2", max_requests=4),
+    "sglang-tp2": SetUp("sglang1", "--disable-prefill-cuda-graph", {"tp": 2}, max_requests=4),
     "sglang-fp8": SetUp("sglang1", "--disable-prefill-cuda-graph", {"quant": "fp8"}),
     "vllm-eager": SetUp("vllm36", EAGER, {"backend": "triton"}),
     "vllm-fp8-kv": SetUp("vllm36", f"{EAGER} --kv-cache-dtype fp8", {"backend": "triton"}),
@@ -115,9 +118,10 @@ def faults_of(set_up: SetUp) -> Iterator[Fault]:
     yield Fault(f"rope-shift:position={LATE_POSITION}", None, "attention", f"from position {LATE_POSITION:,}")
 
 
-def recipe_of(set_up: SetUp, folder: Path, is_alone: bool = False) -> Recipe:
+def recipe_of(set_up: SetUp, folder: Path) -> Recipe:
     engine, model = engine_of(set_up.program), DEFAULT_MODEL
-    server = server_settings(set_up.program, f"{FEW_GRAPHS[engine]} {set_up.args}", is_alone)
+    batch = f"{MAX_REQUESTS[engine]} {set_up.max_requests}" if set_up.max_requests else ""
+    server = server_settings(set_up.program, f"{CHUNKS[engine]} {batch} {set_up.args}")
     if set_up.program == "vllm":
         server = ServerSettings(args=f"{ON_CPU} {set_up.args}".split())
     if set_up.config:

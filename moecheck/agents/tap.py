@@ -1,7 +1,7 @@
 """The tap: copies of the rows that enter and leave each MoE block, in the engine's own steps.
 
 While a graph is captured, the copies go to buffers that were made before, so each replay fills them again. An eager
-step hands its rows over at once. Only the rows of the trace's own requests ever leave the engine.
+step copies its rows as it goes. Only the rows of the trace's own requests ever leave the engine.
 """
 
 import os
@@ -21,6 +21,7 @@ from .wire import Tensors
 VARIABLE = "MOECHECK_TAP"
 HEAD = -1  # the site after the final norm. Any other site is a MoE layer's number
 MAX_BYTES_WAITING = 2**28  # past this, the engine waits until moecheck has taken them
+MAX_BYTES_ON_DEVICE = 2**24  # a move to the host waits for the device, so the rows of several sites go together
 
 Result = TypeVar("Result")
 Message = tuple[dict[str, Any], Tensors]
@@ -163,6 +164,7 @@ class Step:
     def __init__(self, number: int, selection: Selection, read_batch: Callable[[], Batch], width: int) -> None:
         self._number, self._selection, self._read_batch, self._width = number, selection, read_batch, width
         self.sites_sent: set[int] = set()
+        self._on_device: list[Message] = []
 
     @cached_property
     def batch(self) -> Batch:
@@ -186,23 +188,36 @@ class Step:
             kept.requests.append((match[0], len(rows)))
         return kept
 
+    @cached_property
+    def _kept_rows(self) -> Tensor:
+        return torch.tensor(self.kept.rows, device=self.batch.positions.device)
+
     def copy(self, tensors: Tensors) -> Tensors:
         """Without those that hold only some of the step's rows, as when it is run in two halves."""
         with self.reporting_errors():
             whole = {part: rows for part, rows in tensors.items() if _has_rows(rows, self.token_count, self._width)}
-            return {part: rows[self.kept.rows, : self._width].cpu() for part, rows in whole.items() if self.kept.rows}
+            return {part: rows[self._kept_rows, : self._width] for part, rows in whole.items() if self.kept.rows}
         return {}
 
     def send(self, site: int, copies: Tensors) -> None:
         self.sites_sent.add(site)
         if copies:
-            self._selection.outbox.put({"step": self._number, "site": site}, copies)
+            self._on_device.append(({"step": self._number, "site": site}, copies))
+        if sum(rows.nbytes for _, parts in self._on_device for rows in parts.values()) > MAX_BYTES_ON_DEVICE:
+            with self.reporting_errors():
+                self._move_to_host()
 
     def send_summary(self, graph_size: int) -> None:
         fields = {"step": self._number, "requests": self.kept.requests, "graph_size": graph_size}
         fields["row_counts"] = [count for _, count in self.batch.requests]
         tensors = {"tokens": self.batch.tokens, "positions": self.batch.positions}
-        self._selection.outbox.put(fields, {name: part[self.kept.rows].long().cpu() for name, part in tensors.items()})
+        self._on_device.append((fields, {name: part[self._kept_rows].long() for name, part in tensors.items()}))
+        self._move_to_host()
+
+    def _move_to_host(self) -> None:
+        messages, self._on_device = self._on_device, []
+        for fields, tensors in messages:
+            self._selection.outbox.put(fields, {name: tensor.cpu() for name, tensor in tensors.items()})
 
     @contextmanager
     def reporting_errors(self) -> Iterator[None]:

@@ -57,12 +57,13 @@ class Sglang(Dialect):
 
     async def describe(self) -> Facts:
         info = await self.client.json("/server_info")
+        scheduler, *_ = info.get("internal_states") or [{}]
         return Facts(
             # Not from server_info, which does not follow an update of the weights.
             model=(await self.client.json("/model_info"))["model_path"],
             version=info.get("version"),
             context_length=info.get("max_req_input_len") or info.get("context_length"),
-            slots=info.get("max_running_requests"),
+            slots=scheduler.get("effective_max_running_requests_per_dp") or info.get("max_running_requests"),
             dtype=DTYPES.get(info["dtype"], info["dtype"]),
             quant=info["quantization"],
             kv_cache=info["kv_cache_dtype"],

@@ -43,6 +43,7 @@ class Recorder:
         try:
             for wave in traffic.waves(self._spool.decoded_rows.__getitem__):
                 self._send(wave)
+            self._drain(wave.batches[0].prompts[0][:1])
         finally:
             self._dialect.cache_salt = salt
             self._ranks.stop_tapping()
@@ -73,6 +74,12 @@ class Recorder:
         finally:
             for reply in replies:
                 reply.cancel()
+
+    def _drain(self, prompt: list[int]) -> None:
+        """SGLang runs one more step for a request that is done. It has ended once a later request is answered."""
+        reply = self._submit("moecheck-last", Batch([prompt], 1))
+        self._poll_until(reply.done)
+        self._note_replies(reply, {})
 
     def _submit(self, name: str, batch: Batch) -> Future[list[Completion]]:
         requests = [GenerateRequest(prompt, batch.max_tokens, name=name) for prompt in batch.prompts]
