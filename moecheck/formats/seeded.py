@@ -4,7 +4,7 @@ import math
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ class Layout:
     of_experts: Collection[str]  # the keys of the routed experts' matrices
     dense: Collection[str] = ()  # of other matrices that a quantizer takes
     is_transposed: bool = False  # unquantized stacks are stored [E, in, out]
+    stds: Mapping[str, float] = field(default_factory=dict)  # of matrices that no row is multiplied with
 
 
 class SeededCheckpoint(StoredCheckpoint):
@@ -109,6 +110,8 @@ class SeededCheckpoint(StoredCheckpoint):
         shape = self._layout.shapes[key][0 if expert is None else 1 :]
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(key.encode(), expert or 0))
         values = torch.randn(shape, generator=generator, dtype=torch.float32, device=self._device)
+        if key in self._layout.stds:
+            return (self._layout.stds[key] * values).to(self._dtype)
         if "bias" in key:
             return (BIAS_STD * values).to(self._dtype)
         if len(shape) < 2:  # a norm's weight, or a scale

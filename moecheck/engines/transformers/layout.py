@@ -15,6 +15,9 @@ from moecheck.formats.seeded import Layout
 
 # What quantizers take: not routers, convolutions, embeddings or the head.
 PROJECTION = re.compile(r"\.\w*_proj\w*\.weight$")
+EMBEDDING = re.compile(r"\.(embed_tokens|embeddings?)\.weight$")
+# About that of attention's output. If either were the whole stream, the next norm would hide a factor on attention.
+EMBEDDING_STD = 0.5
 
 
 def of_blocks(skeleton: Any) -> Layout:
@@ -42,7 +45,14 @@ def as_published(skeleton: Any, numbers: Collection[int], family: Family | None)
         shapes = {key: shape for key, shape in shapes.items() if key not in stacks} | _one_matrix_each(layers)
     of_experts = {key for key in shapes if key in stacks or ONE_EXPERT.fullmatch(key)}
     dense = {key for key, shape in shapes.items() if len(shape) == 2 and PROJECTION.search(key)} - of_experts
-    return Layout(shapes, of_experts, dense, is_transposed)
+    embeddings = {key: _embedding_std(skeleton) for key in shapes if EMBEDDING.search(key)}
+    return Layout(shapes, of_experts, dense, is_transposed, embeddings)
+
+
+def _embedding_std(skeleton: Any) -> float:
+    """Gemma and Granite multiply their embeddings."""
+    multiplier = getattr(skeleton.config, "embedding_multiplier", 1)
+    return EMBEDDING_STD / getattr(skeleton.get_input_embeddings(), "scalar_embed_scale", multiplier)
 
 
 def _one_matrix_each(layers: Iterable[MoeLayer]) -> dict[str, Any]:
