@@ -14,6 +14,7 @@ from moecheck.auditor.protocol import Call
 from moecheck.auditor.rounding import Random, Rounding
 
 TINY = torch.finfo(torch.float32).tiny
+RIDGE = 1e-12
 
 
 class Metric:
@@ -52,7 +53,7 @@ class Metric:
         """[T, 2] twice: the multiples of `terms` [T, H, 2] that best give the difference, and each term's share."""
         weighted = terms * self.column_weights[:, None]
         finite = (difference * self.column_weights).nan_to_num(1e15, 1e15, 1e15)
-        offsets = (torch.linalg.pinv(weighted) @ finite[:, :, None])[:, :, 0]
+        offsets = least_squares(weighted.mT, finite).float()
         return offsets, weighted.norm(dim=1) / weighted.sum(dim=2).norm(dim=1, keepdim=True)
 
 
@@ -255,6 +256,18 @@ class Tolerance:
     def _errors(self, rows: Rows, picks: Tensor, difference: Tensor) -> tuple[Tensor, Tensor]:
         squares = self.metric.tile_squares(difference.square())
         return relative(squares.sum(dim=-1).sqrt(), rows.size[picks]), relative(squares.sqrt(), rows.tile_size[picks])
+
+
+def least_squares(basis: Tensor, rows: Tensor) -> Tensor:
+    """[T, k] in fp64: the multiples of `basis` [T, k, H] that best give `rows` [T, H]. A zero vector gets none.
+
+    By the normal equations, since on a GPU torch's `pinv` takes the rows one by one.
+    """
+    basis, rows = basis.double(), rows.double()
+    lengths = basis.norm(dim=2, keepdim=True).clamp(min=TINY)
+    units = basis / lengths
+    gram = units @ units.mT + RIDGE * torch.eye(basis.shape[1], device=basis.device)
+    return (torch.linalg.solve_ex(gram, units @ rows[:, :, None]).result / lengths)[:, :, 0]
 
 
 def relative(error: Tensor, size: Tensor) -> Tensor:

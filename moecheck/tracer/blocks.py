@@ -35,7 +35,8 @@ MAX_EXPERTS_APART = 4
 class BlockTrace:
     """`routed` and `shared` are the server's, as the model adds them. They are [N, H] on the oracle's device."""
 
-    def __init__(self, layer: TracedLayer, tapped: Tapped, seed: int) -> None:
+    def __init__(self, layer: TracedLayer, tapped: Tapped, seed: int, conversion: str | None = None) -> None:
+        """`conversion` is that of the weights at load. None: the one that fits best, which reads them once for each."""
         spec, stored = layer.spec, layer.stored
         assert stored.router and stored.block and tapped.output is not None
         self._spec, self._block = spec, stored.block
@@ -52,7 +53,9 @@ class BlockTrace:
         self._stored = replace(stored, router=self._router)
         sample = self._sample()
         self._reassemble(sample)
-        self._calibrate(layer, sample)
+        self.conversion = conversion if conversion in layer.readers else self._nearest_conversion(layer, sample)
+        self._stored = replace(self._stored, read_expert=layer.readers[self.conversion][0])
+        self._calibrate(sample)
 
     @property
     def topk_ids(self) -> Tensor:
@@ -116,13 +119,13 @@ class BlockTrace:
         if not is_nearer(routed_gain * scale, scale):
             self.routed *= scale
 
-    def _calibrate(self, layer: TracedLayer, sample: Tensor) -> None:
+    def _nearest_conversion(self, layer: TracedLayer, sample: Tensor) -> str:
+        if len(layer.readers) == 1:
+            return next(iter(layer.readers))
+        return nearest_conversion(self._spec, self._stored, layer.readers, self._call[sample], self.routed[sample])[0]
+
+    def _calibrate(self, sample: Tensor) -> None:
         call, output = self._call[sample], self.routed[sample]
-        if len(layer.readers) > 1:
-            conversion, _ = nearest_conversion(self._spec, self._stored, layer.readers, call, output)
-        else:
-            (conversion,) = layer.readers
-        self._stored = replace(self._stored, read_expert=layer.readers[conversion][0])
         inner = calibrate(self._spec, self._stored, call, lambda: output, AuditOptions(), None, self._random)
         self.rounding = str(inner.fit)
         if inner.fit.rounding.activations and inner.fit.is_modelled:

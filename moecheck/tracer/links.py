@@ -202,7 +202,7 @@ class LinkTrace:
         difference = ((observed[rows] * weights - expected) / size).nan_to_num(0, 0, 0).double()
         gram = basis @ basis.mT
         ridge = RIDGE * torch.eye(gram.shape[1], device=gram.device)
-        multiples = torch.linalg.solve(gram + ridge, basis @ difference[:, :, None])[:, :, 0]
+        multiples = torch.linalg.solve_ex(gram + ridge, basis @ difference[:, :, None]).result[:, :, 0]
         left = (difference - (multiples[:, None] @ basis)[:, 0]).norm(dim=1)
         across_stream = gram.diagonal(dim1=1, dim2=2)[:, 1:] - gram[:, 0, 1:].square()
         stream_share = 1 + multiples[:, 0]

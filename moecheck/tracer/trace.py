@@ -42,6 +42,7 @@ class Tracer:
         self._population = conditions.population(recording.facts)
         self._places = Places(recording.sequences, self._population)
         self._faults: list[Fault] = []
+        self._conversion: str | None = None
         coverage = reach.coverage_of(recording)
         gaps = list(reach.gaps_of(recording, coverage))
         self.report = TraceReport(coverage, [], gaps, figures.empty_map(self._facts.position))
@@ -110,8 +111,7 @@ class Tracer:
         return link.stream if blame.source == "norm" else traced.servers_stream(with_copies)
 
     def _trace_block(self, layer: TracedLayer, tapped: Tapped, stream: Tensor | None) -> None:
-        block, spec = BlockTrace(layer, tapped, self._seed), layer.spec
-        judged = block.judge(self._population)
+        (block, judged), spec = self._judged_block(layer, tapped), layer.spec
         if judged.wrong.any():
             self._faults += [Fault.of(*explained) for explained in block.explain(judged, self._facts)]
         self._note("block", layer.site, judged, block.smallest_factor(judged))
@@ -123,6 +123,17 @@ class Tracer:
         for term in terms:
             self._places.lose(~term.isfinite().all(dim=1).cpu())
         self._reference.go_on(stream, *(term.nan_to_num(0, 0, 0) for term in terms))
+
+    def _judged_block(self, layer: TracedLayer, tapped: Tapped) -> tuple[BlockTrace, Judged]:
+        """A server most likely converts these weights as it did the last layer's."""
+        block = BlockTrace(layer, tapped, self._seed, self._conversion)
+        judged = block.judge(self._population)
+        if not judged.wrong.any():
+            self._conversion = block.conversion
+        elif block.conversion == self._conversion and len(layer.readers) > 1:
+            self._conversion = None
+            return self._judged_block(layer, tapped)
+        return block, judged
 
     def _trace_head(self, tapped: Tapped) -> None:
         written = self._recording.written

@@ -35,8 +35,12 @@ class Padded:
     """Sequences of like lengths. The padding is at their ends, where no causal layer sees it."""
 
     places: Tensor  # [B, T]
-    is_token: Tensor  # [B, T]
+    unpadded: Tensor  # indices into the flattened `places`. A mask would wait for the device at each use
     arguments: list[Arguments]  # by layer
+
+    def store(self, rows: Tensor, by_place: Tensor) -> None:
+        """[B, T, H] into [M, H]."""
+        by_place[self.places.flatten()[self.unpadded]] = rows.flatten(0, 1)[self.unpadded]
 
 
 @dataclass(frozen=True)
@@ -125,8 +129,8 @@ class Follower:
         stream = embedded[0][0].new_empty(len(tokens), embedded[0][0].shape[2])
         batches = []
         for (places, is_token), (rows, arguments) in zip(layouts, embedded, strict=True):
-            stream[places[is_token]] = rows[is_token]
-            batches.append(Padded(places, is_token, arguments))
+            batches.append(Padded(places, is_token.flatten().nonzero()[:, 0], arguments))
+            batches[-1].store(rows, stream)
         return batches, stream
 
     def _run(self, stream: Tensor, is_simulated: bool) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
@@ -166,7 +170,7 @@ class Follower:
             with _watching(norms, servers) as calls:
                 output = self._model.layers[number](stream[batch.places], *others, **named)
             for result, rows in zip(results, (*calls[-1][1:], output), strict=True):
-                result[batch.places[batch.is_token]] = rows[batch.is_token]
+                batch.store(rows, result)
             heartbeat()
         return results[0], results[1], results[2]
 
