@@ -1,5 +1,9 @@
 """Servers that share one GPU, each started by a program whose name has its release, as `vllm36` or `sglang1`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.managers import SyncManager
+
 from moecheck.config.target import ServerSettings
 
 VLLM_ARGS = "--max-model-len 4096 --max-num-batched-tokens 8192"
@@ -21,3 +25,36 @@ def server_settings(program: str, more_args: str = "", is_alone: bool = False) -
     always, sharing = (SGLANG_ARGS, SGLANG_SHARING) if engine_of(program) == "sglang" else (VLLM_ARGS, VLLM_SHARING)
     args = f"{always} {'' if is_alone else sharing} {BY_PROGRAM.get(program, '')} {more_args}"
     return ServerSettings(command=[program, "serve"], args=args.split(), start_timeout=600)
+
+
+class Turns:
+    """For work in several processes. Ranks that share a GPU spin while they wait, which slows all other work."""
+
+    def __init__(self, manager: SyncManager, processes: int) -> None:
+        self._gate, self._places, self._processes = manager.Lock(), manager.Semaphore(processes), processes
+
+    @contextmanager
+    def beside_others(self) -> Iterator[None]:
+        with self._gate:
+            self._places.acquire()
+        try:
+            yield
+        finally:
+            self._places.release()
+
+    @contextmanager
+    def before_others(self) -> Iterator[None]:
+        """What has begun goes on, and nothing else begins."""
+        with self._gate:
+            yield
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        with self._gate:
+            for _ in range(self._processes):
+                self._places.acquire()
+            try:
+                yield
+            finally:
+                for _ in range(self._processes):
+                    self._places.release()

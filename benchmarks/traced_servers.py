@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from shared_gpu import engine_of, server_settings
+from shared_gpu import Turns, engine_of, server_settings
 
 from moecheck.auditor.report import Change
 from moecheck.checks.judging import judge
@@ -33,6 +33,8 @@ from moecheck.pipeline import runner
 from moecheck.pipeline.seeding import with_random_weights
 
 LATE_POSITION, EXPERT = 2560, 5
+IN_GRAPHS = "in replayed graphs"
+MAX_IDLE_COST = 1.05
 EAGER, ON_CPU = "--enforce-eager", "--max-model-len 8192 --max-num-seqs 8 --max-num-batched-tokens 2048"
 CHUNKS = {"vllm": "--max-model-len 8192 --max-num-batched-tokens 2048", "sglang": "--chunked-prefill-size 2048"}
 MAX_REQUESTS = {"vllm": "--max-num-seqs", "sglang": "--max-running-requests"}
@@ -74,7 +76,10 @@ SET_UPS = {
     "sglang-fp8": SetUp("sglang1", "--disable-prefill-cuda-graph", {"quant": "fp8"}),
     "vllm-eager": SetUp("vllm36", EAGER, {"backend": "triton"}),
     "vllm-fp8-kv": SetUp("vllm36", f"{EAGER} --kv-cache-dtype fp8", {"backend": "triton"}),
-    "deepseek-v3": SetUp("vllm36", config="deepseek_v3", layers=(3,), factors=WITH_RANDOM_WEIGHTS),
+    # The default kernels for its dense matrices compile for minutes.
+    "deepseek-v3": SetUp(
+        "vllm36", "--linear-backend cutlass", config="deepseek_v3", layers=(3,), factors=WITH_RANDOM_WEIGHTS
+    ),
     "gpt-oss": SetUp("vllm36", config="gpt_oss", layers=(0, 1), factors=WITH_RANDOM_WEIGHTS),
     "qwen3-next": SetUp("vllm36", config="qwen3_next", layers=(2, 3), factors=WITH_RANDOM_WEIGHTS),
     "cpu": SetUp("vllm", EAGER, factors=IN_BF16),
@@ -100,22 +105,28 @@ class Fault:
 
 
 def faults_of(set_up: SetUp) -> Iterator[Fault]:
-    has_graphs, in_graphs = EAGER not in set_up.args, "in replayed graphs"
-    for factor in set_up.factors:
-        must_show = factor == set_up.factors[0]
-        for layer in set_up.layers or [9]:
-            yield Fault(f"attention-scale:layer={layer},factor={factor}", layer, "attention", "", must_show)
-        if not set_up.config:
-            name, condition = ("graph-scale", in_graphs) if has_graphs else ("scale", "")
-            yield Fault(f"{name}:layer=12,factor={factor}", 12, "kernel", condition, must_show)
-    if set_up.config or not set_up.factors:
+    """Those that must show come first."""
+    if not set_up.factors:
         return
-    name, condition = ("graph-dead-expert", in_graphs) if has_graphs else ("dead-expert", "")
-    yield Fault(f"{name}:layer=12,expert={EXPERT}", 12, "kernel", condition)
-    yield Fault("attention-scale:layer=9,factor=2", 9, "attention")
-    yield Fault(f"norm-scale:layer=4,factor={set_up.factors[0]}", 4, "norm")
-    yield Fault("kv-cache-lost:layer=17", 17, "attention")
-    yield Fault(f"rope-shift:position={LATE_POSITION}", None, "attention", f"from position {LATE_POSITION:,}")
+    first, *smaller = set_up.factors
+    yield from scalings(set_up, first, must_show=True)
+    if not set_up.config:
+        name, condition = ("dead-expert", "") if EAGER in set_up.args else ("graph-dead-expert", IN_GRAPHS)
+        yield Fault(f"{name}:layer=12,expert={EXPERT}", 12, "kernel", condition)
+        yield Fault(f"rope-shift:position={LATE_POSITION}", None, "attention", f"position {LATE_POSITION:,}")
+        yield Fault("attention-scale:layer=9,factor=2", 9, "attention")
+        yield Fault(f"norm-scale:layer=4,factor={first}", 4, "norm")
+        yield Fault("kv-cache-lost:layer=17", 17, "attention")
+    for factor in smaller:
+        yield from scalings(set_up, factor, must_show=False)
+
+
+def scalings(set_up: SetUp, factor: float, must_show: bool) -> Iterator[Fault]:
+    for layer in set_up.layers or [9]:
+        yield Fault(f"attention-scale:layer={layer},factor={factor}", layer, "attention", "", must_show)
+    if not set_up.config:
+        name, condition = ("scale", "") if EAGER in set_up.args else ("graph-scale", IN_GRAPHS)
+        yield Fault(f"{name}:layer=12,factor={factor}", 12, "kernel", condition, must_show)
 
 
 def recipe_of(set_up: SetUp, folder: Path) -> Recipe:
@@ -133,16 +144,17 @@ def recipe_of(set_up: SetUp, folder: Path) -> Recipe:
     return with_random_weights(recipe) if set_up.config else recipe
 
 
-def try_out(name: str, out: Path) -> dict:
+def try_out(name: str, out: Path, turns: Turns) -> dict:
     set_up, found = SET_UPS[name], {}
     recipe = recipe_of(set_up, out).model_copy(update={"checks": ["trace"]})
+    take_turn = turns.before_others if name.endswith(("tp2", "dp2")) else turns.beside_others
     with closing(open_engine(recipe.target)) as engine:
 
         def trace(fault: str, max_position: int, layers: tuple[int, ...] = ()) -> None:
             settings = recipe.model_copy(update={"trace": TraceSettings(max_position=max_position)})
             plans = {"trace": TracePlan(settings, engine, layers)}
-            started = time.perf_counter()
-            with engine.changed(Change(fault, "", harmless=False)) if fault else nullcontext():
+            with take_turn(), engine.changed(Change(fault, "", harmless=False)) if fault else nullcontext():
+                started = time.perf_counter()
                 found[fault] = judge(None, runner.measure(settings, engine, plans, None)).as_json()
             found[fault]["seconds"] = seconds = time.perf_counter() - started
             (out / f"{name}.json").write_text(json.dumps(found, indent=1))
@@ -185,43 +197,53 @@ def rows_of(name: str, found: dict) -> Iterator[tuple[bool, str]]:
         yield is_right, f"| {' | '.join(cells)} |"
 
 
-def cost_of_idle_tap(name: str, out: Path) -> tuple[bool, str]:
+def cost_of_idle_tap(name: str, out: Path, turns: Turns) -> tuple[bool, str]:
     """Two servers take turns, each decoding one request: the tap's copies weigh most in the shortest steps."""
-    recipe, request = recipe_of(SET_UPS[name], out), GenerateRequest(list(range(100, 120)), 128)
+    recipe, request = recipe_of(SET_UPS[name], out), GenerateRequest(list(range(100, 120)), 256)
     with ExitStack() as servers:
         plain, tapped = (servers.enter_context(closing(open_engine(recipe.target))) for _ in range(2))
         tapped.add_tap()
-        seconds, logprobs = {plain: [], tapped: []}, {}
-        for engine in [plain, tapped] * 8:
-            started = time.perf_counter()
-            (reply,) = engine.decode_batch([request], 5)
-            seconds[engine].append(time.perf_counter() - started)
-            logprobs[engine] = reply.logprobs.top
-    ratio = statistics.median(seconds[tapped][1:]) / statistics.median(seconds[plain][1:])
-    is_same = np.array_equal(logprobs[plain], logprobs[tapped])
-    return is_same, f"{name}, idle tap: {'the same' if is_same else 'OTHER'} logprobs; decoding takes x{ratio:.3f}"
+        for engine in (plain, tapped):
+            engine.start()
+        logprobs = [engine.decode_batch([request], 5)[0].logprobs.top for engine in (plain, tapped)]
+        tapped.prepare_trace()  # which raises if it has no tap
+        seconds = {plain: [], tapped: []}
+        with turns.alone():
+            for engine in [plain, tapped, tapped, plain] * 4:
+                started = time.perf_counter()
+                engine.decode_batch([request], 1)
+                seconds[engine].append((time.perf_counter() - started) / request.max_tokens)
+    without, with_tap = (1000 * statistics.median(seconds[engine]) for engine in (plain, tapped))
+    is_same = np.array_equal(*logprobs)
+    line = f"{name}, idle tap: {'the same' if is_same else 'OTHER'} logprobs; "
+    line += f"{with_tap:.3f} ms a token, against {without:.3f} ms: x{with_tap / without:.3f}"
+    print(line, file=sys.stderr)
+    return is_same and with_tap < MAX_IDLE_COST * without, line
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     on_gpu = [name for name in SET_UPS if name != "cpu"]
     parser.add_argument("names", nargs="*", default=on_gpu, help=f"of {', '.join(SET_UPS)}; default: all but cpu")
-    parser.add_argument("--jobs", type=int, default=8, help="servers at a time, of about 9 GB each")
-    parser.add_argument("--idle", action="store_true", help="time those set-ups with and without an idle tap instead")
+    parser.add_argument("--jobs", type=int, default=8, help="set-ups at a time, of about 9 GB each")
+    parser.add_argument("--idle", metavar="NAME", help="also time this set-up with and without an idle tap")
     parser.add_argument("--out", type=Path, help="keeps each verdict and server's log here")
     args = parser.parse_args()
     installed = [name for name in args.names if shutil.which(SET_UPS[name].program)]
     results = {name: {"error": f"{SET_UPS[name].program} is not on PATH"} for name in args.names}
-    with tempfile.TemporaryDirectory() as scratch:
+    context = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        context.Manager() as manager,
+        ProcessPoolExecutor(args.jobs, context, max_tasks_per_child=1) as pool,
+    ):
         (out := args.out or Path(scratch)).mkdir(exist_ok=True)
-        if args.idle:
-            rows = [cost_of_idle_tap(name, out) for name in args.names]
-        else:
-            context = multiprocessing.get_context("spawn")
-            with ProcessPoolExecutor(args.jobs, context, max_tasks_per_child=1) as pool:
-                results |= zip(installed, pool.map(try_out, installed, [out] * len(installed)), strict=True)
-            rows = [row for name, found in results.items() for row in rows_of(name, found)]
-            print("| set-up | fault | verdict | seconds |", "|---|---|---|---|", sep="\n")
+        turns = Turns(manager, args.jobs)
+        traces = {name: pool.submit(try_out, name, out, turns) for name in installed}
+        rows = [pool.submit(cost_of_idle_tap, args.idle, out, turns).result()] if args.idle else []
+        results |= {name: trace.result() for name, trace in traces.items()}
+    rows += [(True, "| set-up | fault | verdict | seconds |\n|---|---|---|---|")]
+    rows += [row for name, found in results.items() for row in rows_of(name, found)]
     print(*(line for _, line in rows), sep="\n")
     sys.exit(not all(is_right for is_right, _ in rows))
 

@@ -79,7 +79,7 @@ def with_checks(recipe: Recipe, only: str | None) -> Recipe:
     names = [_as_listed(name.strip(), [*recipe.checks, *recipe.tasks]) for name in only.split(",") if name.strip()]
     if not names:
         raise UsageError("--only names no check. Write it like --only audit,replay.")
-    return recipe.model_copy(update={"checks": names})
+    return recipe.with_only(names)
 
 
 def with_task_flags(recipe: Recipe, task_names: Sequence[str], limit: int | None, data: Sequence[str]) -> Recipe:

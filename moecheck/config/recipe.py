@@ -1,6 +1,7 @@
 """What is checked, and how strictly."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
@@ -127,15 +128,31 @@ class Recipe(Settings):
     confirm_run_unsafe_code: SkipJsonSchema[bool] = False  # only the flag may set it
     fail_on_skipped: bool = False
     fail_on_unverified: bool = False
+    _lists_checks: bool = False
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _tasks_are_checks(cls, fields: Any) -> Any:
+    def _with_default_checks(cls, fields: Any, validate: Callable[[Any], Self]) -> Self:
         """A task that is set up is meant to run, unless `checks` says otherwise."""
-        if isinstance(fields, dict) and isinstance(fields.get("tasks"), dict):
+        if not isinstance(fields, dict):
+            return validate(fields)
+        lists_checks = "checks" in fields
+        if isinstance(fields.get("tasks"), dict):
             tasks = {name: settings or {} for name, settings in fields["tasks"].items()}
-            return {"checks": ["audit", "replay", "golden", *tasks], **fields, "tasks": tasks}
-        return fields
+            fields = {"checks": ["audit", "replay", "golden", *tasks], **fields, "tasks": tasks}
+        recipe = validate(fields)
+        recipe._lists_checks = lists_checks
+        return recipe
+
+    @property
+    def traces_by_default(self) -> bool:
+        """On an engine that can be traced."""
+        return not self._lists_checks and "audit" in self.checks and self.target.server.agent
+
+    def with_only(self, checks: list[str]) -> Self:
+        recipe = self.model_copy(update={"checks": checks})
+        recipe._lists_checks = True
+        return recipe
 
     def task(self, name: str) -> TaskSettings:
         return self.tasks.get(name, TaskSettings())

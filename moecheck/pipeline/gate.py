@@ -22,7 +22,7 @@ from moecheck.errors import NoVerdict, Stopped, Unsupported, UsageError
 from moecheck.pipeline import resuming, runner
 from moecheck.pipeline.baselines import find_baseline
 from moecheck.pipeline.fingerprint import has_user_kernel
-from moecheck.pipeline.planning import plan_checks, unasked_scan
+from moecheck.pipeline.planning import checks_on, plan_checks, unasked_scan
 from moecheck.pipeline.resuming import FINGERPRINT
 from moecheck.pipeline.trail import Baseline, Look, Trail
 from moecheck.progress import say
@@ -194,7 +194,7 @@ def keep_logs(recipe: Recipe, engine: Engine, out: Path | None = None) -> str | 
 
 def dry_run(recipe: Recipe, supervisor: Supervisor = IN_PROCESS) -> str:
     """Supervised too, since it imports the kernel."""
-    return f"{supervisor.run(partial(_commands, recipe))}\n# checks: {', '.join(recipe.checks)}"
+    return supervisor.run(partial(_commands, recipe))
 
 
 def _run(job: _Run, send: Send) -> Judged:
@@ -259,7 +259,8 @@ def _first_layer(engine: Engine) -> list[int]:
 
 def _commands(recipe: Recipe, _: Send) -> str:
     with closing(open_engine(recipe.target)) as engine:
-        return engine.dry_run() if isinstance(engine, Served) else "# the model runs in moecheck's own process"
+        commands = engine.dry_run() if isinstance(engine, Served) else "# the model runs in moecheck's own process"
+        return f"{commands}\n# checks: {', '.join(checks_on(recipe, engine))}"
 
 
 def _check_out(out: Path) -> None:

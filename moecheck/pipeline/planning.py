@@ -51,12 +51,18 @@ def recipe_from(source: str | Mapping[str, Any] | None, flags: Mapping[str, Any]
     return recipe.model_copy(update=switches)
 
 
+def checks_on(recipe: Recipe, engine: Engine) -> list[str]:
+    if recipe.traces_by_default and isinstance(engine, Traceable):
+        return [recipe.checks[0], "trace", *recipe.checks[1:]]
+    return list(recipe.checks)
+
+
 def plan_checks(recipe: Recipe, engine: Engine, by_name: bool = False) -> dict[str, Plan]:
     """Every input is read and checked here, before the weights are loaded.
 
     `by_name`: these checks and no others were asked for, so one that the engine cannot do is an error.
     """
-    checks = list(recipe.checks)
+    checks = checks_on(recipe, engine)
     if "trace" in checks and isinstance(engine, Traceable):
         engine.add_tap()
     if isinstance(engine, Served):
@@ -73,6 +79,8 @@ def plan_checks(recipe: Recipe, engine: Engine, by_name: bool = False) -> dict[s
     plans = {
         names[check]: tasks.get(check) or _plan(check, recipe, engine, by_name) for check in in_running_order(checks)
     }
+    if "trace" not in recipe.checks and recipe.fail_on_skipped and _is_skipped(plans.get("trace")):
+        del plans["trace"]  # the recipe never named it
     if "scan" not in plans and (not by_name or "audit" in plans or recipe.scan.original):
         plans |= unasked_scan(recipe, engine)
         plans = {name: plans[name] for name in in_running_order(list(plans))}
@@ -111,8 +119,14 @@ def _plan(name: str, recipe: Recipe, engine: Engine, by_name: bool) -> Plan:
     return UnrunPlan(kind, "error", f"{reason.removesuffix('.')}. {how_to_leave_out(name)}")
 
 
+def _is_skipped(plan: Plan | None) -> bool:
+    return bool(plan and plan.header.interruption and plan.header.interruption.status == "skipped")
+
+
 def _is_offered(kind: str, recipe: Recipe, engine: Engine) -> bool:
     """Whether the user can expect this check of this engine, so that it is no pass to go without it."""
+    if kind == "trace" and kind not in recipe.checks:  # not every model and server has what it needs
+        return False
     if kind in ("audit", "trace"):
         return isinstance(engine, HasAgent) and recipe.target.server.agent
     return kind == "scan"

@@ -20,7 +20,7 @@ from moecheck.engines.auditing import Auditable, Injectable, Traceable
 from moecheck.engines.protocol import Engine
 from moecheck.errors import Crashed, NoVerdict, Stopped, UsageError, unknown_name
 from moecheck.pipeline import runner
-from moecheck.pipeline.planning import plan_checks
+from moecheck.pipeline.planning import checks_on, plan_checks
 from moecheck.pipeline.trail import Look, Trail, as_check
 from moecheck.progress import say, track
 from moecheck.store.snapshot import Snapshot
@@ -93,7 +93,7 @@ def _selftest(recipe: Recipe, names: Sequence[str], by_name: bool, send: Send) -
             if by_name and recipe.checks != ["audit"]:
                 raise UsageError("On this engine an injected fault reaches only the audit. Drop --only.")
             recipe, engine = recipe.model_copy(update={"checks": ["audit"]}), cast(Engine, ChangingEngine(engine))
-        if "trace" in recipe.checks and isinstance(engine, Traceable):
+        if "trace" in checks_on(recipe, engine) and isinstance(engine, Traceable):
             engine.add_tap()
         choose_changes(engine, None, names)  # a wrong name is refused before the long work
         plans = plan_checks(recipe, engine, by_name)

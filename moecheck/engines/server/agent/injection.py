@@ -48,13 +48,16 @@ class InjectableServer(TraceableServer):
         self._require_agent()
         changes = self._in_audit.changes(rare_layer, rare_expert)
         changes = [replace(change, audit_only=not self._can_be_live(change)) for change in changes]
-        ranks = self._reached_ranks()
-        if self._target.url or not ranks.all[0].description.tap:  # no other check is meant to see them
+        if self._target.url:
+            return changes
+        try:
+            self.prepare_trace()
+        except Unsupported:  # no other check is meant to see a step fault
             return changes
         from moecheck.engines.server.agent.step_faults import list_step_faults
 
         is_quantized = self.ran().quant != "none"
-        return changes + list_step_faults(ranks, rare_layer, rare_expert, is_quantized)
+        return changes + list_step_faults(self._reached_ranks(), rare_layer, rare_expert, is_quantized)
 
     @contextmanager
     def changed(self, change: Change) -> Iterator[None]:
