@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from moecheck.agents import tap as tap_module
 from moecheck.agents.tap import Batch, Tap, TapFacts
-from moecheck.tracer import conditions
+from moecheck.tracer import conditions, judge
 from moecheck.tracer.recording import RowFacts
 from moecheck.tracer.traffic import ServerLimits, Traffic
 
@@ -151,3 +151,17 @@ def test_the_conditions_are_the_faults_own_though_it_misses_some_rows(expected, 
     wrong = FAULTS[expected](facts) & (torch.rand(len(facts), generator=generator) < rate)
     found = conditions.separating(facts, wrong, torch.ones_like(wrong))
     assert tuple(condition.description for condition in found) == expected
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 60), st.integers(0, 2**32))
+def test_stray_rows_fail_a_position_only_where_chance_does_not_bring_them_together(count, seed):
+    positions = torch.cat([torch.arange(length) for length in (300, 2052, 4100, 8192)])
+    every_place, strays = torch.ones_like(positions, dtype=torch.bool), torch.zeros_like(positions, dtype=torch.bool)
+    first, second = (positions == 2560).nonzero()[:, 0]
+    strays[first] = True
+    assert not judge.wrong_positions(strays, every_place, positions).any()
+    strays[second + 1] = True
+    assert positions[judge.wrong_positions(strays, every_place, positions)].unique().tolist() == [2560, 2561]
+    strays[torch.randperm(len(strays), generator=torch.Generator().manual_seed(seed))[: 20 + count]] = True
+    assert not judge.wrong_positions(strays, every_place, positions)[positions > 2052].any()

@@ -5,8 +5,12 @@ from dataclasses import replace
 import pytest
 import recorded_taps
 import torch
+import torch.nn.functional as F
 from marks import slow_except
 from tapped_model import TappedModel
+
+from moecheck.tracer.links import LinkTrace
+from moecheck.tracer.protocol import Link, Term
 
 ARCHITECTURES = [
     *("mixtral", "granitemoe", "qwen2_moe", "qwen3_moe", "olmoe", "glm4_moe", "lfm2_moe"),
@@ -47,6 +51,34 @@ def test_a_factor_on_attention_is_placed_and_blames_no_later_layer(tapped, archi
     finding = only_finding(server.traced())
     assert (finding.layers, finding.source, finding.conditions) == ([LAYER], "attention", [])
     assert finding.factor == pytest.approx(1.1, abs=0.02)
+
+
+def test_a_factor_that_shows_only_in_the_next_link_is_still_attentions(tapped):
+    server = tapped()
+    last = len(server.network.model.layers) - 1
+    server.spoil(f"model.layers.{last}.self_attn", times(1.08))
+    finding = only_finding(server.traced(kv_cache="fp8_e5m2"))  # whose noise hides the factor in its own link
+    assert (finding.layers, finding.source) == ([last], "attention")
+    assert finding.factor == pytest.approx(1.08, abs=0.02)
+
+
+def test_a_stream_whose_size_was_hidden_by_rounding_gets_it_back():
+    earlier, routed, attention = torch.randn(3, 2, 256, generator=torch.manual_seed(0))
+    stream, servers = earlier + routed + attention, 1.2 * earlier + routed + attention
+    terms = {Term(0, "routed"): routed, Term(1, "attention"): attention}
+    link = Link(terms, stream, F.rms_norm(stream, [256]), torch.ones(256))
+    traced = LinkTrace(link, F.rms_norm(servers, [256]), torch.bfloat16)
+    size_offsets = traced.size_offsets(carried=torch.tensor([0.1, 0.001]))
+    after_noisy, after_exact = traced.servers_stream(torch.tensor([False, False]), size_offsets)
+    assert torch.allclose(after_noisy, servers[0], atol=1e-3)
+    assert torch.isclose(after_exact.norm(), stream[1].norm())
+
+
+def test_a_position_that_is_wrong_in_the_few_sequences_that_reach_it_is_a_fault(tapped):
+    server = tapped()
+    server.spoil(ATTENTION, times(1.2, lambda step: step.positions == 300))
+    finding = only_finding(server.traced())
+    assert (finding.layers, finding.source) == ([LAYER], "attention") and "300" in finding.message
 
 
 def test_a_fault_of_late_positions_is_given_its_first(tapped):

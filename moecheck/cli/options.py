@@ -74,7 +74,8 @@ DryRun = Annotated[bool, Option("--dry-run", help="Print the server's command, a
 Only = Annotated[
     str | None,
     Option(
-        metavar="CHECK,...", help="Run only these: audit, trace, scan, replay, golden, speculation, or tasks like gsm8k."
+        metavar="CHECK,...",
+        help="Run only these: audit, trace, scan, replay, golden, speculation, or tasks like gsm8k.",
     ),
 ]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Take the first N items of each task.")]

@@ -15,6 +15,7 @@ from moecheck.auditor.limits import FLOOR_SHARE, MIN_ROWS_FOR_MEDIAN
 # A trace has a million rows, so the tail of correct ones reaches just past any limit that is of use.
 MIN_WRONG_ROWS = 4
 FAR_PAST_LIMIT = 3  # one row is enough if its error is so many limits
+MAX_CHANCE_OF_A_POSITION = 0.002  # that stray rows of correct links meet at one, in all sequences that reach it
 ROUTER_ERROR_FACTOR = 1.5  # a fused kernel may route on an input that is rounded otherwise than the tapped one
 
 # One row of a link. A sharp attention head makes a few rows far more sensitive than the rest.
@@ -31,6 +32,7 @@ TERM_FLOORS = {torch.float32: 0.005, torch.float16: 0.005, torch.bfloat16: 0.015
 # A norm hides the stream's size. Past a wrong row it is known only roughly, and so is what follows from it.
 INHERITED_SHARE = 0.15  # of what no factor explains of its error
 CARRIED_SHARE = 0.5  # likewise, of a right row's error in the link before
+MAX_CARRIED_SIZE = 4  # the error of that size, in carried errors
 MAX_INHERITED_SIZE = 15  # the error of that size, in inherited errors
 
 # A logit is rounded up to twice, by half an epsilon at most, and so is the largest, from which it is measured.
@@ -68,6 +70,21 @@ def past_limits(errors: Tensor, limits: Tensor, is_suspect: Tensor, population: 
     if counting.sum() >= MIN_WRONG_ROWS or is_far.any():
         return is_suspect
     return torch.zeros_like(is_suspect)
+
+
+def wrong_positions(strays: Tensor, is_judged: Tensor, positions: Tensor) -> Tensor:
+    """The places at and after a position where every sequence has a stray, if chance does not explain that.
+
+    `strays` were past their limit in any link so far. Only a few sequences reach a late position, and a fault there
+    may show in another layer in each, or one token later.
+    """
+    is_near = (strays | strays.roll(-1)) & is_judged
+    near, judged = (positions.bincount(places.double()) for places in (is_near, is_judged))
+    rate = near.sum() / judged.sum()
+    with_as_few_rows = judged[judged > 1].long().bincount(minlength=2).cumsum(dim=0)
+    chance = with_as_few_rows[judged.long()] * rate**judged
+    is_wrong = ((near == judged) & (judged > 1) & (chance < MAX_CHANCE_OF_A_POSITION))[positions]
+    return is_wrong | is_wrong.roll(1)
 
 
 def steadily_off(offsets: Tensor, floors: Tensor, is_judged: Tensor, population: Population) -> Tensor:
@@ -114,6 +131,11 @@ def term_floors(shares: Tensor, noise: Tensor, inherited: Tensor, bias: float, d
 def is_inherited(common_offset: float, inherited: Tensor) -> bool:
     """Whether earlier faults can have left the stream's size off by so much."""
     return abs(common_offset) < MAX_INHERITED_SIZE * float(inherited.median())
+
+
+def carried_errors(carried: Tensor, shares: Tensor) -> Tensor:
+    """A stream of another size turns the row as far as a factor on all its terms would."""
+    return carried * shares.norm(dim=1).clamp(min=1)
 
 
 def logprob_limits(logits: Tensor, dtype: torch.dtype) -> Tensor:

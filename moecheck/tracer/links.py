@@ -25,7 +25,7 @@ RIDGE = 1e-9  # a term may be zero
 MIN_NORM_WEIGHT = 3e-5
 MAX_LEFT_BY_FACTOR = 0.75  # of the error. A factor on a block also changes what attention makes of its output
 MAX_SPREAD_OF_FACTOR = 1 / 6  # from row to row, of its distance from 1
-MAX_LEFT_BY_COLUMNS = 0.5
+MAX_LEFT_BY_COLUMNS = MAX_LEFT_BY_SIZE = 0.5
 MIN_ROWS_FOR_COLUMNS, ROWS_FOR_COLUMNS = 8, 512
 MIN_SHARE_TO_BLAME = 0.3  # of the largest offset, and for a term of the block also of the error
 MAX_FACTOR_OF_ZERO = 0.03
@@ -77,8 +77,10 @@ class LinkTrace:
         is_judged, inherited, population = places.is_judged, places.inherited, places.population
         self._usual_share = _trimmed_mean(correct.stream_share[is_judged])
 
+        earlier = inherited + judge.carried_errors(places.carried, fit.shares)
+
         def limits_by(noise: Tensor) -> Tensor:
-            return judge.link_limits(noise, inherited + places.carried, is_judged, population)
+            return judge.link_limits(noise, earlier, is_judged, population)
 
         def past(limits: Tensor) -> Tensor:
             return judge.past_limits(fit.errors, limits, is_judged & (fit.errors > limits), population)
@@ -89,6 +91,9 @@ class LinkTrace:
                 break
             limits = torch.maximum(limits, limits_by(self._errors(simulate())))
         wrong = past(limits)
+        strays = is_judged & (fit.errors > limits) & ~wrong & ~population.is_first
+        wrong |= strays & judge.wrong_positions(places.strays | strays, is_judged, places.positions)
+        places.strays |= strays
 
         for index, term in enumerate(self._link.terms):
             bias = float(correct.offsets[is_judged, index].median())
@@ -110,11 +115,32 @@ class LinkTrace:
         fit, rows = self._fit, wrong & self._fit.errors.isfinite()
         if not rows.any() or not self._is_explained(rows):
             return None
-        offsets = fit.offsets[rows].median(dim=0).values
-        shares = fit.shares[rows].median(dim=0).values
-        common = (offsets * shares.square()).sum() / shares.square().sum()
-        is_alike = ((offsets - common) * shares).norm() < MAX_LEFT_BY_COLUMNS * (offsets * shares).norm()
+        common, is_alike = _common(fit.offsets[rows].median(dim=0).values, fit.shares[rows].median(dim=0).values)
         return float(common) if is_alike else None
+
+    def size_offsets(self, carried: Tensor) -> Tensor:
+        """[M]: as `common_offset`, for each row whose size the last link's rounding has hidden. 0 for the others.
+
+        If that size were not mended, its error would grow from layer to layer.
+        """
+        fit = self._fit
+        common, is_alike = _common(fit.offsets, fit.shares)
+        is_explained = is_alike & (fit.left < MAX_LEFT_BY_SIZE * fit.errors)
+        return common.where(is_explained & (common.abs() < judge.MAX_CARRIED_SIZE * carried), 0)
+
+    def unmended_errors(self, size_offsets: Tensor) -> Tensor:
+        return self._fit.errors.where(size_offsets == 0, self._fit.left)
+
+    def likeliest_factor(self, is_judged: Tensor) -> tuple[Blame, float]:
+        """Of a link that passed, and the common offset that this factor would give the next link."""
+        fit = self._fit
+        offsets, shares = (part[is_judged].median(dim=0).values for part in (fit.offsets, fit.shares))
+        index = int((offsets * shares).abs().argmax())
+        term, offset = list(self._link.terms)[index], float(offsets[index])
+        stream = self._link.stream
+        along_stream = (self._link.terms[term] * stream).sum(dim=1) / stream.square().sum(dim=1)
+        blame = Blame(term.site, SOURCES[term.part], Cause.SCALED, OUTPUTS[term.part], 1 + offset)
+        return blame, -offset * float(along_stream.cpu()[is_judged].median())
 
     def blame(self, wrong: Tensor) -> Blame:
         terms, fit = list(self._link.terms), self._fit
@@ -141,10 +167,11 @@ class LinkTrace:
                 return Blame(term.site, "block", Cause.UNEXPLAINED, OUTPUTS[term.part])
         return self._unexplained()
 
-    def servers_stream(self, wrong: Tensor, common_offset: float = 0.0) -> Tensor:
-        """Where the tap says that it was. A norm hides its size, which a right row has from the simulation."""
-        share = self._fit.stream_share * (1 + common_offset)
-        share = share.where(wrong & (share > MIN_STREAM_SHARE) & (share < MAX_STREAM_SHARE), self._usual_share)
+    def servers_stream(self, wrong: Tensor, size_offsets: Tensor) -> Tensor:
+        """Where the tap says that it was. A norm hides its size, which most right rows have from the simulation."""
+        share = self._fit.stream_share * (1 + size_offsets)
+        is_fitted = (wrong | (size_offsets != 0)) & (share > MIN_STREAM_SHARE) & (share < MAX_STREAM_SHARE)
+        share = share.where(is_fitted, self._usual_share)
         unit = (self._observed / self._link.norm_weight).where(self._is_visible, 0)
         size = (self._link.stream * self._is_visible).norm(dim=1) / share.to(unit.device)
         stream = unit * (size / unit.norm(dim=1))[:, None]
@@ -207,6 +234,13 @@ class LinkTrace:
         across_stream = gram.diagonal(dim1=1, dim2=2)[:, 1:] - gram[:, 0, 1:].square()
         stream_share = 1 + multiples[:, 0]
         return stream_share, multiples[:, 1:] / stream_share[:, None], across_stream.clamp(min=0).sqrt(), left
+
+
+def _common(offsets: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """The one offset that best stands for those of the terms [..., terms], and whether it does."""
+    common = (offsets * shares.square()).sum(dim=-1) / shares.square().sum(dim=-1)
+    left = ((offsets - common[..., None]) * shares).norm(dim=-1)
+    return common, left < MAX_LEFT_BY_SIZE * (offsets * shares).norm(dim=-1)
 
 
 def _trimmed_mean(values: Tensor) -> float:

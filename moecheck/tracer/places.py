@@ -19,6 +19,8 @@ class Places:
         self._is_lost = torch.zeros_like(self._is_own)  # the stream there is not known
         groups = [torch.isin(self.rows, group).nonzero()[:, 0] for group in of_rows.groups]
         self.population = Population(groups, of_rows.is_first[self.rows])
+        self.positions = torch.tensor([place for length in self._lengths for place in range(length)], dtype=torch.long)
+        self.strays = torch.zeros_like(self._is_own)  # past their limit in a link where too few rows were
         self.inherited = torch.zeros(len(self.rows))  # the error that earlier faults may have left
         self.carried = torch.zeros(len(self.rows))  # and that the last link's rounding may have
 

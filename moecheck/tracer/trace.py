@@ -42,7 +42,8 @@ class Tracer:
         self._population = conditions.population(recording.facts)
         self._places = Places(recording.sequences, self._population)
         self._faults: list[Fault] = []
-        self._conversion: str | None = None
+        self._conversion: str | None = None  # of the weights at load, in the last block that passed
+        self._unproven_factor: tuple[Blame, float] | None = None  # of the last link, if that passed
         coverage = reach.coverage_of(recording)
         gaps = list(reach.gaps_of(recording, coverage))
         self.report = TraceReport(coverage, [], gaps, figures.empty_map(self._facts.position))
@@ -97,18 +98,26 @@ class Tracer:
         judged, wrong = places.by_row(by_place), by_place.wrong
         self._note("attention", site, judged, traced.smallest_factor_on_attention)
         places.lose(is_broken)
-        places.carried = judge.CARRIED_SHARE * by_place.errors.where(by_place.is_judged & ~wrong, 0)
+        size_offsets = traced.size_offsets(places.carried).where(~wrong, 0)
+        is_right = by_place.is_judged & ~wrong
+        places.carried = judge.CARRIED_SHARE * traced.unmended_errors(size_offsets).where(is_right, 0)
+        last_factor, self._unproven_factor = self._unproven_factor, None
         if not wrong.any():
-            return traced.servers_stream(wrong)
+            self._unproven_factor = traced.likeliest_factor(is_right)
+            return traced.servers_stream(wrong, size_offsets)
         with_copies = places.of(judged.wrong)  # those in cached prefixes
         offset = traced.common_offset(wrong)
         if offset is not None and judge.is_inherited(offset, places.inherited[wrong]):
-            return traced.servers_stream(with_copies, offset)
+            return traced.servers_stream(with_copies, size_offsets.masked_fill(with_copies, offset))
+        # A factor that is lost in its own link's noise still changes the stream's size, which this link may show.
+        if offset is not None and last_factor and abs(offset - last_factor[1]) < abs(offset) / 2:
+            self._faults.append(Fault.of(self._deviation(last_factor[0], site), judged))
+            return traced.servers_stream(with_copies, size_offsets.masked_fill(with_copies, offset))
         blame = traced.blame(wrong)
         self._faults.append(Fault.of(self._deviation(blame, site), judged))
         places.inherit(judge.INHERITED_SHARE * traced.unexplained_by(blame) * with_copies)
         # A wrong norm has changed the tap, and not the stream.
-        return link.stream if blame.source == "norm" else traced.servers_stream(with_copies)
+        return link.stream if blame.source == "norm" else traced.servers_stream(with_copies, size_offsets)
 
     def _trace_block(self, layer: TracedLayer, tapped: Tapped, stream: Tensor | None) -> None:
         (block, judged), spec = self._judged_block(layer, tapped), layer.spec
