@@ -54,6 +54,7 @@ def moecheck(command: str, name: str, set_up: SetUp, out: Path, *more: str) -> d
     recipe = yaml.safe_load((SHIPPED / "recipes/quick.yaml").read_text())
     server = server_settings(set_up.program, set_up.args).model_dump(exclude_defaults=True)
     recipe["target"] = {"engine": engine_of(set_up.program), "dtype": "bf16", "server": server}
+    recipe["checks"] = ["audit", "replay", "golden", *recipe["tasks"]]  # traced_servers.py has the trace
     (out / f"{name}.yaml").write_text(yaml.safe_dump(recipe))
     words = [command, f"{name}.yaml", *set_up.flags.split(), "--baseline", "baseline", "--json", *more]
     with (out / f"{name}.err").open("w") as errors:

@@ -53,7 +53,9 @@ class BlockTrace:
         self._stored = replace(stored, router=self._router)
         sample = self._sample()
         self._reassemble(sample)
-        self.conversion = conversion if conversion in layer.readers else self._nearest_conversion(layer, sample)
+        if conversion is None or conversion not in layer.readers:
+            conversion = self._nearest_conversion(layer, sample)
+        self.conversion = conversion
         self._stored = replace(self._stored, read_expert=layer.readers[self.conversion][0])
         self._calibrate(sample)
 
