@@ -96,11 +96,35 @@ def test_a_message_that_is_cut_off_is_not_taken():
         second.receive(CPU)
 
 
+@pytest.mark.parametrize(
+    ("flags", "fields", "is_traced"),
+    [
+        ((), {"tasks": {"gsm8k": None}}, True),
+        ((), {"checks": ["audit", "replay", "golden"]}, False),
+        (("--only", "audit"), {}, False),
+        ((), {"server": {"agent": False}}, False),
+    ],
+)
+def test_a_server_is_traced_unless_its_checks_are_named(moecheck, recipe, model, flags, fields, is_traced):
+    fields = dict(fields)
+    path = recipe(target=target("vllm", model(), {}, {"agent": True} | fields.pop("server", {})), **fields)
+    result = moecheck("run", path, "--dry-run", *flags)
+    assert result.code == 0 and ("trace" in result.out.splitlines()[-1]) == is_traced
+
+
+@pytest.mark.slow
+def test_a_trace_that_the_recipe_names_and_the_server_cannot_give_is_no_pass(served):
+    assert served("run", "--no-baseline", checks=["trace", "golden"]).code == 125
+
+
 def test_one_start_serves_the_audit_and_then_the_other_checks(served, baseline):
     result = served("run", "--baseline", baseline(), "--backend", "triton", golden={})
     audit, ran = result.check("audit"), result.json["target"]["ran"]
     assert [(check["name"], check["status"]) for check in result.json["checks"]] == [
-        (name, "pass") for name in ("audit", "replay", "golden")
+        ("audit", "pass"),
+        ("trace", "skipped"),  # the stand-in's agent has no tap
+        ("replay", "pass"),
+        ("golden", "pass"),
     ]
     assert (audit["metrics"]["layers"], audit["metrics"]["largest_call"]) == (3, 600) and audit["metrics"]["real_rows"]
     assert "router" in audit["metrics"]["parts"] and "replays no captured graphs" in " ".join(audit["notes"])
