@@ -140,6 +140,18 @@ def test_a_dense_layer_is_told_from_attention(tapped):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_garbage_that_drowns_the_stream_is_not_pinned_on_a_dense_layer_by_chance(tapped, seed):
+    server, generator = tapped("glm4_moe"), torch.Generator().manual_seed(seed)
+
+    def garbage(rows, step):
+        return rows.where(step.positions < 314, 100 * torch.randn(rows.shape, generator=generator).to(rows.dtype))
+
+    server.spoil("model.layers.0.self_attn", garbage)
+    assert {finding.source for finding in server.traced().findings} == {"attention"}
+
+
+@pytest.mark.slow
 def test_a_sampler_that_is_not_greedy_fails(tapped):
     server = tapped()
     server.sample = lambda logprobs: logprobs.topk(3).indices[:, -1]

@@ -155,6 +155,8 @@ class LinkTrace:
         if (offsets - offset).abs().median() < MAX_SPREAD_OF_FACTOR * abs(offset) and self._is_explained(rows):
             factor = 1 + offset if abs(1 + offset) > MAX_FACTOR_OF_ZERO else 0.0
             return Blame(term.site, SOURCES[term.part], Cause.SCALED, OUTPUTS[term.part], factor)
+        if fit.stream_share[rows].abs().median() < MIN_SHARE_TO_BLAME:  # garbage has drowned all terms
+            return self._unexplained()
         # A term that is garbage takes those after it along. A block's own tap was right, so it needs more evidence.
         medians = fit.offsets[rows].median(dim=0).values
         is_off = (fit.offsets[rows] - medians).abs().median(dim=0).values < medians.abs()
