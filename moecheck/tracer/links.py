@@ -76,7 +76,6 @@ class LinkTrace:
         fit, correct = self._fit, self._fitted(simulate())
         is_judged, inherited, population = places.is_judged, places.inherited, places.population
         self._usual_share = _trimmed_mean(correct.stream_share[is_judged])
-
         earlier = inherited + judge.carried_errors(places.carried, fit.shares)
 
         def limits_by(noise: Tensor) -> Tensor:

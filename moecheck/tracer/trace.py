@@ -103,7 +103,7 @@ class Tracer:
         places.carried = judge.CARRIED_SHARE * traced.unmended_errors(size_offsets).where(is_right, 0)
         last_factor, self._unproven_factor = self._unproven_factor, None
         if not wrong.any():
-            self._unproven_factor = traced.likeliest_factor(is_right)
+            self._unproven_factor = traced.likeliest_factor(is_right) if link.terms else None
             return traced.servers_stream(wrong, size_offsets)
         with_copies = places.of(judged.wrong)  # those in cached prefixes
         offset = traced.common_offset(wrong)
