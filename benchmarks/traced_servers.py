@@ -113,7 +113,7 @@ def faults_of(set_up: SetUp) -> Iterator[Fault]:
     if not set_up.config:
         name, condition = ("dead-expert", "") if EAGER in set_up.args else ("graph-dead-expert", IN_GRAPHS)
         yield Fault(f"{name}:layer=12,expert={EXPERT}", 12, "kernel", condition)
-        yield Fault(f"rope-shift:position={LATE_POSITION}", None, "attention", f"position {LATE_POSITION:,}")
+        yield Fault(f"rope-shift:position={LATE_POSITION}", None, "attention", f"from position {LATE_POSITION:,}")
         yield Fault("attention-scale:layer=9,factor=2", 9, "attention")
         yield Fault(f"norm-scale:layer=4,factor={first}", 4, "norm")
         yield Fault("kv-cache-lost:layer=17", 17, "attention")

@@ -58,6 +58,17 @@ class Blame:
     factor: float | None = None
 
 
+@dataclass(frozen=True)
+class UnprovenFactor:
+    """One that is lost in its own link's noise. It still changes the stream's size, which the next link may show."""
+
+    blame: Blame
+    next_offset: float  # that it would give all terms of the next link
+
+    def explains(self, common_offset: float) -> bool:
+        return abs(common_offset - self.next_offset) < MAX_LEFT_BY_SIZE * abs(common_offset)
+
+
 class LinkTrace:
     """All tensors that it takes or gives by place are on the CPU, but for rows."""
 
@@ -130,8 +141,8 @@ class LinkTrace:
     def unmended_errors(self, size_offsets: Tensor) -> Tensor:
         return self._fit.errors.where(size_offsets == 0, self._fit.left)
 
-    def likeliest_factor(self, is_judged: Tensor) -> tuple[Blame, float]:
-        """Of a link that passed, and the common offset that this factor would give the next link."""
+    def likeliest_factor(self, is_judged: Tensor) -> UnprovenFactor:
+        """Of a link that passed."""
         fit = self._fit
         offsets, shares = (part[is_judged].median(dim=0).values for part in (fit.offsets, fit.shares))
         index = int((offsets * shares).abs().argmax())
@@ -139,7 +150,7 @@ class LinkTrace:
         stream = self._link.stream
         along_stream = (self._link.terms[term] * stream).sum(dim=1) / stream.square().sum(dim=1)
         blame = Blame(term.site, SOURCES[term.part], Cause.SCALED, OUTPUTS[term.part], 1 + offset)
-        return blame, -offset * float(along_stream.cpu()[is_judged].median())
+        return UnprovenFactor(blame, -offset * float(along_stream.cpu()[is_judged].median()))
 
     def blame(self, wrong: Tensor) -> Blame:
         terms, fit = list(self._link.terms), self._fit

@@ -19,7 +19,7 @@ from moecheck.tracer.blocks import BlockTrace
 from moecheck.tracer.faults import Fault, deviations_of
 from moecheck.tracer.head import HeadTrace
 from moecheck.tracer.judge import Judged
-from moecheck.tracer.links import Blame, LinkTrace
+from moecheck.tracer.links import Blame, LinkTrace, UnprovenFactor
 from moecheck.tracer.places import Places
 from moecheck.tracer.protocol import Reference, TracedLayer
 from moecheck.tracer.recording import Recording, Tapped, TappedSequence
@@ -43,7 +43,7 @@ class Tracer:
         self._places = Places(recording.sequences, self._population)
         self._faults: list[Fault] = []
         self._conversion: str | None = None  # of the weights at load, in the last block that passed
-        self._unproven_factor: tuple[Blame, float] | None = None  # of the last link, if that passed
+        self._unproven_factor: UnprovenFactor | None = None  # of the last link, if that passed
         coverage = reach.coverage_of(recording)
         gaps = list(reach.gaps_of(recording, coverage))
         self.report = TraceReport(coverage, [], gaps, figures.empty_map(self._facts.position))
@@ -107,12 +107,13 @@ class Tracer:
             return traced.servers_stream(wrong, size_offsets)
         with_copies = places.of(judged.wrong)  # those in cached prefixes
         offset = traced.common_offset(wrong)
-        if offset is not None and judge.is_inherited(offset, places.inherited[wrong]):
-            return traced.servers_stream(with_copies, size_offsets.masked_fill(with_copies, offset))
-        # A factor that is lost in its own link's noise still changes the stream's size, which this link may show.
-        if offset is not None and last_factor and abs(offset - last_factor[1]) < abs(offset) / 2:
-            self._faults.append(Fault.of(self._deviation(last_factor[0], site), judged))
-            return traced.servers_stream(with_copies, size_offsets.masked_fill(with_copies, offset))
+        if offset is not None:
+            resized = size_offsets.masked_fill(with_copies, offset)
+            if judge.is_inherited(offset, places.inherited[wrong]):
+                return traced.servers_stream(with_copies, resized)
+            if last_factor and last_factor.explains(offset):
+                self._faults.append(Fault.of(self._deviation(last_factor.blame, site), judged))
+                return traced.servers_stream(with_copies, resized)
         blame = traced.blame(wrong)
         self._faults.append(Fault.of(self._deviation(blame, site), judged))
         places.inherit(judge.INHERITED_SHARE * traced.unexplained_by(blame) * with_copies)
