@@ -53,13 +53,16 @@ def test_a_factor_on_attention_is_placed_and_blames_no_later_layer(tapped, archi
     assert finding.factor == pytest.approx(1.1, abs=0.02)
 
 
-def test_a_factor_that_shows_only_in_the_next_link_is_still_attentions(tapped):
-    server = tapped()
-    last = len(server.network.model.layers) - 1
-    server.spoil(f"model.layers.{last}.self_attn", times(1.08))
-    finding = only_finding(server.traced(kv_cache="fp8_e5m2"))  # whose noise hides the factor in its own link
+def test_a_factor_that_shows_only_in_the_next_link_is_still_attentions(tapped, tmp_path):
+    network = tapped().network
+    last = len(network.model.layers) - 1
+    network.model.layers[last].self_attn.o_proj.weight.data *= 3  # so that attention sets the stream's size
+    network.save_pretrained(tmp_path)
+    server = TappedModel(tmp_path)
+    server.spoil(f"model.layers.{last}.self_attn", times(1.06))
+    finding = only_finding(server.traced(kv_cache="int4"))  # whose noise hides the factor in its own link
     assert (finding.layers, finding.source) == ([last], "attention")
-    assert finding.factor == pytest.approx(1.08, abs=0.02)
+    assert finding.factor == pytest.approx(1.06, abs=0.02)
 
 
 def test_a_stream_whose_size_was_hidden_by_rounding_gets_it_back():
