@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 from pydantic.json_schema import SkipJsonSchema
 
 from moecheck.config.matrix import Matrix
+from moecheck.config.serving import ServingSettings
 from moecheck.config.settings import Settings
 from moecheck.config.target import Target
 
@@ -88,6 +89,7 @@ class SpeculationSettings(Settings):
 class Sampling(Settings):
     temperature: float = Field(gt=0)
     top_p: float = Field(1.0, gt=0, le=1)
+    top_k: PositiveInt | None = None
     seed: NonNegativeInt = 0
 
 
@@ -120,6 +122,7 @@ class Recipe(Settings):
     replay: ReplaySettings = ReplaySettings()
     golden: GoldenSettings = GoldenSettings()
     speculation: SpeculationSettings = SpeculationSettings()
+    serving: ServingSettings = ServingSettings()
     tasks: dict[str, TaskSettings] = {}
     chat_template_args: dict[str, Any] = {}
     reasoning_end: str | None = Field(None, min_length=1)
@@ -145,9 +148,13 @@ class Recipe(Settings):
         return recipe
 
     @property
+    def has_default_checks(self) -> bool:
+        return not self._lists_checks
+
+    @property
     def traces_by_default(self) -> bool:
         """On an engine that can be traced."""
-        return not self._lists_checks and "audit" in self.checks and self.target.server.agent
+        return self.has_default_checks and "audit" in self.checks and self.target.server.agent
 
     def with_only(self, checks: list[str]) -> Self:
         recipe = self.model_copy(update={"checks": checks})

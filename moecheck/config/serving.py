@@ -1,0 +1,19 @@
+"""The settings of the check `serving`."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt
+
+from moecheck.config.settings import Settings
+
+MIN_POSITIONS = 128  # a short chat and its reply
+
+
+class ServingSettings(Settings):
+    seed: NonNegativeInt = 0
+    load: Literal["light", "full"] | None = None  # None: light at a URL, which others may use or pay for
+    max_position: int | None = Field(None, ge=MIN_POSITIONS)
+    seconds: float = Field(0.0, ge=0)
+    chat_template: str | None = None  # a file, if the server is meant to have another than the checkpoint's
+    requests: str | None = None  # a file of logged requests
+    store_requests: bool = False  # a baseline may hold their text
