@@ -63,6 +63,7 @@ def run(
     only: Sequence[str] | None = None,
     limit: int | None = None,
     data: Mapping[str, Place] | None = None,
+    requests: Place | None = None,
     no_baseline: bool = False,
     keep_going: bool = False,
     allow_garbled: bool = False,
@@ -77,6 +78,7 @@ def run(
         "limit": limit,
         "original": _name(original),
         "data": [f"{task}={os.fspath(path)}" for task, path in (data or {}).items()],
+        "requests": requests,
         "allow_garbled": allow_garbled,
         "confirm_run_unsafe_code": confirm_run_unsafe_code,
     }
@@ -126,12 +128,13 @@ def trace(
     layers: Sequence[int] | None = None,
     max_position: int | None = None,
     seed: int | None = None,
+    requests: Place | None = None,
     random_weights: bool = False,
     out: Place | None = None,
     **target: Any,
 ) -> Result:
     gate.remove_reports(_path(out))
-    with _recipe(recipe, target, {}) as settings, _temporary_runs() as runs:
+    with _recipe(recipe, target, {"requests": requests}) as settings, _temporary_runs() as runs:
         settings = with_settings(settings, "trace", {"seed": seed, "max_position": max_position})
         if random_weights:
             settings = with_random_weights(settings)

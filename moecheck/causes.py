@@ -79,6 +79,14 @@ class Cause(StrEnum):
     EXPECTATION_NOT_MET = "expectation not met"
     GARBLED = "garbled"
 
+    # serving, and a task's replies
+    UNLIKELY_TOKENS = "unlikely tokens"
+    WRONG_TEMPERATURE = "wrong temperature"
+    CONTEXT_HARMS = "long context harms"
+    WRONG_PROMPT = "wrong chat prompt"
+    WRONG_TEXT = "text differs from its tokens"
+    BAD_TOOL_CALL = "bad tool call"
+
     # speculation
     NOTHING_ACCEPTED = "nothing accepted"
     SPECULATION_CHANGES_OUTPUT = "speculation changes the output"

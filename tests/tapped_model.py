@@ -25,7 +25,7 @@ from moecheck.engines.server.replies import Completion
 from moecheck.engines.transformers.following.model import norms_of
 from moecheck.engines.transformers.layers import find_moe_layers
 from moecheck.errors import NonFiniteReply
-from moecheck.tracer.traffic import ServerLimits, Traffic
+from moecheck.tracer.traffic import ServerLimits, Traffic, Windows
 
 LIMITS = ServerLimits(max_position=320, max_requests=3)
 CHUNK = 200
@@ -71,7 +71,7 @@ class TappedModel:
     def recorded(self, text=None, limits=LIMITS):
         text = text or torch.randint(1, self.network.config.vocab_size, [999], generator=torch.manual_seed(0)).tolist()
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as self.client:
-            yield Recorder(self, self, Path(folder)).record(Traffic(text, [], limits, seed=0), limits)
+            yield Recorder(self, self, Path(folder)).record(Traffic(Windows(text, [], seed=0), limits), limits)
 
     def traced(self, **precision):
         with self.recorded() as recording:

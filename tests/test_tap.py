@@ -14,7 +14,7 @@ from moecheck.agents import tap as tap_module
 from moecheck.agents.tap import Batch, Tap, TapFacts
 from moecheck.tracer import conditions, judge
 from moecheck.tracer.recording import RowFacts
-from moecheck.tracer.traffic import ServerLimits, Traffic
+from moecheck.tracer.traffic import ServerLimits, Traffic, Windows
 
 WIDTH, SITE = 8, 3
 
@@ -106,7 +106,7 @@ def test_an_engine_that_waits_for_its_rows_to_be_taken_goes_on_when_the_trace_en
 @given(st.integers(320, 9000), st.integers(1, 80), st.lists(st.integers(1, 128), max_size=6), st.integers(1, 2))
 def test_the_traffic_keeps_within_the_servers_limits_and_tries_every_graph(positions, requests, graphs, replicas):
     limits = ServerLimits(positions, requests, graphs, replicas)
-    waves = Traffic(range(1, 500), [0], limits, seed=0).waves(lambda size: 0)
+    waves = Traffic(Windows(range(1, 500), [0], seed=0), limits).waves(lambda size: 0)
     batches = [batch for wave in waves for batch in wave.batches]
     assert max(len(prompt) + batch.max_tokens for batch in batches for prompt in batch.prompts) == positions
     assert all(batch.followed and set(batch.followed) <= set(range(len(batch.prompts))) for batch in batches)

@@ -17,9 +17,10 @@ MODULES = {
     "replay": "moecheck.checks.replay",
     "golden": "moecheck.checks.golden",
     "speculation": "moecheck.checks.speculation",
+    "serving": "moecheck.checks.serving",
     "task": "moecheck.checks.tasks",
 }
-NEED_NO_BASELINE = {"audit", "scan", "trace"}
+NEED_NO_BASELINE = {"audit", "scan", "trace", "serving"}
 
 
 def kind_of(name: str) -> str:

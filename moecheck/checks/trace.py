@@ -1,23 +1,26 @@
 """trace: is every layer of the server's own steps computed correctly? If not: where, and when?"""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from statistics import median
+from typing import Literal
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from moecheck.auditor.coverage import Gap, joined
 from moecheck.auditor.report import describe_gap, short_ranges
+from moecheck.checks import corpus
 from moecheck.checks.audit import StoredGap
 from moecheck.checks.comparability import how_to_leave_out
 from moecheck.checks.deviations import DeviationRecord, findings_of, max_error
 from moecheck.checks.protocol import JudgeContext
 from moecheck.compare.verdict import CheckResult, named, percent
-from moecheck.config.files import PACKAGE, read_records
 from moecheck.config.recipe import Recipe
+from moecheck.config.requests import LoggedRequest, is_text_only
 from moecheck.engines.auditing import Traceable, TraceRequest
-from moecheck.engines.protocol import Engine
-from moecheck.errors import Unsupported
+from moecheck.engines.protocol import Engine, Tokenizer, Tokens
+from moecheck.errors import Unsupported, UsageError
 from moecheck.progress import progress
 from moecheck.store.snapshot import CheckHeader, Measurement
 from moecheck.store.validation import Stored
@@ -25,24 +28,29 @@ from moecheck.tracer.report import ErrorMap, TraceClaim, TraceCoverage, TraceRep
 
 COVERAGE = TypeAdapter(TraceCoverage)
 ERROR_MAP = TypeAdapter(ErrorMap)
+MAX_LOGGED_PROMPTS = 32
 
 
 class TraceAbout(Stored):
     gaps: list[StoredGap]
+    logged: dict[Literal["traced", "all"], int] = Field({}, min_length=2)
 
 
 class TracePlan:
     def __init__(self, recipe: Recipe, engine: Engine, layers: Sequence[int] | None = None) -> None:
         if not isinstance(engine, Traceable):
             raise Unsupported("only the steps of vLLM and SGLang can be traced")
+        requests = corpus.logged_requests(recipe)
         if layers:
             engine.keep_only(layers)
         engine.prepare_trace()
         tokenizer, settings = engine.tokenizer, recipe.trace
-        text = tokenizer.encode("\n\n".join(_texts()), add_special_tokens=False)
+        text = tokenizer.encode(corpus.text(), add_special_tokens=False)
         self._engine = engine
-        self._request = TraceRequest(text, tokenizer.encode("")[:1], settings.max_position, settings.seed)
-        self.header = CheckHeader(kind="trace")
+        logged = _logged_prompts(requests, tokenizer, settings.max_position)
+        self._request = TraceRequest(text, tokenizer.encode("")[:1], settings.max_position, settings.seed, logged)
+        about = {"logged": {"traced": len(logged), "all": len(requests)}} if requests else {}
+        self.header = CheckHeader(kind="trace", about=about)
 
     def measure(self, into: Measurement) -> Iterator[None]:
         with self._engine.traced(self._request) as tracer, progress("trace", tracer.site_count) as advance:
@@ -65,7 +73,7 @@ def plan(name: str, recipe: Recipe, engine: Engine) -> TracePlan:
 def store(report: TraceReport, into: Measurement) -> None:
     into.records = [asdict(deviation) for deviation in report.deviations]
     gaps = [asdict(gap) for gap in joined(report.gaps)]
-    into.header.about = {"coverage": asdict(report.coverage), "gaps": gaps, "error_map": asdict(report.error_map)}
+    into.header.about |= {"coverage": asdict(report.coverage), "gaps": gaps, "error_map": asdict(report.error_map)}
 
 
 def validate(measurement: Measurement) -> None:
@@ -100,15 +108,24 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
         if "head" in coverage.claims:
             summary += ", between them and in the head"
         notes = [_reach(coverage), *(_claim(part, claim) for part, claim in coverage.claims.items())]
+    if logged := measured.header.about.get("logged"):
+        notes.append(f"{logged['traced']} of the {logged['all']} logged requests were traced, from the first on.")
     notes += [describe_gap(gap, coverage.layers) for gap in gaps]
     passing = [claim.worst_error for part, claim in coverage.claims.items() if part != "head"]
     metrics = asdict(coverage) | {"max_error": max_error(max(passing, default=0.0), findings)}
     return CheckResult(name, summary, metrics, findings, notes, gaps=gaps)
 
 
-def _texts() -> Iterator[str]:
-    yield from (record["article"] for record in read_records(PACKAGE / "data/articles.jsonl"))
-    yield from (record["text"] for record in read_records(PACKAGE / "data/probes.jsonl") if "text" in record)
+def _logged_prompts(requests: Sequence[LoggedRequest], tokenizer: Tokenizer, longest: int) -> list[Tokens]:
+    """From the first on, and as many as the taps have room for."""
+    prompts: list[Tokens] = []
+    for request in requests:
+        with suppress(UsageError):  # the template does not take it
+            if is_text_only(request.body) and (prompt := corpus.prompt_tokens(request.body, tokenizer)[-longest:]):
+                prompts.append(prompt)
+        if len(prompts) == MAX_LOGGED_PROMPTS or sum(map(len, prompts)) >= longest:
+            break
+    return prompts
 
 
 def _reach(coverage: TraceCoverage) -> str:

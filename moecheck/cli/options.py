@@ -70,12 +70,15 @@ Reference = Annotated[
 Original = Annotated[
     str | None, Option(metavar="MODEL", help="Compare the checkpoint's weights with this model, before quantization.")
 ]
+Requests = Annotated[
+    Path | None, Option(metavar="FILE", help="OpenAI-style requests from your logs, to send to the server too.")
+]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the server's command, and run nothing.")]
 Only = Annotated[
     str | None,
     Option(
         metavar="CHECK,...",
-        help="Run only these: audit, trace, scan, replay, golden, speculation, or tasks like gsm8k.",
+        help="Run only these: audit, trace, scan, replay, golden, speculation, serving, or tasks like gsm8k.",
     ),
 ]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Take the first N items of each task.")]

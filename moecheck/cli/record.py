@@ -17,6 +17,7 @@ def record(
     only: o.Only = None,
     limit: o.Limit = None,
     data: o.Data = None,
+    requests: o.Requests = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the baseline that is there.")] = False,
     dry_run: o.DryRun = False,
     allow_garbled: o.AllowGarbled = False,

@@ -18,6 +18,7 @@ def run(
     only: o.Only = None,
     limit: o.Limit = None,
     data: o.Data = None,
+    requests: o.Requests = None,
     no_baseline: Annotated[bool, typer.Option("--no-baseline", help="Run only what needs no baseline.")] = False,
     keep_going: Annotated[bool, typer.Option("--keep-going", help="Finish every check after a failure.")] = False,
     reference: o.Reference = None,

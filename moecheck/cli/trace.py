@@ -25,6 +25,7 @@ def trace(
     layers: Layers = None,
     max_position: MaxPosition = None,
     seed: Seed = None,
+    requests: o.Requests = None,
     random_weights: RandomWeights = False,
     out: o.Out = None,
     timeout: o.Timeout = None,

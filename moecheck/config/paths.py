@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from moecheck.config.recipe import BUILTIN_DATA
+from moecheck.config.serving import ANY_TEMPLATE
 from moecheck.errors import UsageError
 
 TARGET_PATHS = ("model", "backend", "speculative", "server_log", "tokenizer", "files", "original")
+SERVING_PATHS = ("requests", "chat_template")
 DRAFTER_NAMES = ("lookup", "mtp")
 TASK_FILE_ENDINGS = (".yaml", ".yml")
 
@@ -16,6 +18,8 @@ TASK_FILE_ENDINGS = (".yaml", ".yml")
 def with_paths_from(folder: Path, fields: Mapping[str, Any]) -> dict[str, Any]:
     """On a recipe's fields before they are validated. What has the wrong type is left for that to report."""
     moved = {key: _in_target(folder, key, v) if key in ("target", "matrix", "scan") else v for key, v in fields.items()}
+    if isinstance(serving := fields.get("serving"), Mapping):
+        moved["serving"] = {key: _in_serving(folder, key, value) for key, value in serving.items()}
     if isinstance(checks := fields.get("checks"), list):
         moved["checks"] = [_task_name(folder, name) for name in checks]
     if isinstance(tasks := fields.get("tasks"), Mapping):
@@ -53,6 +57,11 @@ def _in_task(folder: Path, task: Any) -> Any:
     if isinstance(data, str | Path) and data not in ("", BUILTIN_DATA):
         return {**task, "data": str(path_from(folder, data))}
     return task
+
+
+def _in_serving(folder: Path, key: str, value: Any) -> Any:
+    is_path = key in SERVING_PATHS and isinstance(value, str | Path) and value != ANY_TEMPLATE
+    return str(path_from(folder, value)) if is_path else value
 
 
 def _task_name(folder: Path, name: Any) -> Any:

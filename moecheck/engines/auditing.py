@@ -30,6 +30,7 @@ class TraceRequest:
     opening: Sequence[int]  # of each prompt
     max_position: int
     seed: int = 0
+    logged: Sequence[list[int]] = ()  # the prompts of the user's own requests
 
 
 @runtime_checkable

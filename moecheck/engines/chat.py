@@ -3,17 +3,20 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import date
 from typing import Any
 
 from moecheck.errors import UsageError, describe
 
 # Some chat templates (Granite's, Llama's) write today's date into the prompt; a baseline would last one day.
 # transformers passes only plain data to a template, so the clock is replaced by a macro in the template's own language.
-PINNED_DATE = datetime(2025, 1, 15)
-_DIRECTIVES = (f"%{code}" for code in (*"aAbBcdDeFHIjmMpSTxXyYzZ", "-d", "-m"))
-_REPLACEMENTS = "".join(f"|replace('{code}', '{PINNED_DATE.strftime(code)}')" for code in _DIRECTIVES)
-PINNED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _REPLACEMENTS + " }}{% endmacro %}\n"
+PINNED_DATE = date(2025, 1, 15)
+DIRECTIVES = [f"%{code}" for code in (*"aAbBcdDeFHIjmMpSTxXyYzZ", "-d", "-m")]
+
+
+def clock_stopped_on(day: date) -> str:
+    replacements = "".join(f"|replace('{code}', '{day.strftime(code)}')" for code in DIRECTIVES)
+    return "{% macro strftime_now(format) %}{{ format" + replacements + " }}{% endmacro %}\n"
 
 
 def fingerprint(vocabulary: Mapping[str, int]) -> str:
@@ -31,6 +34,7 @@ def render_chat(
     messages: Sequence[Mapping[str, str]],
     arguments: Mapping[str, Any],
     special_tokens: Mapping[str, Any],
+    day: date = PINNED_DATE,
 ) -> str:
     # This module of transformers needs no torch, though its tokenizer classes do.
     from transformers.utils.chat_template_utils import render_jinja_template
@@ -40,7 +44,7 @@ def render_chat(
     try:
         (text,), _ = render_jinja_template(
             [list(messages)],
-            chat_template=PINNED_CLOCK + template,
+            chat_template=clock_stopped_on(day) + template,
             add_generation_prompt=messages[-1]["role"] != "assistant",
             **{**special_tokens, **arguments},
         )

@@ -1,10 +1,11 @@
 """Which checks a run has, in which order, each ready to measure."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from moecheck.checks import scan
+from moecheck.checks import corpus, scan
 from moecheck.checks.comparability import how_to_leave_out
 from moecheck.checks.protocol import HasPrompts, Plan
 from moecheck.checks.registry import find_check, in_running_order, kind_of
@@ -14,6 +15,7 @@ from moecheck.config.recipe import Recipe, ScanSettings
 from moecheck.config.target import Target
 from moecheck.engines.auditing import HasAgent, Traceable
 from moecheck.engines.protocol import Engine, Served, Speculating
+from moecheck.engines.traffic import TakesTraffic
 from moecheck.errors import AgentError, Unsupported, UsageError
 from moecheck.store.encoding import sharing_a_file
 from moecheck.store.snapshot import CheckHeader, Interruption, Measurement
@@ -47,14 +49,22 @@ def recipe_from(source: str | Mapping[str, Any] | None, flags: Mapping[str, Any]
     recipe = loading.with_task_flags(recipe, tasks, flags.get("limit"), flags.get("data") or [])
     if original := flags.get("original"):
         recipe = recipe.model_copy(update={"scan": ScanSettings(original=original)})
+    if requests := flags.get("requests"):
+        recipe = loading.with_settings(recipe, "serving", {"requests": os.fspath(requests)})
+    corpus.logged_requests(recipe)  # a bad file is refused before a server is started
     switches = {name: True for name in ("allow_garbled", "confirm_run_unsafe_code") if flags.get(name)}
     return recipe.model_copy(update=switches)
 
 
 def checks_on(recipe: Recipe, engine: Engine) -> list[str]:
+    checks = list(recipe.checks)
     if recipe.traces_by_default and isinstance(engine, Traceable):
-        return [recipe.checks[0], "trace", *recipe.checks[1:]]
-    return list(recipe.checks)
+        checks.append("trace")
+    if recipe.has_default_checks and isinstance(engine, TakesTraffic):
+        checks.append("serving")
+    if recipe.serving.requests and not {"serving", "trace"} & set(checks):
+        raise UsageError("Logged requests are for `serving` and `trace` on a server, and this run has neither check.")
+    return in_running_order(checks)
 
 
 def plan_checks(recipe: Recipe, engine: Engine, by_name: bool = False) -> dict[str, Plan]:
@@ -85,7 +95,7 @@ def plan_checks(recipe: Recipe, engine: Engine, by_name: bool = False) -> dict[s
         plans |= unasked_scan(recipe, engine)
         plans = {name: plans[name] for name in in_running_order(list(plans))}
     kinds = {plan.header.kind for plan in plans.values() if not plan.header.interruption}
-    if isinstance(engine, Served) and {"replay", "task"} <= kinds:
+    if isinstance(engine, Served) and "replay" in kinds and kinds & {"serving", "task"}:
         plans[AFTER_LOAD] = ReplayPlan(recipe, engine, after_load=True)
     return plans
 

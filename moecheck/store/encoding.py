@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from moecheck.errors import UsageError
 from moecheck.store.replacing import MANIFEST
-from moecheck.store.snapshot import Snapshot, digest
+from moecheck.store.snapshot import PRIVATE, Snapshot, digest
 
 
 def encode(snapshot: Snapshot) -> dict[str, bytes]:
@@ -20,7 +20,8 @@ def encode(snapshot: Snapshot) -> dict[str, bytes]:
     files = dict(snapshot.attachments)
     for name, measurement in snapshot.measurements.items():
         measurement.header.protocol_hash = digest(measurement.header.protocol.model_dump())
-        lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in measurement.records)
+        records = map(_public, measurement.records) if snapshot.manifest.role == "baseline" else measurement.records
+        lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
         files[f"{stem(name)}.jsonl"] = lines.encode(errors="backslashreplace")
         if measurement.arrays:
             arrays = {key: np.ascontiguousarray(array) for key, array in measurement.arrays.items()}
@@ -31,6 +32,10 @@ def encode(snapshot: Snapshot) -> dict[str, bytes]:
         "files": {name: checksum(name, content) for name, content in files.items()},
     }
     return files | {MANIFEST: encode_manifest(manifest)}
+
+
+def _public(record: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if key != PRIVATE}
 
 
 def encode_manifest(fields: Mapping[str, Any]) -> bytes:

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from moecheck.store.ran import Ran
 
 FORMAT_VERSION = 1
+PRIVATE = "private"  # a record's key for text from the user's logs, which a run keeps and a baseline does not
 
 
 def digest(value: Any) -> str:

@@ -3,16 +3,20 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+Token = TypeVar("Token")
 
 SHORT_PROMPT = 4
 DECODE_TOKENS = 8
+LOGGED_REPLY_TOKENS = 32
 SHARED_PREFIX = 264  # more than a block of 256
 ROWS_OF_A_SIZE = 32  # so that a steady factor shows in the steps of that size alone
 FOLLOWED, FOLLOWED_IN_A_FULL_BATCH = 8, 128  # requests. The others only fill the step
 WHOLE_PREFILL, EDGE = 64, 16  # of a longer prompt that is sent for its size alone, the first and last rows are kept
 DECODE_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 15, 16, 17, 33, 65)
 PREFILL_SIZES = (2, 3, 5, 8, 17, 33, 64, 129, 257)
-BOUNDARIES = (64, 256, 1024, 2048, 4096, 8192)  # of positions, each crossed while decoding
+BOUNDARIES = (64, 256, 1024, 2048, 4096, 8192, 16384, 32768)  # of positions, each crossed while decoding
 
 
 @dataclass(frozen=True)
@@ -40,16 +44,35 @@ class Wave:
     edge: int | None = None
 
 
+class Windows(Generic[Token]):
+    """Of one text, which begins again at its end. `opening` is what the tokenizer puts before any text."""
+
+    def __init__(self, text: Sequence[Token], opening: Sequence[Token], seed: int) -> None:
+        self._text, self._opening, self.random = text, list(opening), random.Random(seed)
+
+    def prompt(self, length: int) -> list[Token]:
+        return (self._opening + self.window(length))[:length]
+
+    def window(self, length: int) -> list[Token]:
+        start = self.random.randrange(len(self._text))
+        return [self._text[(start + offset) % len(self._text)] for offset in range(length)]
+
+
+def last_positions(max_position: int, decoded: int) -> list[int]:
+    """Of sequences that cross each boundary within their last `decoded` tokens, and of the longest."""
+    crossing = [boundary + decoded // 2 for boundary in BOUNDARIES]
+    return [*(end for end in crossing if end < max_position), max_position]
+
+
 class Traffic:
-    def __init__(self, text: Sequence[int], opening: Sequence[int], limits: ServerLimits, seed: int) -> None:
-        """`opening` is what the tokenizer puts before any text."""
-        self._text, self._opening, self._limits = text, list(opening), limits
-        self._random = random.Random(seed)
+    def __init__(self, windows: Windows[int], limits: ServerLimits, logged: Sequence[list[int]] = ()) -> None:
+        """`logged` are the prompts of the user's own requests."""
+        self._prompt, self._window, self._limits, self._logged = windows.prompt, windows.window, limits, logged
 
     def waves(self, decoded_rows: Callable[[int], int]) -> Iterator[Wave]:
         """`decoded_rows` tells how many were tapped so far in decode steps of so many requests."""
         yield self._mixed_and_cached()
-        for end in self._last_positions():
+        for end in last_positions(self._limits.max_position, DECODE_TOKENS):
             yield Wave([Batch([self._prompt(end - DECODE_TOKENS)], DECODE_TOKENS)])
         for size in self._sizes(PREFILL_SIZES, self._limits.max_position - 1):
             yield Wave([Batch([self._prompt(size)], 1)], edge=EDGE if size > WHOLE_PREFILL else None)
@@ -61,6 +84,8 @@ class Traffic:
             for attempt in (tokens, 4 * tokens):
                 if decoded_rows(size) < ROWS_OF_A_SIZE:
                     yield self._decoding(size, attempt, FOLLOWED)
+        if prompts := [prompt[LOGGED_REPLY_TOKENS - self._limits.max_position :] for prompt in self._logged]:
+            yield Wave([Batch(prompts, LOGGED_REPLY_TOKENS, range(len(prompts)))])
         # Again, so that a fault which comes with time is not taken for one of the last sizes.
         yield self._mixed_and_cached()
 
@@ -85,18 +110,7 @@ class Traffic:
         prompts = [self._prompt(SHORT_PROMPT) for _ in range(count)]
         return Wave([Batch(prompts, max_tokens, places)])
 
-    def _last_positions(self) -> list[int]:
-        crossing = [boundary + DECODE_TOKENS // 2 for boundary in BOUNDARIES]
-        return [*(end for end in crossing if end < self._limits.max_position), self._limits.max_position]
-
     def _sizes(self, usual: Sequence[int], most: int) -> list[int]:
         """With each captured size, and one less, which is padded to it."""
         captured = self._limits.graph_sizes
         return sorted(size for size in {*usual, *captured, *(size - 1 for size in captured)} if 0 < size <= most)
-
-    def _prompt(self, length: int) -> list[int]:
-        return (self._opening + self._window(length))[:length]
-
-    def _window(self, length: int) -> list[int]:
-        start = self._random.randrange(len(self._text))
-        return [self._text[(start + offset) % len(self._text)] for offset in range(length)]

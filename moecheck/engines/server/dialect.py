@@ -21,6 +21,7 @@ MAX_STOPS = 4  # vLLM refuses more; the rest are cut from the reply
 OPTIONS_FILE = "{options}"  # in a command, where the path of the options' file goes
 WITH_AN_AGENT = frozenset({"inject", "random_weights"})  # the target's fields that need one
 TRY_OPENAI = "\nIf the server is only OpenAI-compatible, or you have only its URL, use `moecheck run --engine openai`."
+OWN_CHAT_FORMATS = ("gpt_oss", "deepseek_v32", "deepseek_v4", "kimi_k3", "qwen4", "hy_v4", "inkling", "ernie5_5")
 NO_PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
@@ -37,6 +38,8 @@ class Dialect(ABC):
     log_start: ClassVar[str | None]  # in the first lines of each start, since a log may hold several
     log_keywords: ClassVar[tuple[str, ...]]  # `read_log` gets only the lines that have one
     scoring_unsupported_reason: ClassVar[str | None] = None
+    scores_in_one_request: ClassVar[bool] = False  # and tells a reply's tokens, so that it can be scored again
+    neutral: ClassVar[dict[str, float]]  # sampling settings, which the model's or the server's defaults would decide
     plugin: ClassVar[Plugin | None] = None  # that carries the agent
     memory_flag: ClassVar[str | None] = None  # for the share of each GPU that it takes
     takes: ClassVar[frozenset[str]]  # the target's fields that have a flag here
@@ -94,6 +97,18 @@ class Dialect(ABC):
 
     async def score(self, batch: Sequence[ScoreRequest], top_k: int) -> list[Logprobs]:
         raise NoVerdict(str(self.scoring_unsupported_reason))
+
+    def api_path(self, endpoint: str) -> str:
+        return f"/v1{endpoint}"
+
+    def api_fields(self, endpoint: str, cache_key: str) -> dict[str, Any]:
+        """For a request to an OpenAI-style endpoint, wherever it does not have them itself."""
+        return {"model": self.facts.name or self.facts.model, "temperature": 1.0, **self.neutral}
+
+    def has_own_chat_format(self) -> bool:
+        """Whether servers render this model's chats with code of their own, and not with the checkpoint's template."""
+        is_mistral = bool(self.files and self.files.path("tekken.json"))
+        return is_mistral or self.config.get("model_type", "").startswith(OWN_CHAT_FORMATS)
 
     @staticmethod
     def is_backend(asked: str, seen: str) -> bool:
@@ -167,7 +182,7 @@ def sampling(request: GenerateRequest, seed_field: str = "seed") -> dict[str, An
     settings = request.sampling
     if settings is None:
         return {"temperature": 0.0}
-    return {"temperature": settings.temperature, "top_p": settings.top_p, seed_field: settings.seed % 2**31}
+    return settings.model_dump(exclude={"seed"}, exclude_none=True) | {seed_field: settings.seed % 2**31}
 
 
 def in_order(choices: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:

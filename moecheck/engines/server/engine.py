@@ -1,11 +1,16 @@
 """Any server as an Engine."""
 
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from moecheck.config.target import Target
-from moecheck.engines.protocol import GenerateRequest, Generation, ScoreRequest, Scores, Speculated, Tokenizer
+from moecheck.engines.protocol import GenerateRequest, Generation, Logprobs, ScoreRequest, Scores, Speculated, Tokenizer
+from moecheck.engines.server import sending
 from moecheck.engines.server.agent.description import LayerFacts
 from moecheck.engines.server.connection import Connection
 from moecheck.engines.server.dialect import Dialect
@@ -14,8 +19,11 @@ from moecheck.engines.server.feeding import completions
 from moecheck.engines.server.launch import require_usable
 from moecheck.engines.server.log import LOG_FILE
 from moecheck.engines.server.replies import Completion, as_generation, require
+from moecheck.engines.traffic import Reply, Request, TrafficFacts
 from moecheck.progress import Advance, unreported
 from moecheck.store.ran import Ran
+
+OWN_TOP_K = 5  # OpenAI's completions give no more
 
 
 class ServerEngine:
@@ -63,6 +71,30 @@ class ServerEngine:
                 advance(requests[index].max_tokens)
                 yield index, self._generation(completion, requests[index])
 
+    def traffic_facts(self) -> TrafficFacts:
+        dialect, log = self._dialect, self._connection.last_start()
+        facts = deepcopy(dialect.facts)
+        if log:
+            dialect.read_log("\n".join(log.lines), facts)
+        return TrafficFacts(
+            can_rescore=self._can_rescore,
+            chat_refusal=self._try({"messages": [{"role": "user", "content": "Hello."}]}).refusal,
+            follows_template=not dialect.has_own_chat_format(),
+            context_length=self.context_length,
+            vocabulary_size=dialect.config.get("vocab_size"),
+            max_requests=facts.slots,
+            kv_cache_tokens=facts.kv_cache_tokens,
+        )
+
+    def send(self, requests: Sequence[Request], in_flight: int, advance: Advance = unreported) -> list[Reply]:
+        top_k = 0 if self._can_rescore else OWN_TOP_K
+        with self._connection.explaining():
+            return list(map(self._without_paths, sending.send(self._dialect, requests, in_flight, top_k, advance)))
+
+    def rescore(self, batch: Sequence[ScoreRequest], top_k: int) -> list[Logprobs]:
+        with self._own_prefix_cache():
+            return [scores.logprobs for scores in self.score(batch, top_k)]
+
     def speculate(self, request: GenerateRequest) -> Speculated:
         dialect = self._dialect
         with self._connection.explaining():
@@ -104,6 +136,29 @@ class ServerEngine:
     @property
     def _dialect(self) -> Dialect:
         return self._connection.dialect
+
+    @cached_property
+    def _can_rescore(self) -> bool:
+        """An older release may not tell a reply's tokens."""
+        return self._kind.scores_in_one_request and bool(self._try({"prompt": [self.tokenizer.start_token]}).tokens)
+
+    def _try(self, body: dict[str, Any]) -> Reply:
+        with self._connection.explaining():
+            (reply,) = sending.send(self._dialect, [Request("trial", body | {"max_tokens": 1})], 1, 0, unreported)
+        return self._without_paths(reply)
+
+    def _without_paths(self, reply: Reply) -> Reply:
+        return replace(reply, refusal=self._connection.redactor.portable(reply.refusal)) if reply.refusal else reply
+
+    @contextmanager
+    def _own_prefix_cache(self) -> Iterator[None]:
+        """Nothing that was computed before is used again."""
+        dialect = self._dialect
+        before, dialect.cache_salt = dialect.cache_salt, uuid.uuid4().hex
+        try:
+            yield
+        finally:
+            dialect.cache_salt = before
 
     def _kernels(self) -> dict[int, LayerFacts]:
         """By layer, where an agent tells."""

@@ -12,6 +12,7 @@ class Facts:
     version: str | None = None
     context_length: int | None = None
     slots: int | None = None  # requests that it can decode together
+    kv_cache_tokens: int | None = None
     dtype: str | None = None
     quant: str | None = None
     activations: str | None = None

@@ -18,7 +18,6 @@ from moecheck.errors import UsageError
 CACHE_TYPES = {dtype: name for name, dtype in llamacpp_log.DTYPES.items()}
 DEFAULTS = {"--parallel": 16, "--kv-unified": True, "--ctx-size": 32768, "--verbosity": 4, "--offline": True}
 FINISHES = {"eos": "stop", "word": "stop", "limit": "length"}
-NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0} | NO_PENALTIES
 FIELDS = ["index", "tokens", "content", "stop_type", "completion_probabilities", "timings"]
 FORCE = 1000  # as a bias; the logprobs are from before it
 WIDE_LIST = 1000
@@ -33,6 +32,7 @@ class Llamacpp(Dialect):
     api_key_env = "LLAMA_API_KEY"
     checked_version = "b9222"
     log_start, log_keywords = llamacpp_log.FIRST_LINE, llamacpp_log.KEYWORDS
+    neutral = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0} | NO_PENALTIES
     # The quantization is the file's, so --quant only states what is expected.
     takes = frozenset({"backend", "quant", "dtype"})
 
@@ -113,7 +113,7 @@ class Llamacpp(Dialect):
 
     async def _generate(self, batch: Sequence[GenerateRequest], top_k: int) -> list[dict[str, Any]]:
         first = batch[0]
-        body = NEUTRAL | sampling(first) | {"n_predict": first.max_tokens, "stop": stops(first)}
+        body = self.neutral | sampling(first) | {"n_predict": first.max_tokens, "stop": stops(first)}
         body |= {"n_probs": top_k, "ignore_eos": True, "cache_prompt": False} if top_k else {}
         reply = await self._post(body | {"prompt": [request.prompt for request in batch]})
         return in_order(reply if isinstance(reply, list) else [reply], len(batch))

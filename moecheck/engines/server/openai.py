@@ -9,6 +9,7 @@ from moecheck.engines.server.openai_dialect import OpenAI
 from moecheck.engines.server.openai_replies import TextCompletion
 from moecheck.engines.server.openai_url import CHAT, COMPLETIONS, address_of
 from moecheck.engines.server.replies import Completion
+from moecheck.engines.traffic import TrafficFacts
 from moecheck.errors import Unsupported, UsageError
 from moecheck.store.ran import Ran
 
@@ -50,6 +51,10 @@ class OpenAIServer(ServerEngine):
         with self._connection.explaining():
             done = [c for part in self._parts(batch) for c in api.client.run(api.complete, part, top_k)]
         return [self._generation(*pair) for pair in zip(done, batch, strict=True)]
+
+    def traffic_facts(self) -> TrafficFacts:
+        refusal = None if CHAT in self._api.endpoints else self._api.refusals.get(CHAT, f"The URL names {COMPLETIONS}.")
+        return TrafficFacts(can_rescore=False, chat_refusal=refusal and self._connection.redactor.portable(refusal))
 
     def ran(self) -> Ran:
         """The flags state what is expected, and none of it can be seen."""

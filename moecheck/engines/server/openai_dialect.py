@@ -97,6 +97,13 @@ class OpenAI(Dialect):
     def read_log(self, log: str, facts: Facts) -> None:
         """Its form is not known."""
 
+    def api_path(self, endpoint: str) -> str:
+        return address_of(str(self.target.url)).prefix + endpoint
+
+    def api_fields(self, endpoint: str, cache_key: str) -> dict[str, Any]:
+        neutral = self.endpoints[endpoint].neutral if endpoint in self.endpoints else {}
+        return {"model": self._name, "temperature": 1.0, "top_p": 1.0, **neutral}
+
     async def complete(self, batch: Sequence[GenerateRequest], top_k: int = 0) -> list[Completion]:
         """One request for each prompt, all at once: not every server takes a list."""
         requests = [asyncio.ensure_future(self._complete(request, top_k)) for request in batch]

@@ -19,10 +19,9 @@ from moecheck.engines.server.dialect import (
     stops,
 )
 from moecheck.engines.server.facts import Facts
+from moecheck.engines.server.openai_url import CHAT
 from moecheck.engines.server.replies import Completion, Position, as_logprobs, finish_of, require
 
-# Otherwise --preferred-sampling-params decides these.
-NEUTRAL = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} | NO_PENALTIES
 DTYPES = {"half": "float16", "float": "float32", "auto": None}
 
 
@@ -38,6 +37,8 @@ class Sglang(Dialect):
     takes = WITH_AN_AGENT | {"revision", "backend", "quant", "dtype", "device", "tp", "ep", "trust_remote_code"}
     plugin = Plugin("sglang", "sglang.srt.plugins", "SGLANG_PLUGINS")
     memory_flag = "--mem-fraction-static"
+    scores_in_one_request = True
+    neutral = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} | NO_PENALTIES
 
     @staticmethod
     def arguments(target: Target) -> list[str]:
@@ -64,6 +65,8 @@ class Sglang(Dialect):
             version=info.get("version"),
             context_length=info.get("max_req_input_len") or info.get("context_length"),
             slots=scheduler.get("effective_max_running_requests_per_dp") or info.get("max_running_requests"),
+            name=info.get("served_model_name"),
+            kv_cache_tokens=info.get("max_total_num_tokens"),
             dtype=DTYPES.get(info["dtype"], info["dtype"]),
             quant=info["quantization"],
             kv_cache=info["kv_cache_dtype"],
@@ -76,6 +79,11 @@ class Sglang(Dialect):
 
     def read_log(self, log: str, facts: Facts) -> None:
         sglang_log.read(log, facts, self.stored)
+
+    def api_fields(self, endpoint: str, cache_key: str) -> dict[str, Any]:
+        asking = ["return_input_ids_in_sglext", "return_output_ids_in_sglext"] if endpoint == CHAT else []
+        key = {"extra_key": cache_key} if cache_key else {}
+        return super().api_fields(endpoint, cache_key) | dict.fromkeys(asking or ["return_token_ids"], True) | key
 
     @staticmethod
     def is_backend(asked: str, seen: str) -> bool:
@@ -113,7 +121,7 @@ class Sglang(Dialect):
         settings = {"max_new_tokens": first.max_tokens, "stop": stops(first), "ignore_eos": bool(top_k)}
         body = {
             "input_ids": [request.prompt for request in batch],
-            "sampling_params": NEUTRAL | sampling(first, "sampling_seed") | settings,
+            "sampling_params": self.neutral | sampling(first, "sampling_seed") | settings,
             **({"return_logprob": True, "top_logprobs_num": top_k} if top_k else {}),
             **({"rid": [f"{first.name}-{index}" for index in range(len(batch))]} if first.name else {}),
         }

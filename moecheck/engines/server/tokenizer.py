@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -68,13 +69,18 @@ class FileTokenizer:
         return self._tokenizer.decode(list(tokens), skip_special_tokens=False)
 
     def without_special_tokens(self, text: str) -> str:
-        return chat.without(self._special_tokens, text)
+        return chat.without(self.control_tokens, text)
 
     def render_chat(self, messages: Sequence[Mapping[str, str]], arguments: Mapping[str, Any]) -> str:
         return chat.render_chat(self._template, messages, arguments, self._named_tokens)
 
+    def render_chat_on(
+        self, day: date, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any], template: str | None
+    ) -> str:
+        return chat.render_chat(template or self._template, messages, arguments, self._named_tokens, day)
+
     @cached_property
-    def _special_tokens(self) -> list[str]:
+    def control_tokens(self) -> list[str]:
         return [token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special]
 
     def _named(self, name: str) -> int | None:

@@ -25,8 +25,6 @@ from moecheck.engines.server.replies import Completion, Entry, as_logprobs, fini
 from moecheck.errors import NoVerdict, UsageError
 
 REFUSES_LOGPROBS = "not supported with speculative decoding"
-# Otherwise, under --generation-config auto, the model's generation_config.json decides. A top_k of -1 is refused.
-NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} | NO_PENALTIES
 
 
 def open_engine(target: Target) -> ServerEngine:
@@ -39,6 +37,8 @@ class Trtllm(Dialect):
     checked_version = None
     log_start, log_keywords = trtllm_log.FIRST_LINE, trtllm_log.KEYWORDS
     scoring_unsupported_reason = "TensorRT-LLM's server gives no prompt logprobs; golden carries the comparison"
+    # A top_k of -1 is refused.
+    neutral = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} | NO_PENALTIES
     # It takes the quantization from the checkpoint, so --quant only states what is expected.
     takes = frozenset({"revision", "backend", "quant", "dtype", "tp", "ep", "trust_remote_code"})
 
@@ -111,7 +111,7 @@ class Trtllm(Dialect):
             "max_tokens": first.max_tokens,
             "stop": stops(first),
             "detokenize": False,  # so that it sends ids
-            **NEUTRAL,
+            **self.neutral,
             **sampling(first),
             **({"logprobs": top_k, "ignore_eos": True} if top_k else {}),
         }

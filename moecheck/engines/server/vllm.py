@@ -25,8 +25,7 @@ from moecheck.engines.server.replies import Completion, Position, as_logprobs, f
 from moecheck.errors import UsageError
 
 ACCEPTED = re.compile(r"^vllm:spec_decode_num_accepted_tokens_total(?:\{.*\})? (\S+)$", re.MULTILINE)
-# Otherwise the model's generation_config.json decides these.
-NEUTRAL = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} | NO_PENALTIES
+CACHE_CONFIG = re.compile(r"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
 
 
 def open_engine(target: Target) -> InjectableServer:
@@ -41,6 +40,8 @@ class Vllm(Dialect):
     takes = WITH_AN_AGENT | {"revision", "backend", "quant", "dtype", "tp", "ep", "trust_remote_code"}
     plugin = Plugin("vllm", "vllm.general_plugins", "VLLM_PLUGINS")
     memory_flag = "--gpu-memory-utilization"
+    scores_in_one_request = True
+    neutral = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} | NO_PENALTIES
 
     @staticmethod
     def arguments(target: Target) -> list[str]:
@@ -62,16 +63,22 @@ class Vllm(Dialect):
 
     async def describe(self) -> Facts:
         model = (await self.client.json("/v1/models"))["data"][0]
+        metrics = await self._metrics()
         return Facts(
             model=model["root"],
             name=model["id"],
             context_length=model["max_model_len"],
             version=(await self.client.json("/version"))["version"],
-            speculative=None if await self._accepted() is None else "on",
+            speculative="on" if ACCEPTED.search(metrics) else None,  # the counter exists only on a server that drafts
+            kv_cache_tokens=_kv_cache_tokens(metrics),
         )
 
     def read_log(self, log: str, facts: Facts) -> None:
         vllm_log.read(log, facts)
+
+    def api_fields(self, endpoint: str, cache_key: str) -> dict[str, Any]:
+        salt = {"cache_salt": cache_key} if cache_key else {}
+        return super().api_fields(endpoint, cache_key) | {"return_token_ids": True} | salt
 
     @staticmethod
     def is_backend(asked: str, seen: str) -> bool:
@@ -88,29 +95,36 @@ class Vllm(Dialect):
 
     async def complete(self, batch: Sequence[GenerateRequest], top_k: int = 0) -> list[Completion]:
         first = batch[0]
-        body = NEUTRAL | sampling(first) | {"max_tokens": first.max_tokens, "stop": stops(first)}
+        body = self.neutral | sampling(first) | {"max_tokens": first.max_tokens, "stop": stops(first)}
         body |= {"logprobs": top_k, "ignore_eos": True, "return_tokens_as_token_ids": True} if top_k else {}
         body |= {"request_id": first.name} if first.name else {}
         choices = await self._choices([request.prompt for request in batch], body | {"return_token_ids": True})
         return [_completion(choice, top_k) for choice in choices]
 
     async def speculate(self, request: GenerateRequest) -> tuple[Completion, int]:
-        before = await self._accepted() or 0
+        before = await self._accepted()
         (completion,) = await self.complete([request])
-        return completion, len(completion.tokens) - ((await self._accepted() or 0) - before)
+        return completion, len(completion.tokens) - (await self._accepted() - before)
 
     async def _choices(self, prompts: list[list[int]], body: dict[str, Any]) -> list[dict[str, Any]]:
         body = body | ({"cache_salt": self.cache_salt} if self.cache_salt else {})
         reply = await self.client.json("/v1/completions", {"model": self.facts.name, "prompt": prompts, **body})
         return in_order(reply["choices"], len(prompts))
 
-    async def _accepted(self) -> int | None:
-        """The counter exists only on a server that drafts."""
+    async def _accepted(self) -> int:
+        return round(sum(map(float, ACCEPTED.findall(await self._metrics()))))
+
+    async def _metrics(self) -> str:
         try:
-            counts = ACCEPTED.findall((await self.client.fetch("/metrics")).decode(errors="replace"))
+            return (await self.client.fetch("/metrics")).decode(errors="replace")
         except UsageError:  # a gateway may hide it
-            return None
-        return round(sum(map(float, counts))) if counts else None
+            return ""
+
+
+def _kv_cache_tokens(metrics: str) -> int | None:
+    """Of all data-parallel engines together."""
+    engines = [dict(re.findall(r'(\w+)="(\d+)"', labels)) for labels in CACHE_CONFIG.findall(metrics)]
+    return sum(int(each.get("num_gpu_blocks", 0)) * int(each.get("block_size", 0)) for each in engines) or None
 
 
 def _prompt_logprobs(choice: dict[str, Any], request: ScoreRequest, top_k: int) -> Logprobs:

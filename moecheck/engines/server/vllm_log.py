@@ -59,6 +59,8 @@ def _read_settings(log: str, facts: Facts) -> None:
     facts.speculative = last_value(r"SpeculativeConfig\(method='(\w+)'", config) or facts.speculative
     facts.quant, facts.kv_cache = settings.get("quantization"), settings.get("kv_cache_dtype")
     facts.device = settings.get("device_config")
+    if slots := last_value(rf"{FIRST_LINE}.*'max_num_seqs': (\d+)", log):
+        facts.slots = int(slots)
     if ranks := settings.get("tensor_parallel_size"):
         facts.tp = int(ranks)
     if ranks := last_value(r"\[EP Rank \d+/(\d+)\]", log):

@@ -1,6 +1,5 @@
 """A server with an agent in its workers: it can be audited, and it says which kernels it has."""
 
-import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -212,16 +211,6 @@ class AuditableServer(ServerEngine):
         ranks = Ranks(folder.sockets(), self._target.server.request_timeout, self._connection.raise_if_killed)
         self._lifetime.callback(ranks.close)
         return ranks if ranks.all else None
-
-    @contextmanager
-    def _own_prefix_cache(self) -> Iterator[None]:
-        """Or prefixes that were computed with other weights would be used again."""
-        dialect = self._dialect
-        before, dialect.cache_salt = dialect.cache_salt, uuid.uuid4().hex
-        try:
-            yield
-        finally:
-            dialect.cache_salt = before
 
     def _knock(self) -> None:
         """An agent opens its socket at the engine's first step."""

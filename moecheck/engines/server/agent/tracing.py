@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,11 +11,12 @@ from moecheck.config.recipe import MIN_TRACED_POSITIONS
 from moecheck.config.target import Target
 from moecheck.engines.auditing import TraceRequest
 from moecheck.engines.server.agent.engine import AuditableServer
+from moecheck.engines.traffic import TrafficFacts
 from moecheck.errors import NoVerdict, Unsupported, UsageError, describe
 from moecheck.formats.names import format_name
 from moecheck.progress import progress
 from moecheck.supervision.scratch import scratch_folder
-from moecheck.tracer.traffic import Traffic
+from moecheck.tracer.traffic import Traffic, Windows
 
 if TYPE_CHECKING:  # these import torch
     from moecheck.engines.transformers.following.precision import Precision
@@ -31,6 +33,13 @@ class TraceableServer(AuditableServer):
     def add_tap(self) -> None:
         self._connection.agent_settings |= TAP_SETTING
         self._keeps_cut_weights = True
+
+    def traffic_facts(self) -> TrafficFacts:
+        """Only the tap tells vLLM's default for the requests in a step."""
+        facts, ranks = super().traffic_facts(), self._ranks
+        taps = [] if isinstance(ranks, Exception) else [rank.description.tap for rank in ranks.all]
+        by_replica = {tap.replica: tap.max_requests for tap in taps if tap}
+        return replace(facts, max_requests=sum(by_replica.values()) or facts.max_requests)
 
     def prepare_trace(self) -> None:
         if self._numbers and self._target.url:
@@ -57,7 +66,7 @@ class TraceableServer(AuditableServer):
 
         ranks, dialect = self._reached_ranks(), self._dialect
         limits = limits_of(ranks, dialect, min(request.max_position, self.context_length))
-        traffic = Traffic(request.text, request.opening, limits, request.seed)
+        traffic = Traffic(Windows(request.text, request.opening, request.seed), limits, request.logged)
         with self._naming_version(), self._connection.explaining(), progress("tapping the server's steps"):
             try:
                 return Recorder(ranks, dialect, folder).record(traffic, limits)
