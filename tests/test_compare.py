@@ -98,7 +98,7 @@ def test_replay_on_the_users_own_text(moecheck, recipe, tmp_path, name):
     text = "Fjords, quartz and jam. " * 200
     (tmp_path / name).write_text(text if name == "own.txt" else json.dumps({"text": text}) + "\n")
     path = recipe(checks=["replay"], replay={"probes": "none", "text_file": name, "max_text_tokens": 1500})
-    assert moecheck("record", path, "--json").check("replay")["metrics"]["tokens"] == 1500 - 2
+    assert moecheck("record", path, "--json").check("replay")["metrics"]["tokens"] == 1500 - 1
     assert moecheck("run", path).code == 0
     assert moecheck("run", path, "--inject", "double-allreduce").code == 1
 

@@ -8,7 +8,7 @@ from moecheck.auditor.coverage import Claim, Gap, Part, joined
 from moecheck.auditor.report import AuditOptions, AuditReport, Deviation, describe_gap
 from moecheck.checks.comparability import how_to_leave_out
 from moecheck.checks.deviations import DeviationRecord, findings_of, max_error
-from moecheck.checks.probes import TOP_K, probe_batches, requests
+from moecheck.checks.probes import TOP_K, probe_batches, requests, short_window
 from moecheck.checks.protocol import JudgeContext
 from moecheck.compare.verdict import CheckResult, named, percent
 from moecheck.config.recipe import Recipe
@@ -62,7 +62,7 @@ class AuditPlan:
                 engine.keep_only(layers)
             engine.prepare_audit()
         self._engine, settings = engine, recipe.audit
-        batches = [] if layers else [requests(batch) for batch in probe_batches(recipe, engine)]
+        batches = [] if layers else [requests(batch) for batch in probe_batches(recipe, engine, short_window(engine))]
         if "replay" not in recipe.checks:  # which would take its logits from the same forward pass
             batches = [[replace(r, first=len(r.tokens) - 1) for r in batch] for batch in batches]
         self._request = AuditRequest(batches, TOP_K, layers or (), settings.expert_tp)

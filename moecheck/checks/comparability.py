@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from moecheck.checks.protocol import SENT_AS
+from moecheck.checks.probes import TOKENS_IN_A_BATCH
+from moecheck.checks.protocol import LONG_PROBE, SENT_AS, TEXT_WINDOW
 from moecheck.checks.registry import NEED_NO_BASELINE
 from moecheck.compare.precision import differ_in_dense_layers, gap_between, has_tf32, is_finer, precision
 from moecheck.errors import UsageError
@@ -157,10 +158,30 @@ def _changes(baseline: CheckHeader, candidate: CheckHeader) -> list[str]:
     common = [id for id in after.items if id in before.items]
     # Only a task's items may differ in number: that is what --limit does.
     new = [] if candidate.kind == "task" and common else [id for id in after.items if id not in before.items]
+    if candidate.kind == "replay":  # its judge compares the other probes, and says so
+        new = [id for id in new if id != LONG_PROBE]
+    changed = [id for id in common if before.items[id] != after.items[id]]
+    if _are_cut_otherwise(baseline, candidate):
+        return [
+            f"the recipe's texts were cut {_cut(baseline)}, and are now cut {_cut(candidate)} "
+            "(a run cuts them as its baseline does, if its context is long enough)"
+        ]
     if new:
         return [f"the baseline lacks the prompt of {_some(new)}"]
-    changed = [id for id in common if before.items[id] != after.items[id]]
     return [f"the prompt changed (its text, its data or the chat template) for {_some(changed)}"] if changed else []
+
+
+def _are_cut_otherwise(baseline: CheckHeader, candidate: CheckHeader) -> bool:
+    """Whether the side with the narrower window had to cut a text that the other has too, and so begins otherwise."""
+    before, after = baseline.protocol.items, candidate.protocol.items
+    if candidate.kind != "replay" or _cut(baseline) == _cut(candidate):
+        return False
+    first_parts = [id.removesuffix(".2") + ".1" for id in before | after if id.endswith(".2")]
+    return any(before[id] != after[id] for id in first_parts if id in before and id in after)
+
+
+def _cut(header: CheckHeader) -> str:
+    return f"at {header.about.get(TEXT_WINDOW, TOKENS_IN_A_BATCH - 1):,} tokens"
 
 
 def _some(ids: list[str]) -> str:

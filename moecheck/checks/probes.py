@@ -22,26 +22,40 @@ MAX_CHARACTERS_A_TOKEN = 20  # on average, so that a huge text is not encoded wh
 class Probe:
     id: str
     tokens: Tokens
+    first: int = 1  # the first token that is scored
 
 
-def probe_batches(recipe: Recipe, engine: Engine) -> list[list[Probe]]:
-    """Short probes share a padded batch. A long one goes alone, so that the kernel sees its odd length."""
+def probe_batches(recipe: Recipe, engine: Engine, window: int) -> list[list[Probe]]:
+    """Short probes share a padded batch. A long one goes alone, so that the kernel sees its odd length.
+
+    A user's text of more than `window` tokens is cut.
+    """
     sets = set() if recipe.replay.probes == "none" else {"quick", recipe.replay.probes}
     records = [record for record in read_records(PACKAGE / "data/probes.jsonl") if record["set"] in sets]
     probes = [Probe(record["id"], _encode(record, recipe, engine)) for record in records]
-    probes += _own_probes(recipe.replay, engine)
+    probes += _own_probes(recipe.replay, engine, window)
     if not probes:
         raise UsageError("No text under `replay` has two tokens or more. Give longer ones.")
     return padded_batches(probes, lambda probe: len(probe.tokens))
 
 
 def requests(batch: list[Probe]) -> list[ScoreRequest]:
-    return [ScoreRequest(probe.tokens) for probe in batch]
+    return [ScoreRequest(probe.tokens, probe.first) for probe in batch]
 
 
-def _own_probes(settings: ReplaySettings, engine: Engine) -> Iterator[Probe]:
-    """The user's texts from the first on, in windows, until `max_text_tokens` are used up."""
-    left, window = settings.max_text_tokens, min(TOKENS_IN_A_BATCH, engine.context_length - 1) - 1
+def widest_window(engine: Engine) -> int:
+    """With a start token, it stays under the context length."""
+    return engine.context_length - 2
+
+
+def short_window(engine: Engine) -> int:
+    """Of the audit's real rows, and of baselines that state no window. With a start token it fills one batch."""
+    return min(TOKENS_IN_A_BATCH - 1, widest_window(engine))
+
+
+def _own_probes(settings: ReplaySettings, engine: Engine, window: int) -> Iterator[Probe]:
+    """The user's texts from the first on, until `max_text_tokens` are used up."""
+    left = settings.max_text_tokens
     for number, text in enumerate(settings.texts, start=1):
         tokens = engine.tokenizer.encode(text[: left * MAX_CHARACTERS_A_TOKEN])
         # Each window begins as a text does, with the tokenizer's start token if it has one.

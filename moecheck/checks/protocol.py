@@ -1,6 +1,6 @@
 """What a check provides: a plan that measures, a validation of what was stored, and a judge."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -8,9 +8,11 @@ from moecheck.compare.precision import Gap
 from moecheck.compare.verdict import CheckResult
 from moecheck.config.recipe import Recipe
 from moecheck.engines.protocol import Engine
-from moecheck.store.snapshot import CheckHeader, Measurement
+from moecheck.store.snapshot import CheckHeader, Measurement, Snapshot
 
 SENT_AS = "prompts sent as"  # a key of a protocol's settings, only where they were sent as text
+LONG_PROBE = "long-context"  # the id of replay's probe that either side of a comparison may lack
+TEXT_WINDOW = "text_window"  # a key of replay's `about`: a user's text of more tokens was cut
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,22 @@ class HasPrompts(Protocol):
 
     def require_fit(self) -> None:
         """Raises UsageError for a prompt that is too long."""
+
+
+@runtime_checkable
+class FollowsBaseline(Protocol):
+    """A plan whose inputs depend on what the baseline holds. It is found only once the engine is running."""
+
+    def follow(self, baseline: CheckHeader) -> None:
+        """Takes the baseline's inputs, and changes `header` to match."""
+
+
+def follow_baseline(plans: Mapping[str, Plan], baseline: Snapshot) -> None:
+    """Call it before the snapshot starts, which copies the headers. A repeat follows as its first check does."""
+    for name, plan in plans.items():
+        stored = baseline.measurements.get(plan.header.repeats or name)
+        if stored and not stored.header.interruption and isinstance(plan, FollowsBaseline):
+            plan.follow(stored.header)
 
 
 class Check(Protocol):

@@ -9,7 +9,7 @@ from typing import Literal
 
 from moecheck.checks.audit import AuditPlan
 from moecheck.checks.judging import judge
-from moecheck.checks.protocol import Plan
+from moecheck.checks.protocol import Plan, follow_baseline
 from moecheck.checks.registry import NEED_NO_BASELINE, kind_of, read_snapshot
 from moecheck.checks.trace import TracePlan
 from moecheck.compare.verdict import Verdict
@@ -206,6 +206,7 @@ def _run(job: _Run, send: Send) -> Judged:
             baseline = Baseline(found, read_snapshot(found))
         if baseline:
             send(baseline)
+            follow_baseline(plans, baseline.snapshot)
         stored = baseline.snapshot if baseline else None
         snapshot = runner.start_snapshot(recipe, engine, plans)
         if job.is_resumable:

@@ -7,8 +7,17 @@ import numpy as np
 
 from moecheck.causes import Cause
 from moecheck.checks.probes import TOP_K
-from moecheck.checks.protocol import JudgeContext
-from moecheck.checks.replay.scores import GATE, Comparison, layer_trace, logprobs_of, probe_ids
+from moecheck.checks.protocol import LONG_PROBE, JudgeContext
+from moecheck.checks.replay import long_probe
+from moecheck.checks.replay.scores import (
+    GATE,
+    SHORT_CONTEXT,
+    Comparison,
+    layer_trace,
+    logprobs_of,
+    probe_ids,
+    shared_part,
+)
 from moecheck.compare import departure
 from moecheck.compare.divergence import far_off_allowed, is_finite, list_mass
 from moecheck.compare.gating import Limits
@@ -49,6 +58,7 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
             result.summary, result.otherwise = f"no baseline to compare with; {result.summary}", "skipped"
     else:
         _compare(result, measured, context.baseline, context)
+        _account_for_long_probe(result, measured, context.baseline, context.reference)
     if measured.header.repeats:
         result.notes.append("Here the baseline is this run's own replay, from before the tasks.")
     if (share := result.metrics.get("expert_coverage")) is not None:
@@ -58,11 +68,12 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
 
 def _compare(result: CheckResult, measured: Measurement, baseline: Measurement, context: JudgeContext) -> None:
     other, other_name = (context.reference, "reference") if context.reference else (baseline, "baseline")
+    measured = shared_part(measured, baseline, other)
     comparison = Comparison(other, measured, baseline.header.noise)
     limits = _limits(measured, baseline, context)
     result.metrics |= _metrics(comparison, limits)
     if excesses := GATE.excesses(result.metrics, limits):
-        result.findings.append(_changed(excesses, comparison, limits))
+        result.findings.append(_changed(excesses, comparison, limits, measured))
     _judge_layers(result, measured, baseline, context)
 
     result.summary = _summary(result, other_name)
@@ -79,10 +90,37 @@ def _compare(result: CheckResult, measured: Measurement, baseline: Measurement, 
         result.tables.append(Table("Worst tokens", columns, rows))
 
 
+def _account_for_long_probe(
+    result: CheckResult, measured: Measurement, baseline: Measurement, reference: Measurement | None
+) -> None:
+    """Says whether it was compared. A run that was due to score it and could not is no pass."""
+    sides = {"this run": measured, "the baseline": baseline, "the reference": reference}
+    lacking = [name for name, side in sides.items() if side and LONG_PROBE not in probe_ids(side)]
+    if not lacking:
+        result.notes.append(f"The long probe compared {_long_positions(measured)}.")
+    elif LONG_PROBE in probe_ids(measured) + probe_ids(baseline):
+        result.notes.append(f"The long probe, past position 4,096, was not compared: {lacking[0]} lacks it.")
+
+    context_length = measured.header.about.get(SHORT_CONTEXT)
+    if context_length and LONG_PROBE in probe_ids(baseline) and not result.findings:
+        result.otherwise = "error"
+        result.summary = (
+            f"the baseline's long probe of {long_probe.LENGTH:,} tokens does not fit in this run's context of "
+            f"{context_length:,}. Lengthen the context, or record a baseline with this one. "
+            f"The other probes: {result.summary}"
+        )
+
+
+def _long_positions(measured: Measurement) -> str:
+    record = next(record for record in measured.records if record["id"] == LONG_PROBE)
+    start = record.get("start", 0)
+    return f"positions {start:,} to {start + len(record['likeliest']) - 1:,}"
+
+
 def _limits(measured: Measurement, baseline: Measurement, context: JudgeContext) -> Limits:
     noise, budget = baseline.header.noise, measured.header.gate.get("max_mean_kl")
     if context.reference and context.reference_gap:
-        found = Comparison(context.reference, baseline, noise).distance()
+        found = Comparison(context.reference, shared_part(baseline, context.reference), noise).distance()
         limits = GATE.from_reference(found, REFERENCE_SLACK, GATE.within("float32", {}), context.reference_gap)
     elif context.gap:
         return GATE.across(context.gap, noise, budget)
@@ -98,6 +136,7 @@ def _metrics(comparison: Comparison, limits: Limits) -> dict[str, Any]:
     expected, candidate, found = comparison.baseline, comparison.candidate, comparison.distance()
     return {
         **{name: found[name] for name in REPORTED},
+        "tokens": len(candidate),
         "identical": comparison.is_identical(),
         "top_token_agreement": float((expected.top_ids[:, 0] == candidate.top_ids[:, 0]).mean()),
         "perplexity_ratio": float(np.exp(min(expected.chosen.mean() - candidate.chosen.mean(), 80))),
@@ -106,14 +145,22 @@ def _metrics(comparison: Comparison, limits: Limits) -> dict[str, Any]:
     }
 
 
-def _changed(excesses: dict[str, str], comparison: Comparison, limits: Limits) -> Finding:
+def _changed(excesses: dict[str, str], comparison: Comparison, limits: Limits, measured: Measurement) -> Finding:
     """If the typical token is within its limit, say which ones are not."""
     message = f"The distributions changed: {'; '.join(excesses.values())}."
     if "median_kl" in excesses:
         return Finding(message)
     if "probe_kl" in excesses:
         wrong = [id for id, median in comparison.probe_medians().items() if median > limits["probe_kl"].value]
-        message += f" Only some probes are off as a whole, as with a fault in calls of one size: {', '.join(wrong)}."
+        if wrong == [LONG_PROBE]:
+            message += (
+                f" Only the long probe is off, at {_long_positions(measured)}: "
+                "look at the rope, the KV cache, and attention or kernels on long prompts."
+            )
+        else:
+            message += (
+                f" Only some probes are off as a whole, as with a fault in calls of one size: {', '.join(wrong)}."
+            )
     elif "tail_kl" in excesses:
         kl = comparison.kl[comparison.is_steady]
         far_off = int((kl > limits["tail_kl"].value).sum())
@@ -179,6 +226,7 @@ def _worst_tokens(comparison: Comparison, measured: Measurement, baseline: Measu
         context = "".join(after[id]["tokens"][: position + 1][-CONTEXT_TOKENS:])
         tokens = {"baseline": before[id]["likeliest"][position], "candidate": after[id]["likeliest"][position]}
         kl = float(comparison.kl[index])
+        position += after[id].get("start", 0)
         worst.append({"probe": id, "position": position, "context": context, **tokens, "kl": kl})
     return worst
 

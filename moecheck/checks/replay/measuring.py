@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from moecheck.checks.probes import TOP_K, Probe, probe_batches, requests
-from moecheck.checks.replay.scores import UNSTEADY, Comparison, noise_between
+from moecheck.checks.probes import TOP_K, Probe, probe_batches, requests, short_window, widest_window
+from moecheck.checks.protocol import LONG_PROBE, TEXT_WINDOW
+from moecheck.checks.replay import long_probe
+from moecheck.checks.replay.scores import SHORT_CONTEXT, UNSTEADY, Comparison, noise_between
 from moecheck.compare.divergence import to_arrays
 from moecheck.compare.limits import NOISE_MULTIPLE, Scale, as_dithered
 from moecheck.compare.precision import arithmetic
@@ -28,18 +30,26 @@ class ReplayPlan:
     def __init__(self, recipe: Recipe, engine: Engine, after_load: bool = False) -> None:
         if unsupported_reason := scoring_unsupported_reason(engine):
             raise Unsupported(unsupported_reason)
-        self._engine = engine
-        self._batches = probe_batches(recipe, engine)
-        items = {probe.id: digest(probe.tokens) for batch in self._batches for probe in batch}
+        self._recipe, self._engine = recipe, engine
         settings = {"tokenizer": engine.tokenizer.fingerprint, "probes": recipe.replay.probes, "top_k": TOP_K}
         ran = engine.ran()
         self.header = CheckHeader(
             kind="replay",
-            protocol=CheckProtocol(settings=settings, items=items),
+            protocol=CheckProtocol(settings=settings),
             gate={"max_mean_kl": recipe.replay.max_mean_kl},
             about={"layers": ran.moe_layers or None, "experts": ran.experts or None},
             repeats="replay" if after_load else None,
         )
+        self._choose_probes(widest_window(engine), long_probe.is_due(recipe.replay, engine))
+
+    def follow(self, baseline: CheckHeader) -> None:
+        engine = self._engine
+        window = min(baseline.about.get(TEXT_WINDOW, short_window(engine)), widest_window(engine))
+        has_long_probe = LONG_PROBE in baseline.protocol.items
+        if has_long_probe and not long_probe.fits(engine):
+            self.header.about[SHORT_CONTEXT] = engine.context_length
+            has_long_probe = False
+        self._choose_probes(window, has_long_probe)
 
     def measure(self, into: Measurement) -> Iterator[None]:
         """It is judged only as a whole: one batch may hold all the tokens that rounding moves far."""
@@ -55,6 +65,13 @@ class ReplayPlan:
         with self._engine.varied() as how:
             again = self._score_again()
         measured.header.noise = {"how": how, **noise_between(measured, again), **measured.header.noise}
+
+    def _choose_probes(self, window: int, has_long_probe: bool) -> None:
+        self._batches = probe_batches(self._recipe, self._engine, window)
+        if has_long_probe:
+            self._batches.append([long_probe.make(self._engine)])
+        self.header.protocol.items = {probe.id: digest(probe.tokens) for batch in self._batches for probe in batch}
+        self.header.about[TEXT_WINDOW] = window
 
     def _response_to_rounding(self, engine: Dithering, measured: Measurement) -> dict[str, Any]:
         """Dither until no new unsteady token turns up. Each is judged as a run would be, by those known before it."""
@@ -86,7 +103,9 @@ class ReplayPlan:
         decode = self._engine.tokenizer.decode
         for probe, scores in zip(batch, self._engine.score(requests(batch), TOP_K, trace=True), strict=True):
             likeliest = [decode([token]) for token in scores.logprobs.top_ids[:, 0].tolist()]
-            into.records.append({"id": probe.id, "tokens": [decode([t]) for t in probe.tokens], "likeliest": likeliest})
+            start = probe.first - 1  # of the tokens that are stored: the first one's logits are the first scores
+            tokens = [decode([token]) for token in probe.tokens[start:]]
+            into.records.append({"id": probe.id, "start": start, "tokens": tokens, "likeliest": likeliest})
             into.arrays |= to_arrays(probe.id, scores.logprobs)
             if scores.trace:
                 into.arrays |= {f"{probe.id}/{name}": array for name, array in vars(scores.trace).items()}

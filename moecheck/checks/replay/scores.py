@@ -1,11 +1,11 @@
 """The probes' scores as they are stored, and how far two sets of them are apart."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from moecheck.checks.probes import TOP_K
 from moecheck.compare import departure
@@ -20,11 +20,17 @@ GATE = Gate(("median_kl", "trimmed_kl", "probe_kl", "tail_kl", "top_changed"), T
 TRACE_PARTS = [part.name for part in fields(LayerTrace)]
 MIN_PROBE_TOKENS = 32  # for a median of its own: unsteady tokens come in runs, and can fill half of a shorter one
 UNSTEADY = "unsteady"  # a key of the stored noise: by probe, the positions that rounding alone moves far
+SHORT_CONTEXT = "short_context"  # a key of `about`: the context length, if the baseline's long probe did not fit in it
 
 
 class TraceAbout(Stored):
     layers: list[int]
     experts: PositiveInt
+
+
+class ProbesAbout(Stored):
+    text_window: PositiveInt = 1
+    short_context: PositiveInt = 1
 
 
 class ReplayGate(Stored):
@@ -33,6 +39,7 @@ class ReplayGate(Stored):
 
 class ProbeRecord(Stored):
     id: str
+    start: NonNegativeInt = 0  # the position of the first of `tokens`
     tokens: list[str]
     likeliest: list[str] = Field(min_length=1)
 
@@ -67,6 +74,7 @@ class Comparison:
 
 
 def noise_between(baseline: Measurement, healthy: Measurement) -> dict[str, Any]:
+    healthy = shared_part(healthy, baseline)
     ids = probe_ids(healthy)
     noise: dict[str, Any] = Comparison(baseline, healthy, baseline.header.noise).gated()
     if (trace := layer_trace(baseline, ids)) and (other := layer_trace(healthy, ids)):
@@ -78,12 +86,18 @@ def probe_ids(measurement: Measurement) -> list[str]:
     return [record["id"] for record in measurement.records]
 
 
+def shared_part(measurement: Measurement, *others: Measurement) -> Measurement:
+    """With only the probes that all the others have too."""
+    shared = set(probe_ids(measurement)).intersection(*map(probe_ids, others))
+    return replace(measurement, records=[record for record in measurement.records if record["id"] in shared])
+
+
 def logprobs_of(measurement: Measurement, ids: Sequence[str]) -> Logprobs:
     return Logprobs.join([from_arrays(id, measurement.arrays) for id in ids])
 
 
 def layer_trace(measurement: Measurement, ids: Sequence[str]) -> LayerTrace | None:
-    if f"{ids[0]}/sketch" not in measurement.arrays:
+    if any(f"{id}/sketch" not in measurement.arrays for id in ids):
         return None
     parts = ([measurement.arrays[f"{id}/{part}"] for id in ids] for part in TRACE_PARTS)
     return LayerTrace(*map(np.concatenate, parts))
@@ -91,6 +105,7 @@ def layer_trace(measurement: Measurement, ids: Sequence[str]) -> LayerTrace | No
 
 def validate(measurement: Measurement) -> None:
     ReplayGate.model_validate(measurement.header.gate)
+    ProbesAbout.model_validate(measurement.header.about)
     probes = [ProbeRecord.model_validate(record) for record in measurement.records]
     require_each_once([probe.id for probe in probes], measurement.header.protocol.items)
     for probe in probes:

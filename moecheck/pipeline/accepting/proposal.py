@@ -9,6 +9,7 @@ import numpy as np
 from moecheck.checks.comparability import finished_checks, require_comparable
 from moecheck.checks.golden.replies import GATE as GOLDEN_GATE
 from moecheck.checks.judging import judge
+from moecheck.checks.protocol import LONG_PROBE
 from moecheck.checks.replay import noise_between
 from moecheck.compare.limits import LABELS, excess_noise, label
 from moecheck.compare.precision import arithmetic, precision
@@ -80,6 +81,8 @@ def promote(old: Snapshot | None, run: Snapshot, at_the_time: Verdict | None) ->
         )
         if name in earlier and not is_comparable:
             proposal.objections.append(f"{name} was measured another way than the baseline's, so nothing has judged it")
+    if old and "replay" in finished and "replay" in judged.measurements:
+        proposal.objections += _objections_to_probes(earlier["replay"], run.measurements["replay"])
     if failed := dict.fromkeys([*_failures(proposal.verdict), *(_failures(at_the_time) if at_the_time else [])]):
         proposal.objections.insert(0, f"it fails {', '.join(failed)}")
     return proposal
@@ -122,6 +125,18 @@ def _objections_to(run: Snapshot, verdict: Verdict, baseline: Snapshot | None) -
     if lacking := [name for name in expected if name not in (*finished_checks(run), *unfinished, *unjudged)]:
         objections.append(f"it lacks the baseline's {', '.join(lacking)}")
     return objections
+
+
+def _objections_to_probes(old: Measurement, new: Measurement) -> list[str]:
+    """A run that was not made against this baseline may differ from it in the long probe."""
+    had_it, has_it = (LONG_PROBE in side.header.protocol.items for side in (old, new))
+    if had_it and not has_it:
+        return ["it lacks the baseline's long probe"]
+    if has_it and not had_it:
+        return [
+            "the baseline lacks its long probe, so nothing has judged that (`moecheck record` adds it with its noise)"
+        ]
+    return []
 
 
 def _failures(verdict: Verdict) -> list[str]:
