@@ -18,7 +18,7 @@ from moecheck.auditor.protocol import EngineLayer, LayerSpec, OutOfMemory
 from moecheck.auditor.report import AuditOptions, AuditReport, Deviation, add_once, short_ranges
 from moecheck.auditor.routers import Router
 from moecheck.auditor.routing import audit_router, held_router, route
-from moecheck.auditor.systematic import survey_experts
+from moecheck.auditor.systematic import Survey, survey_experts
 from moecheck.auditor.trial import Bench, Caller, Trial
 from moecheck.auditor.weights import check_finite, check_input_scales, compare_weights
 from moecheck.causes import Cause
@@ -62,7 +62,7 @@ class Auditor:
         self.report.gaps += [replace(gap, layers=[spec.number]) for gap in stored.gaps]
         coverage.layers += 1
         coverage.experts += spec.expert_count
-        stored = _read_once(stored, spec)
+        stored = read_once(stored, spec)
         if not_finite := list(check_finite(spec.number, stored, spec.expert_count)):
             return not_finite
         weights, stored = self._audit_weights(layer, stored)
@@ -88,7 +88,7 @@ class Auditor:
                 continue
             layer = self._layers[position]
             with layer.opened() as stored:
-                _, stored = self._audit_weights(layer, _read_once(stored, layer.spec))
+                _, stored = self._audit_weights(layer, read_once(stored, layer.spec))
                 experts = ExpertsAudit(layer, stored, self._caller, self._options, self._fit)
                 deviations = self._run_on_experts(experts, tests)
                 if not deviations and (block := self._open_block(experts, self._audit_router(position, experts)[0])):
@@ -136,31 +136,38 @@ class Auditor:
         return deviations, stored
 
     def _audit_experts(self, experts: ExpertsAudit, tests: Sequence[Test]) -> list[Deviation]:
-        bench, maker, coverage = experts.bench, experts.maker, self.report.coverage
-        spec, self._fit = bench.layer.spec, bench.tolerance.fit
-        add_once(coverage.parts, "experts")
-        add_once(coverage.rounding, str(self._fit))
-        coverage.limit = max(coverage.limit, bench.tolerance.floors.row)
-        if judge.has_wrong_scales(self._fit):
+        bench, maker, fit = experts.bench, experts.maker, experts.bench.tolerance.fit
+        self._note_fit(bench)
+        if judge.has_wrong_scales(fit):
             return [explain_loss(bench)]
         survey = survey_experts(bench, maker)
         failure = survey.failure or next((trial for trial in experts.real_trials() if trial.failed), None)
         failure = failure or experts.one_token_trial(survey.first.case, not self._is_round_robin)
         if failure.failed:
             return self._diagnosis.explain(bench, maker, failure)
-        if judge.loses_too_much(self._fit):
+        if judge.loses_too_much(fit):
             return [explain_loss(bench)]
         if deviations := self._run_on_experts(experts, tests):
             return deviations
-        if judge.loses_too_little(self._fit):
+        if judge.loses_too_little(fit):
             return [explain_loss(bench)]
+        self._claim_experts(experts, survey)
+        return []
+
+    def _note_fit(self, bench: Bench) -> None:
+        coverage, self._fit = self.report.coverage, bench.tolerance.fit
+        add_once(coverage.parts, "experts")
+        add_once(coverage.rounding, str(self._fit))
+        coverage.limit = max(coverage.limit, bench.tolerance.floors.row)
+
+    def _claim_experts(self, experts: ExpertsAudit, survey: Survey) -> None:
+        spec, coverage = experts.bench.layer.spec, self.report.coverage
         if survey.unreached:
             coverage.experts -= len(survey.unreached)
             reason = f"no call reached experts {short_ranges(survey.unreached)}"
             self._gap(spec, "experts", reason, is_known=spec.takes_logits)  # a router's bias can keep an expert out
-        claim = self._claim(bench, maker, survey.smallest_gain)
+        claim = self._claim(experts.bench, experts.maker, survey.smallest_gain)
         coverage.row_limit, coverage.smallest_gain = claim.row_limit, claim.smallest_gain
-        return []
 
     def _run_on_experts(self, experts: ExpertsAudit, tests: Sequence[Test]) -> list[Deviation]:
         bench, maker = experts.bench, experts.maker
@@ -282,7 +289,7 @@ def audit(layers: Sequence[EngineLayer], options: AuditOptions) -> AuditReport:
     return auditor.report
 
 
-def _read_once(stored: StoredLayer, spec: LayerSpec) -> StoredLayer:
+def read_once(stored: StoredLayer, spec: LayerSpec) -> StoredLayer:
     return replace(stored, read_expert=Oracle.of(stored, spec.expert_count).read_expert)
 
 

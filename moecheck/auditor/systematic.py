@@ -32,7 +32,8 @@ class Survey:
     unreached: Sequence[int] = ()
 
 
-def survey_experts(bench: Bench, maker: CallMaker) -> Survey:
+def survey_experts(bench: Bench, maker: CallMaker, enough_gain: float = 0.0) -> Survey:
+    """An expert whose gain is surely within `enough_gain` gets no more rows, though a finer fault may remain."""
     tolerance, spec = bench.tolerance, bench.layer.spec
     experts = torch.arange(spec.expert_count, device=spec.device)
     first = trial = _run(bench, maker, experts, ROWS_EACH[0])
@@ -58,6 +59,7 @@ def survey_experts(bench: Bench, maker: CallMaker) -> Survey:
         resolution[experts] = tests[0].resolution
         has_wrong_rows = trial.wrong.view(rows_each, -1).any(dim=0)
         is_clear = torch.stack([test.is_clear for test in tests]).all(dim=0)
+        is_clear |= tests[0].resolution < enough_gain
         is_open = is_reached[experts] & (has_wrong_rows | ~is_clear)
         doubt = torch.stack([test.doubt for test in tests]).amax(dim=0)
         experts = experts[is_open][doubt[is_open].argsort(descending=True)]

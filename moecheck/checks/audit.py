@@ -6,6 +6,8 @@ from typing import Any
 
 from moecheck.auditor.coverage import Claim, Gap, Part, joined
 from moecheck.auditor.report import AuditOptions, AuditReport, Deviation, describe_gap
+from moecheck.checks import audit_after_load
+from moecheck.checks.audit_after_load import AFTER_LOAD
 from moecheck.checks.comparability import how_to_leave_out
 from moecheck.checks.deviations import DeviationRecord, findings_of, max_error
 from moecheck.checks.probes import TOP_K, probe_batches, requests, short_window
@@ -54,7 +56,11 @@ class AuditAbout(Stored):
 
 
 class AuditPlan:
-    def __init__(self, recipe: Recipe, engine: Engine, layers: Sequence[int] | None = None) -> None:
+    """After load, a few of its calls are made again: a server may move or rescale its experts while it runs."""
+
+    def __init__(
+        self, recipe: Recipe, engine: Engine, layers: Sequence[int] | None = None, after_load: bool = False
+    ) -> None:
         if not isinstance(engine, Auditable):
             raise Unsupported("this engine cannot reach inside the model")
         if isinstance(engine, HasAgent):
@@ -62,21 +68,24 @@ class AuditPlan:
                 engine.keep_only(layers)
             engine.prepare_audit()
         self._engine, settings = engine, recipe.audit
-        batches = [] if layers else [requests(batch) for batch in probe_batches(recipe, engine, short_window(engine))]
+        probes = [] if layers or after_load else probe_batches(recipe, engine, short_window(engine))
+        batches = [requests(batch) for batch in probes]
         if "replay" not in recipe.checks:  # which would take its logits from the same forward pass
             batches = [[replace(r, first=len(r.tokens) - 1) for r in batch] for batch in batches]
         self._request = AuditRequest(batches, TOP_K, layers or (), settings.expert_tp)
         self._options = AuditOptions(settings.seed, settings.tolerance, tuple(settings.tokens), settings.max_tokens)
-        self.header = CheckHeader(kind="audit")
+        self.header = CheckHeader(kind="audit", repeats="audit" if after_load else None)
 
     def measure(self, into: Measurement) -> Iterator[None]:
         from moecheck.auditor.audit import Auditor  # it imports torch, which judging does not need
+        from moecheck.auditor.brief import BriefAuditor
 
-        with self._engine.audited_layers(self._request) as layers, progress("audit", len(layers)) as advance:
-            auditor = Auditor(layers, self._options)
+        name, kind = (AFTER_LOAD, BriefAuditor) if self.header.repeats else ("audit", Auditor)
+        with self._engine.audited_layers(self._request) as layers, progress(name, len(layers)) as advance:
+            auditor = kind(layers, self._options)
             told: set[str] = set()
             for deviations in auditor.run():
-                _tell(deviations, told)
+                _tell(name, deviations, told)
                 advance(1)
                 _store(auditor.report, into)
                 if deviations:  # so that they outlive whatever ends the audit
@@ -100,6 +109,8 @@ def validate(measurement: Measurement) -> None:
 
 
 def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResult:
+    if measured.header.repeats:
+        return audit_after_load.judge(name, measured, context.baseline)
     coverage = measured.header.about["coverage"]
     findings = findings_of(measured.records)
     noun = "layer" if coverage["layers"] == 1 else "layers"
@@ -135,22 +146,23 @@ def with_tf32_as_found(ran: Ran, audit: Measurement | None) -> Ran:
     return ran.model_copy(update={"tf32": is_tf32})
 
 
-def _tell(deviations: list[Deviation], told: set[str]) -> None:
+def _tell(name: str, deviations: list[Deviation], told: set[str]) -> None:
     """Tells of each cause at once, since an author need not wait for the other layers."""
     for finding in findings_of(asdict(deviation) for deviation in deviations if deviation.cause not in told):
         experts = f", {named('expert', finding.experts)}" if finding.experts else ""
-        say(f"audit: FAIL, {finding.cause} in {named('layer', finding.layers or [])}{experts}")
+        say(f"{name}: FAIL, {finding.cause} in {named('layer', finding.layers or [])}{experts}")
     told.update(deviation.cause for deviation in deviations)
 
 
 def _store(report: AuditReport, into: Measurement) -> None:
     into.records = [asdict(deviation) for deviation in report.deviations]
-    into.attachments = report.reproduction
+    # After load, the call would not fail on a fresh server, and its file would replace the first audit's.
+    into.attachments = {} if into.header.repeats else report.reproduction
     into.header.about = {
         "coverage": asdict(report.coverage),
         "gaps": [asdict(gap) for gap in joined(report.gaps)],
         "notes": list(report.notes),
-        "reproduction": list(report.reproduction),
+        "reproduction": list(into.attachments),
     }
 
 

@@ -1,0 +1,52 @@
+"""A few cheap calls in each layer, for a model that has passed the audit and has since served traffic."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from moecheck.auditor.audit import Auditor, read_once
+from moecheck.auditor.experts import ExpertsAudit, Test, of_size
+from moecheck.auditor.model import StoredLayer
+from moecheck.auditor.report import Deviation, add_once
+from moecheck.auditor.systematic import survey_experts
+
+DECODE_SIZE, PREFILL_SIZE = 1, 64
+ENOUGH_GAIN = 0.1  # an expert that is surely within this gets no more rows
+
+
+class BriefAuditor(Auditor):
+    """The same oracle and judge, without the weights, the sweep of sizes and the unusual calls."""
+
+    def audit_layer(self, position: int, stored: StoredLayer) -> list[Deviation]:
+        layer, coverage = self._layers[position], self.report.coverage
+        spec = layer.spec
+        # The first audit has told of the parts that it sees only partly.
+        gaps = [gap for gap in stored.gaps if gap.is_whole or not gap.is_known]
+        self.report.gaps += [replace(gap, layers=[spec.number]) for gap in gaps]
+        coverage.layers += 1
+        coverage.experts += spec.expert_count
+        experts = ExpertsAudit(layer, read_once(stored, spec), self._caller, self._options, self._fit)
+        tests = [of_size(size) for size in self._sizes()]
+        if deviations := self._audit_experts(experts, tests):
+            return deviations
+        router, deviations = self._audit_router(position, experts)
+        if deviations or (block := self._open_block(experts, router)) is None:
+            return deviations
+        add_once(coverage.parts, "block")
+        return self._run_on_block(block, tests)
+
+    def _audit_experts(self, experts: ExpertsAudit, tests: Sequence[Test]) -> list[Deviation]:
+        bench, maker = experts.bench, experts.maker
+        self._note_fit(bench)
+        survey = survey_experts(bench, maker, ENOUGH_GAIN)
+        if survey.failure:
+            return self._diagnosis.explain(bench, maker, survey.failure)
+        if deviations := self._run_on_experts(experts, tests):
+            return deviations
+        self._claim_experts(experts, survey)
+        return []
+
+    def _router_counts(self, position: int, row_count: int) -> list[int]:
+        return self._sizes()
+
+    def _sizes(self) -> list[int]:
+        return [DECODE_SIZE, min(PREFILL_SIZE, self._options.max_tokens or PREFILL_SIZE)]
