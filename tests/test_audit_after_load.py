@@ -87,3 +87,19 @@ def test_a_new_fault_shows_beside_an_old_one():
 def test_without_a_first_verdict_the_load_is_not_blamed(first):
     (finding,) = run(after=[Mishap("experts", "one expert", 0.25)], **first)[1].checks[1].findings
     assert "after load" not in finding.message
+
+
+@pytest.mark.parametrize(("architecture", "parts"), [("deepseek_v3", "experts, router, block"), ("phimoe", "experts.")])
+def test_a_real_model_whose_scales_go_wrong_under_load(engine, architecture, parts):
+    local = engine(architecture, dtype="bf16")
+    plans = {"audit": AuditPlan(RECIPE, local), AFTER_LOAD: AuditPlan(RECIPE, local, after_load=True)}
+    snapshot = runner.measure(RECIPE, local, plans, None)
+    healthy = judge(None, snapshot).checks[1]
+    assert healthy.status == "pass" and f"seeded rows: {parts}" in healthy.notes[0]
+
+    local.model.model.layers[2].mlp.experts.down_proj.data[3] *= 0.8
+    snapshot.measurements |= runner.start_snapshot(RECIPE, local, {AFTER_LOAD: plans[AFTER_LOAD]}).measurements
+    runner.Runner(local, snapshot).measure({AFTER_LOAD: plans[AFTER_LOAD]})
+    (finding,) = judge(None, snapshot).checks[1].findings
+    assert (finding.layers, finding.experts, finding.conditions) == ([2], [3], ["after load"])
+    assert not snapshot.measurements[AFTER_LOAD].attachments

@@ -159,7 +159,8 @@ def _explain_terms(metric: Metric, stored: StoredLayer, terms: Tensor, differenc
     if found := explain_by_factors(metric, stored, terms, difference):
         return found
     if stored.block and stored.block.shared:
-        return Cause.SHARED_EXPERT, "the output is not the routed experts' plus the shared expert's"
+        detail = "the output is not the routed experts' plus the shared expert's"
+        return Cause.SHARED_EXPERT, f"{detail}; a fault of every dense layer looks the same from this block"
     return Cause.UNEXPLAINED, "the output is not that of the routed experts"
 
 
