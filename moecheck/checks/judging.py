@@ -16,6 +16,7 @@ from moecheck.checks.comparability import (
 from moecheck.checks.protocol import JudgeContext
 from moecheck.checks.ran import judge_what_ran
 from moecheck.checks.registry import NEED_NO_BASELINE, find_check
+from moecheck.checks.tasks.support import rests_on_tasks
 from moecheck.compare.precision import arithmetic, gap_between
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.errors import UsageError
@@ -26,7 +27,11 @@ TESTED_BY_CHANCE = ("task", "speculation")  # the kinds that share the false-ala
 
 def judge(baseline: Snapshot | None, run: Snapshot, reference: Snapshot | None = None) -> Verdict:
     require_fit_to_judge(baseline, run, reference)
-    checks = [judge_check(name, baseline, run, reference) for name in run.measurements]
+    tasks = [name for name, measurement in run.measurements.items() if measurement.header.kind == "task"]
+    results = {name: judge_check(name, baseline, run, reference) for name in run.measurements if name not in tasks}
+    tasks_alone = rests_on_tasks(results.values())
+    results |= {name: judge_check(name, baseline, run, reference, tasks_alone) for name in tasks}
+    checks = [results[name] for name in run.measurements]
     finished = any(not measurement.header.interruption for measurement in run.measurements.values())
     if (ran := judge_what_ran(run.manifest, finished)).findings:
         checks.append(ran)
@@ -44,7 +49,9 @@ def require_fit_to_judge(baseline: Snapshot | None, run: Snapshot, reference: Sn
         require_reference(reference, baseline, run.manifest.ran, headers)
 
 
-def judge_check(name: str, baseline: Snapshot | None, run: Snapshot, reference: Snapshot | None = None) -> CheckResult:
+def judge_check(
+    name: str, baseline: Snapshot | None, run: Snapshot, reference: Snapshot | None = None, tasks_alone: bool = False
+) -> CheckResult:
     measured = run.measurements[name]
     header = measured.header
     if header.interruption:
@@ -54,7 +61,7 @@ def judge_check(name: str, baseline: Snapshot | None, run: Snapshot, reference: 
     elif not (header.complete or measured.records):
         result = CheckResult(name, "unfinished", otherwise="error")
     else:
-        context = _context(name, baseline, run, reference)
+        context = replace(_context(name, baseline, run, reference), tasks_alone=tasks_alone)
         result = find_check(header.kind).judge(name, measured, context)
         if context.recording:  # its pass claims only that the measurement is fit to be stored
             result.could_fail = True

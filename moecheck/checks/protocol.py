@@ -28,6 +28,7 @@ class JudgeContext:
     recording: bool = False  # a baseline may hold a healthy model's few bad replies
     reference: Measurement | None = None  # of higher precision; the run may be as far from it as the baseline is
     reference_gap: Gap | None = None  # between the reference and the run
+    tasks_alone: bool = False  # the verdict rests on its tasks, so a large drop is no pass
 
 
 class Plan(Protocol):

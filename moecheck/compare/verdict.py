@@ -12,6 +12,7 @@ from moecheck.store.ran import Ran
 
 Status = Literal["pass", "fail", "error", "skipped"]
 EXIT_CODES = {"pass": 0, "fail": 1, "error": 125}
+INCONCLUSIVE = "inconclusive"  # a key of the metrics of a task whose items neither fail it nor let it pass
 
 
 @dataclass
@@ -67,6 +68,10 @@ class CheckResult:
         """It passed, and could have failed."""
         return self.status == "pass" and self.could_fail
 
+    @property
+    def is_inconclusive(self) -> bool:
+        return self.status == "error" and INCONCLUSIVE in self.metrics
+
     def as_json(self) -> dict[str, Any]:
         findings = [{key: value for key, value in asdict(f).items() if value not in (None, [])} for f in self.findings]
         shown = {"tables": list(map(asdict, self.tables)), "texts": list(map(asdict, self.texts))}
@@ -95,6 +100,12 @@ class Verdict:
         if "error" in statuses:
             return "error"
         return "pass" if any(check.is_evidence for check in self.checks) else "error"
+
+    @property
+    def is_inconclusive(self) -> bool:
+        """Only the want of items keeps it from a verdict."""
+        undecided = [check for check in self.checks if check.status in ("fail", "error")]
+        return bool(undecided) and all(check.is_inconclusive for check in undecided)
 
     def require_evidence(self) -> None:
         """Refuse a run in which nothing went wrong, and nothing could have."""

@@ -14,6 +14,7 @@ from moecheck.config.target import Target
 
 BUILTIN_DATA = "builtin"
 MAX_AUDIT_TOKENS = 2**18
+MAX_REPEATS = 256
 MAX_TEXT_TOKENS = 2**18
 MIN_TRACED_POSITIONS = 320  # the longest of the trace's short requests fits in them
 
@@ -104,11 +105,20 @@ class TaskSettings(Settings):
     shots: NonNegativeInt | None = None
     fixed_shots: bool = False
     chat: bool = False
+    system_prompt: str | None = Field(None, min_length=1)
     max_tokens: PositiveInt | None = None
     sampling: Sampling | None = None
+    repeats: int | None = Field(None, ge=1, le=MAX_REPEATS)
     metric: str | None = None
     allowed_drop: float = Field(0.0, ge=0)
+    rule_out: float | None = Field(None, gt=0)
     expect: Expectation | None = None
+
+    @model_validator(mode="after")
+    def _rules_out_no_allowed_drop(self) -> Self:
+        if self.rule_out and self.rule_out <= self.allowed_drop:
+            raise ValueError("rule_out must be larger than allowed_drop, or a drop that is allowed could never pass")
+        return self
 
 
 class Recipe(Settings):

@@ -6,7 +6,9 @@ from typing import Any
 
 from moecheck.auditor.report import ranges
 from moecheck.causes import Cause
-from moecheck.compare.verdict import CheckResult, Finding, Verdict
+from moecheck.checks.tasks.conclusion import HIGHEST_PASSING, LOWEST_PASSING
+from moecheck.compare.limits import label
+from moecheck.compare.verdict import INCONCLUSIVE, CheckResult, Finding, Verdict
 from moecheck.pipeline.trail import STOPPED
 from moecheck.reports.history.kinds import (
     CANNOT_RUN,
@@ -25,6 +27,8 @@ from moecheck.store.history import Figure, Problem
 from moecheck.store.snapshot import Snapshot
 
 MAX_REASON_LENGTH = 600
+WORST_STATISTIC = "worst statistic / its limit"
+SCORE_DIGITS = 10  # so that a score at its limit is not a last bit past it
 # Causes that a user of the model would notice. Any other is a change in numbers, which may or may not matter.
 QUALITY_CAUSES = {
     Cause.SCORE_FELL,
@@ -51,9 +55,9 @@ def summarize(verdict: Verdict) -> dict[str, Any]:
         "versions": {name: version for name, version in versions.items() if version},
         "figures": figures_of(verdict.checks),
     }
-    if verdict.outcome == "error":
-        return fields | _described([_lack_of_verdict(verdict.checks)])
     problems = [problem for check in verdict.checks for problem in _problems(check)]
+    if verdict.outcome == "error" and not verdict.is_inconclusive:
+        problems.append(_lack_of_verdict([check for check in verdict.checks if not check.is_inconclusive]))
     return fields | _described(sorted(problems, key=lambda problem: gravity(problem.kind)))
 
 
@@ -65,7 +69,8 @@ def judged_checks(verdict: Verdict, run: Snapshot) -> dict[str, int]:
         if not measured or not measured.header.complete or measured.header.interruption:
             continue
         # The scan is no evidence for a kernel, but it is for the checkpoint.
-        if check.status == "fail" or check.is_evidence or (check.name, check.status) == ("scan", "pass"):
+        is_sound_scan = (check.name, check.status) == ("scan", "pass")
+        if check.status == "fail" or check.is_evidence or check.is_inconclusive or is_sound_scan:
             judged[check.name] = len(measured.records) if measured.header.kind == "task" else 0
     return judged
 
@@ -77,31 +82,57 @@ def without_verdict(exit_code: int, kind: str, reason: str) -> dict[str, Any]:
 
 def figures_of(checks: Sequence[CheckResult]) -> dict[str, Figure]:
     return {
-        f"{check.name}: {name}": Figure(value=value, low=low, high=high)
+        f"{check.name}: {name}": Figure(**fields)
         for check in checks
-        for name, value, low, high in _figures(check)
-        if all(number is None or math.isfinite(number) for number in (value, low, high))
+        for name, fields in _figures(check)
+        if all(math.isfinite(number) for number in fields.values() if isinstance(number, float))
     }
 
 
-def _figures(check: CheckResult) -> Iterator[tuple[str, float, float | None, float | None]]:
+def _figures(check: CheckResult) -> Iterator[tuple[str, dict[str, Any]]]:
     metrics = check.metrics
     limit = metrics.get("limits", {}).get("trimmed_kl", {}).get("value")
     if "worst_error" in metrics:
         yield from _worst_error(check)
+    yield from _worst_statistic(check)
     if limit and "trimmed_kl" in (distance := metrics.get("against_baseline", metrics)):
-        yield "trimmed mean KL", distance["trimmed_kl"], None, limit
+        yield "trimmed mean KL", {"value": distance["trimmed_kl"], "high": limit}
     if rate := metrics.get("divergence_rate"):
-        yield "divergence rate", rate["value"], None, rate["limit"]["value"]
+        yield "divergence rate", {"value": rate["value"], "high": rate["limit"]["value"]}
     for key, figures in metrics.get("gated", {}).items():
         if "baseline_score" in figures:
-            middle, half = figures["baseline_score"], (figures["interval"][1] - figures["interval"][0]) / 2
-            yield key.removesuffix(",none"), middle + figures["difference"], middle - half, middle + half
+            yield key.removesuffix(",none"), _score(figures)
     if metrics.get("acceptance_length") is not None:
-        yield "acceptance length", metrics["acceptance_length"], None, None
+        yield "acceptance length", {"value": metrics["acceptance_length"]}
 
 
-def _worst_error(audit: CheckResult) -> Iterator[tuple[str, float, None, float]]:
+def _score(figures: dict[str, Any]) -> dict[str, Any]:
+    baseline, (low, high) = figures["baseline_score"], figures["interval"]
+    return {
+        "value": round(baseline + figures["difference"], SCORE_DIGITS),
+        "low": baseline - (high - low) / 2,
+        "high": baseline + (high - low) / 2,
+        "lowest_passing": _rounded(figures.get(LOWEST_PASSING)),
+        "highest_passing": _rounded(figures.get(HIGHEST_PASSING)),
+    }
+
+
+def _rounded(score: float | None) -> float | None:
+    return None if score is None else round(score, SCORE_DIGITS)
+
+
+def _worst_statistic(check: CheckResult) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Nothing for a failure that none of these statistics shows, such as one layer's: it would look healthy."""
+    distance, limits = check.metrics.get("against_baseline", check.metrics), check.metrics.get("limits", {})
+    shares = {name: distance[name] / limit["value"] for name, limit in limits.items() if name in distance}
+    if not shares:
+        return
+    worst = max(shares, key=lambda name: shares[name])
+    if shares[worst] > 1 or not check.findings:
+        yield WORST_STATISTIC, {"value": shares[worst], "high": 1.0, "statistic": label(worst)}
+
+
+def _worst_error(audit: CheckResult) -> Iterator[tuple[str, dict[str, Any]]]:
     """Nothing for a failure that no error describes: `worst_error` is of the rows that passed, and looks healthy."""
     metrics, findings = audit.metrics, audit.findings
     if metrics.get("max_error", 0) is None or any(finding.cause == Cause.NON_FINITE for finding in findings):
@@ -109,7 +140,8 @@ def _worst_error(audit: CheckResult) -> Iterator[tuple[str, float, None, float]]
     errors = [finding.error for finding in findings if finding.error is not None]
     if errors or not findings:
         limit = metrics.get("row_limit") or metrics["limit"]
-        yield "worst error", max([metrics.get("max_error", metrics["worst_error"]), *errors]), None, limit
+        worst = max([metrics.get("max_error", metrics["worst_error"]), *errors])
+        yield "worst error", {"value": worst, "high": limit}
 
 
 def _described(problems: list[Problem]) -> dict[str, Any]:
@@ -126,6 +158,9 @@ def _lack_of_verdict(checks: Sequence[CheckResult]) -> Problem:
 
 
 def _problems(check: CheckResult) -> list[Problem]:
+    if check.is_inconclusive:
+        reason = _shortened(f"{check.name}: {check.summary}")
+        return [Problem(check=check.name, kind=INCONCLUSIVE, signature=check.name, reason=reason)]
     problems: dict[tuple[str, str], Problem] = {}
     for finding in check.findings:
         kind = _kind(check, finding)

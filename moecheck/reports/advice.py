@@ -4,7 +4,7 @@ import shlex
 from pathlib import PurePath
 
 from moecheck.causes import Cause
-from moecheck.compare.verdict import CheckResult, Finding, Verdict
+from moecheck.compare.verdict import INCONCLUSIVE, CheckResult, Finding, Verdict
 
 PURPOSE = "moecheck tests whether a Mixture-of-Experts model computes what it should, on a given kernel and precision."
 CHECKS = {
@@ -106,12 +106,15 @@ def lead(verdict: Verdict) -> list[tuple[str, str]]:
     decisive = [check for check in verdict.checks if check.status == verdict.outcome != "pass"]
     if not decisive:
         return []
+    decisive.sort(key=lambda check: check.is_inconclusive)  # more items do not help a check that could not run
     check = next((check for name in LEADING for check in decisive if check.name == name), decisive[0])
     # The audit sees such a fault only in the shared experts.
     check = next((each for each in decisive if any(found.source == "dense" for found in each.findings)), check)
     cause = ("Cause", f"{check.name}: {check.findings[0].message if check.findings else check.summary}")
     if _is_a_cell(check):
         return [cause]
+    if check.is_inconclusive:
+        return [cause, ("Next step", _settling(verdict, check))]
     if not check.findings:
         return [cause, ("Next step", NO_VERDICT)]
     finding = check.findings[0]
@@ -134,6 +137,23 @@ def what_it_is(check: CheckResult) -> str:
 def _is_a_cell(check: CheckResult) -> bool:
     """A night's checks are whole runs, each with a verdict of its own."""
     return "night" in check.metrics
+
+
+def _settling(verdict: Verdict, check: CheckResult) -> str:
+    items = check.metrics[INCONCLUSIVE]["items_needed"]
+    has_baseline, has_rule_out = "baseline_score" in check.metrics, "drop_bound" in check.metrics
+    if items is None and not has_baseline:
+        return "Record a baseline of the model that you trust with `moecheck record`, and run against that."
+    if items is None:
+        return "The drop lies too near `rule_out` and `allowed_drop` to tell. Set them further apart."
+    if not verdict.requested:
+        return f"Run lm-eval on about {items} items for both models, and compare those samples."
+    step = f"Measure about {items} items: raise the task's `limit`, or its `repeats` if it has no more items."
+    if has_baseline:
+        step += " The baseline needs them too: `moecheck record --force` on the model that you trust."
+    if has_rule_out:
+        return f"{step} A larger `rule_out` takes fewer."
+    return f"{step} Or run `replay` against a baseline beside the task: it shows a changed model on far less text."
 
 
 def _injection(verdict: Verdict) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
-from moecheck.compare.verdict import SideBySide, Verdict, named
+from moecheck.compare.verdict import INCONCLUSIVE, SideBySide, Verdict, named
 from moecheck.reports.command import PLACEHOLDER
 from moecheck.store.ran import Kernel, Ran
 
@@ -31,7 +31,8 @@ def headline(verdict: Verdict) -> str:
         listed += ", ..."
     left_out = {"not checked": _not_checked(verdict), "unverified": verdict.ran.unverified}
     labels = [f" ({label}: {', '.join(names)})" for label, names in left_out.items() if names]
-    return STATUS_WORDS[verdict.outcome].upper() + (f": {listed}" if failing else "") + "".join(labels)
+    word = INCONCLUSIVE if verdict.is_inconclusive else STATUS_WORDS[verdict.outcome]
+    return word.upper() + (f": {listed}" if failing else "") + "".join(labels)
 
 
 def _not_checked(verdict: Verdict) -> list[str]:

@@ -18,19 +18,33 @@ WAY_OUT = "Restore it, or remove that night's folder."
 
 
 class Figure(BaseModel):
-    """A number that is followed from night to night. A distance has a limit, `high`, alone; a score has both ends."""
+    """A number that is followed from night to night.
+
+    A distance has a limit, `high`, alone. For a score, `low` and `high` are the range of its noise, and no limits.
+    """
 
     value: FiniteFloat
     low: FiniteFloat | None = None
     high: FiniteFloat | None = None
+    # Nights of releases 1 and 2 lack the rest.
+    lowest_passing: FiniteFloat | None = None
+    highest_passing: FiniteFloat | None = None  # of a score for which lower is better
+    statistic: str = ""  # which one it is tonight, if the figure is the worst of several
 
     @property
     def is_distance(self) -> bool:
         return self.low is None and self.high is not None
 
     @property
+    def limits(self) -> tuple[float | None, float | None]:
+        """The least and the most that pass."""
+        return (None, self.high) if self.is_distance else (self.lowest_passing, self.highest_passing)
+
+    @property
     def is_beyond_limits(self) -> bool:
-        return (self.low is not None and self.value < self.low) or (self.high is not None and self.value > self.high)
+        """A score that was stored without its limit goes by its noise."""
+        low, high = (self.low, self.high) if self.limits == (None, None) else self.limits
+        return (low is not None and self.value < low) or (high is not None and self.value > high)
 
 
 class Problem(BaseModel):

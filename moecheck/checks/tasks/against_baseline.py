@@ -20,11 +20,11 @@ MAX_FLIPS_LISTED = 20
 
 def judge_scores(
     result: CheckResult, pairs: list[Pair], header: CheckHeader, gated: Directions, budget: paired.Budget
-) -> Comparison | None:
-    """Returns the comparison that tells most, for the summary: one that fell, or else one that could have."""
+) -> list[Comparison]:
+    """Returns first the comparison that tells most, for the summary: one that fell, or else one that could have."""
     comparisons = _comparisons(result, pairs, header, gated, budget)
     if not comparisons:
-        return None
+        return []
     falls = {each.key: fall for each in comparisons if (fall := each.fall(header.complete))}
     if falls:
         message = "; ".join(f"{short_name(key, gated)} {fall}" for key, fall in falls.items())
@@ -41,7 +41,7 @@ def judge_scores(
     result.metrics["underpowered"] = not (fallen or powered)
     _describe_flips(result, lead)
     _describe_power(result, lead, comparisons)
-    return lead
+    return [lead, *(each for each in comparisons if each is not lead)]
 
 
 def require_all_judged(task: str, pairs: list[Pair], gated: Directions, budget: paired.Budget) -> None:

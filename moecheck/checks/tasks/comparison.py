@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from moecheck.checks.tasks.conclusion import GatedScore
 from moecheck.checks.tasks.known_metrics import is_fraction
 from moecheck.checks.tasks.replies import Pair, Record
 from moecheck.compare import paired
@@ -45,7 +46,19 @@ class Comparison:
 
     @cached_property
     def p_value(self) -> float:
-        return paired.p_value(self.losses, self.allowed_drop)
+        return self._p_value_of(self.candidate)
+
+    @property
+    def gated_score(self) -> GatedScore:
+        return GatedScore(
+            key=self.key,
+            higher_is_better=self.higher_is_better,
+            scores=self.candidate,
+            wanted=self.baseline,
+            restored=self.baseline,
+            p_value=self._p_value_of,
+            alpha=self.limit,
+        )
 
     @cached_property
     def members(self) -> dict[str, list[int]]:
@@ -94,7 +107,7 @@ class Comparison:
         worst = paired.worst_score(self._both, self.higher_is_better)
         if worst is None:
             return len(self.pairs) < paired.fewest_losses(self.limit)
-        return paired.p_value(self._losses_to(worst), self.allowed_drop) > self.limit
+        return self._p_value_of(worst) > self.limit
 
     @cached_property
     def figures(self) -> dict[str, Any]:
@@ -127,6 +140,9 @@ class Comparison:
     @property
     def _both(self) -> np.ndarray:
         return np.concatenate([self.baseline, self.candidate])
+
+    def _p_value_of(self, scores: np.ndarray | float) -> float:
+        return paired.p_value(self._losses_to(scores), self.allowed_drop)
 
     def _losses_to(self, scores: np.ndarray | float) -> np.ndarray:
         return self.baseline - scores if self.higher_is_better else scores - self.baseline

@@ -11,11 +11,12 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from moecheck.checks.registry import MODULES
 from moecheck.checks.tasks.data import read_splits
+from moecheck.checks.tasks.names import unknown_task
+from moecheck.checks.tasks.packages import refuse_if_missing
 from moecheck.checks.tasks.unsafe import is_marked, is_unsafe, unsafe_code_refusal
 from moecheck.config.recipe import TaskSettings
-from moecheck.errors import UsageError, describe, unknown_name
+from moecheck.errors import UsageError, describe
 
 # Known by path, which spares indexing lm-eval's thousands of task files.
 DEFINITIONS = {
@@ -39,6 +40,7 @@ def load_tasks(name: str, settings: TaskSettings, allow_unsafe_code: bool = Fals
     except UsageError:
         raise
     except Exception as error:  # task files run code of their own, and fetch data
+        refuse_if_missing(name, error)
         remedy = f"With no hub, give local files, as in `moecheck run --data {name}=PATH`"
         if settings.data:
             remedy = f"Check the fields in {settings.data}"
@@ -69,7 +71,7 @@ def _definition(name: str) -> Path | None:
         return Path(name)
     entry = _manager().task_index.get(name)
     if entry is None:
-        raise unknown_name("check or lm-eval task", name, {*MODULES, *DEFINITIONS, *_manager().all_tasks} - {"task"})
+        raise unknown_task(name, _manager().all_tasks)
     return entry.yaml_path if entry.kind.name == "TASK" else None
 
 
@@ -80,7 +82,8 @@ def _is_marked_unsafe(name: str, path: Path | None) -> bool:
 
 
 def _overrides(settings: TaskSettings) -> dict[str, Any]:
-    return {} if settings.shots is None else {"num_fewshot": settings.shots}
+    given = {"num_fewshot": settings.shots, "repeats": settings.repeats}
+    return {key: value for key, value in given.items() if value is not None}
 
 
 def _build(name: str, path: Path, settings: TaskSettings) -> Any:

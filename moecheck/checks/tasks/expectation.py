@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from moecheck.causes import Cause
+from moecheck.checks.tasks.conclusion import GatedScore
 from moecheck.checks.tasks.known_metrics import LOG_PERPLEXITY, is_fraction, metric_of
 from moecheck.compare import paired
 from moecheck.compare.verdict import CheckResult, Finding
@@ -32,6 +33,8 @@ def validate_units(task: str, settings: TaskSettings, gated: Sequence[str]) -> N
         )
     if settings.allowed_drop > 1 and fractions:
         raise _in_percent(task, "allowed_drop", settings.allowed_drop, fractions[0])
+    if settings.rule_out and settings.rule_out >= 1 and fractions:
+        raise _in_percent(task, "rule_out", settings.rule_out, fractions[0])
 
 
 def judge_expected(
@@ -54,6 +57,23 @@ def judge_expected(
     result.summary += "; underpowered"
     result.notes.insert(0, f"Underpowered: on {len(scores)} items, even a score of {worst:g} would meet `expect`.")
     return False
+
+
+def against_expected(
+    key: str, scores: np.ndarray, higher_is_better: bool, gate: Mapping[str, Any], alpha: float
+) -> GatedScore:
+    expected = gate["expect"]["score"]
+    best = max(1.0, expected, scores.max()) if higher_is_better else min(0.0, scores.min())
+    return GatedScore(
+        key=key,
+        higher_is_better=higher_is_better,
+        scores=scores,
+        wanted=np.full_like(scores, expected),
+        restored=np.full_like(scores, best),
+        p_value=lambda scores: _p_value(scores, higher_is_better, gate),
+        alpha=alpha,
+        stderr=gate["expect"]["stderr"],
+    )
 
 
 def _p_value(scores: np.ndarray, higher_is_better: bool, gate: Mapping[str, Any]) -> float:

@@ -1,12 +1,14 @@
 """Judging a task: its scores, against the baseline's or a published one, and its replies."""
 
 from dataclasses import replace
+from typing import Any
 
 from moecheck.causes import Cause
 from moecheck.checks.protocol import JudgeContext
 from moecheck.checks.tasks.against_baseline import judge_scores, require_all_judged
 from moecheck.checks.tasks.comparison import scores_of
-from moecheck.checks.tasks.expectation import judge_expected
+from moecheck.checks.tasks.conclusion import HIGHEST_PASSING, LOWEST_PASSING, Demands, GatedScore, conclude, leave_open
+from moecheck.checks.tasks.expectation import against_expected, judge_expected
 from moecheck.checks.tasks.gated_metrics import Directions, gated_directions, score_keys, short_name, unknown_direction
 from moecheck.checks.tasks.replies import Pair, judge_each_reply, judge_garbling, judge_replies
 from moecheck.compare import paired
@@ -42,12 +44,15 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
     _state_scores(result, measured, gated)
 
     pairs = _pairs(measured, context.baseline) if context.baseline else []
+    compared: list[GatedScore] = []
     if context.baseline and pairs:
-        _judge_paired(result, pairs, measured, gated, budget, context)
+        compared = _judge_paired(result, pairs, measured, gated, budget, context)
         _note_other_items(result, pairs, measured, context.baseline)
         _require_baselines_metrics(result, pairs, measured, context.baseline)
     elif header.complete:
-        _judge_alone(result, measured, gated, context)
+        compared = _judge_alone(result, measured, gated, context)
+    if (header.complete or result.findings) and not context.recording:
+        _conclude(result, measured, compared, context)
     unscored = [*header.about.get("unscored", []), *(key for key in planned if key not in gated)]
     if unscored and header.complete:
         result.notes.append(f"Not gated, since single items have no score for them: {', '.join(unscored)}.")
@@ -85,10 +90,11 @@ def _judge_paired(
     gated: Directions,
     budget: paired.Budget,
     context: JudgeContext,
-) -> None:
+) -> list[GatedScore]:
     if all(direction is None for direction in gated.values()):
         raise unknown_direction(result.name, result.metrics["metric"])
-    if lead := judge_scores(result, pairs, measured.header, gated, budget):
+    if comparisons := judge_scores(result, pairs, measured.header, gated, budget):
+        lead = comparisons[0]
         change, (low, high) = lead.figures["difference"], lead.figures["interval"]
         result.summary = _headline(result, measured, lead.key)
         result.summary += f"; {change:+.4f} against the baseline (95% interval {low:+.4f} to {high:+.4f})"
@@ -103,6 +109,16 @@ def _judge_paired(
             result.could_fail = _judge_collapse(result, measured, context)
         if not result.findings:
             require_all_judged(result.name, pairs, gated, budget)
+    return [each.gated_score for each in comparisons]
+
+
+def _conclude(result: CheckResult, measured: Measurement, compared: list[GatedScore], context: JudgeContext) -> None:
+    gate = measured.header.gate
+    demands = Demands(gate["allowed_drop"], gate.get("rule_out"), context.tasks_alone)
+    if compared:
+        conclude(result, compared, demands)
+    elif demands.rule_out and result.status in ("pass", "skipped"):
+        leave_open(result, "with no baseline and no `expect`, no drop can be ruled out", result.metrics["metric"], None)
 
 
 def _require_baselines_metrics(
@@ -126,11 +142,17 @@ def _note_other_items(result: CheckResult, pairs: list[Pair], measured: Measurem
         result.notes.append(f"Only {len(pairs)} of the baseline's {len(baseline.records)} items are compared.")
 
 
-def _judge_alone(result: CheckResult, measured: Measurement, gated: Directions, context: JudgeContext) -> None:
+def _judge_alone(
+    result: CheckResult, measured: Measurement, gated: Directions, context: JudgeContext
+) -> list[GatedScore]:
     records, gate = measured.records, measured.header.gate
     has_replies = "reply" in records[0]
+    compared = []
     if gate["expect"]:
         could_fail = _judge_first_metric(result, measured, gated, context.alpha)
+        key = gate["metric"]
+        if len(scores := scores_of(records, key)):
+            compared.append(against_expected(key, scores, bool(gated[key]), gate, context.alpha))
         judge_garbling(result, records, context.allow_garbled)
     else:
         could_fail = _judge_collapse(result, measured, context)
@@ -138,6 +160,7 @@ def _judge_alone(result: CheckResult, measured: Measurement, gated: Directions, 
         result.notes.append("The score is not gated: there is no baseline, and the recipe has no `expect`.")
         result.otherwise = "pass" if has_replies else "skipped"
     result.could_fail = could_fail or bool(result.findings)
+    return compared
 
 
 def _judge_collapse(result: CheckResult, measured: Measurement, context: JudgeContext) -> bool:
@@ -172,7 +195,7 @@ def _judge_first_metric(result: CheckResult, measured: Measurement, gated: Direc
 def _tabulate(result: CheckResult, measured: Measurement, pairs: list[Pair]) -> None:
     columns = ["Tasks", "Filter", "n-shot", "Metric", "Value", "Stderr"]
     if pairs:
-        columns.append("Baseline")
+        columns += ["Baseline", "Passing"]
     shots = measured.header.protocol.settings.get("shots", "")
     rows: list[list[str]] = []
     result.metrics["scores"] = {}
@@ -188,5 +211,14 @@ def _tabulate(result: CheckResult, measured: Measurement, pairs: list[Pair]) -> 
         if pairs:
             earlier = scores_of([pair[0] for pair in pairs], key)
             row.append(f"{earlier.mean():.4f}" if len(earlier) else "")
+            row.append(_passing(result.metrics["gated"].get(key, {})))
         rows.append(row)
     result.tables.append(Table("", columns, rows))
+
+
+def _passing(figures: dict[str, Any]) -> str:
+    if (lowest := figures.get(LOWEST_PASSING)) is not None:
+        return f"≥ {lowest:.4f}"
+    if (highest := figures.get(HIGHEST_PASSING)) is not None:
+        return f"≤ {highest:.4f}"
+    return ""

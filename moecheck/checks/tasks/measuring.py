@@ -8,9 +8,11 @@ from contextlib import redirect_stderr
 from dataclasses import dataclass, field
 from itertools import chain, takewhile
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
+from lm_eval.filters.selection import TakeFirstFilter
 
 from moecheck.checks.garble import detect, is_stuck
 from moecheck.checks.tasks.data import data_label
@@ -19,6 +21,7 @@ from moecheck.checks.tasks.expectation import validate_units
 from moecheck.checks.tasks.gated_metrics import Directions, choose_metrics
 from moecheck.checks.tasks.metrics import group_directions, item_scores, task_directions, unscored_metrics
 from moecheck.checks.tasks.model import Answer, EngineLM
+from moecheck.checks.tasks.packages import refuse_if_missing
 from moecheck.checks.tasks.seeds import lm_eval_seeds
 from moecheck.checks.tasks.text_model import TextLM
 from moecheck.config.recipe import BUILTIN_DATA, Recipe
@@ -31,6 +34,7 @@ ITEMS_BETWEEN_LOOKS = 8
 SECONDS_BETWEEN_LOOKS = 5  # at most, while items finish: a look is also when the run is saved
 ARTICLE_TOKENS = 924
 TRIAL_REPLY = "0"
+TRIAL_SECONDS = 2
 
 
 @dataclass
@@ -39,6 +43,7 @@ class Item:
     task: Any
     instances: list[Any]  # lm-eval's requests: one for a generation, one for each choice
     requests: list[GenerateRequest] = field(default_factory=list)  # none for log-likelihoods
+    is_averaged: bool = False  # over its replies, of which the task's filter would grade only the first
 
 
 class TaskPlan:
@@ -54,9 +59,12 @@ class TaskPlan:
         if not all(item.requests for item in self._items) and (reason := scoring_unsupported_reason(engine)):
             raise Unsupported(reason.partition(";")[0])
 
+        self._require_repeats()
+        self._require_graders()
+
         settings = self._settings
         directions = group_directions(name, [self._directions(items[0]) for items in by_task if items])
-        gate = settings.model_dump(include={"allowed_drop", "expect"})
+        gate = settings.model_dump(include={"allowed_drop", "rule_out", "expect"})
         gate |= choose_metrics(name, directions, [settings.metric] if settings.metric else [])
         validate_units(name, settings, gate["gated"])
         about: dict[str, Any] = {"label": data_label(Path(name).name, settings.data)}
@@ -124,7 +132,35 @@ class TaskPlan:
         # Left out for one reply an item, as it is in older baselines.
         if repeats := sorted({_describe_repeats(item) for item in self._items if len(item.requests) > 1}):
             fields["repeats"] = ", ".join(repeats)
+        if settings.system_prompt:
+            fields["system_prompt"] = settings.system_prompt
         return fields
+
+    def _require_repeats(self) -> None:
+        repeats = self._settings.repeats or 1
+        if repeats == 1:
+            return
+        if not all(item.requests for item in self._items):
+            raise UsageError(f"{self._name} scores given texts, which comes out the same each time. Remove `repeats`.")
+        if any(len(item.requests) < repeats for item in self._items):
+            raise UsageError(
+                f"{self._name} decodes greedily, so its {repeats} repeats would be the same. "
+                "Add `sampling: {temperature: 0.6}`, or remove `repeats`."
+            )
+
+    def _require_graders(self) -> None:
+        """A task's own grading may import a package late, and for some items only."""
+        deadline = time.monotonic() + TRIAL_SECONDS
+        for item in self._items:
+            if time.monotonic() > deadline:
+                return
+            if item.requests and callable(item.task.config.process_results):
+                try:
+                    _grade(item, [[TRIAL_REPLY]])
+                except UsageError:
+                    raise
+                except Exception:  # it may be right to refuse so odd a reply
+                    continue
 
     def _directions(self, item: Item) -> Directions:
         """Of the item's task. A metric's function may give several, as pass@1 and pass@8, which only a trial shows."""
@@ -132,7 +168,9 @@ class TaskPlan:
             return task_directions(item.task, None)
         try:
             graded = _grade(item, [[TRIAL_REPLY]])
-        except Exception as error:  # a package that the metric needs, or a filter that wants more repeats
+        except UsageError:
+            raise
+        except Exception as error:  # such as a filter that wants more repeats
             raise UsageError(
                 f"Cannot grade a reply of {self._name} ({describe(error)}). Check its metrics and filters."
             ) from error
@@ -150,7 +188,7 @@ class TaskPlan:
             if len(unfinished[item.id]) == len(item.requests):
                 answers = [each for _, each in sorted(unfinished.pop(item.id).items())]
                 described = _describe_replies(item, answers) | self._model.describe(answers)
-                yield _record(item, [[each.graded for each in answers]]) | described
+                yield _record_of_replies(item, [each.graded for each in answers]) | described
 
     def _score(self, pending: list[Item], advance: Advance) -> Iterator[dict[str, Any]]:
         items = [item for item in pending if not item.requests]
@@ -173,6 +211,7 @@ class TaskPlan:
             self._model.encode_ahead([item.instances[0].args[0] for item in items])
             for item in items:
                 item.requests = self._model.generate_requests(item.instances[0])
+                item.is_averaged = bool(self._settings.repeats) and _takes_first(task)
         return items
 
     def _build_instances(self, task: Any) -> list[Any]:
@@ -187,10 +226,13 @@ class TaskPlan:
         try:
             # Seeded for each task, so that its prompts do not depend on how many items those before it had.
             with lm_eval_seeds(), redirect_stderr(io.StringIO()):  # it has its own progress bar
-                task.build_all_requests(limit=settings.limit, **chat if settings.chat else {})
+                task.build_all_requests(
+                    limit=settings.limit, system_instruction=settings.system_prompt, **chat if settings.chat else {}
+                )
         except UsageError:
             raise
         except Exception as error:  # a template that meets a missing field, or too few items for the shots
+            refuse_if_missing(self._name, error)
             raise UsageError(
                 f"Cannot build the prompts of {self._name} ({describe(error)}). Check its data and shots."
             ) from error
@@ -210,14 +252,33 @@ def _grade(item: Item, responses: list[list[Any]]) -> dict[str, dict[str, Any]]:
     for instance, given in zip(item.instances, responses, strict=True):
         instance.resps = given if len(given) > 1 else given * (instance.repeats or 1)
     item.task._instances = item.instances
-    with lm_eval_seeds():  # so that a score depends on the reply alone, and not on the order in which items finish
-        item.task.apply_filters()
-        return {
-            name: item.task.process_results(
-                item.instances[0].doc, [each.filtered_resps[name] for each in item.instances]
-            )
-            for name in item.instances[0].filtered_resps
-        }
+    try:
+        with lm_eval_seeds():  # so that a score depends on the reply alone, and not on the order in which items finish
+            item.task.apply_filters()
+            return {
+                name: item.task.process_results(
+                    item.instances[0].doc, [each.filtered_resps[name] for each in item.instances]
+                )
+                for name in item.instances[0].filtered_resps
+            }
+    except (ImportError, LookupError) as error:
+        refuse_if_missing(item.task.task_name, error)
+        raise
+
+
+def _takes_first(task: Any) -> bool:
+    return any(isinstance(make(), TakeFirstFilter) for ensemble in task._filters for make in ensemble.filters)
+
+
+def _record_of_replies(item: Item, replies: list[str]) -> dict[str, Any]:
+    """For avg@k each reply comes first once. That changes nothing for a filter that reads them all, such as a vote."""
+    if not item.is_averaged:
+        return _record(item, [replies])
+    by_key = defaultdict(list)
+    for first in range(len(replies)):
+        for key, score in _record(item, [replies[first:] + replies[:first]])["scores"].items():
+            by_key[key].append(score)
+    return {"id": item.id, "scores": {key: fmean(scores) for key, scores in by_key.items()}}
 
 
 def _record(item: Item, responses: list[list[Any]]) -> dict[str, Any]:
@@ -230,6 +291,10 @@ def _record(item: Item, responses: list[list[Any]]) -> dict[str, Any]:
 def _describe_repeats(item: Item) -> str:
     sampling = item.requests[0].sampling
     drawn = f" at temperature {sampling.temperature:g} and top_p {sampling.top_p:g}" if sampling else ""
+    if sampling and sampling.top_k:
+        drawn += f" and top_k {sampling.top_k}"
+    if item.is_averaged:
+        drawn += " (averaged)"
     return f"{len(item.requests)}{drawn}"
 
 

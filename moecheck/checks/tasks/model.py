@@ -176,7 +176,8 @@ def _stated_sampling(options: Mapping[str, Any]) -> Sampling | None:
     temperature = float(options.get("temperature", 1 if options.get("do_sample") else 0))
     if options.get("do_sample") is False or temperature <= 0:
         return None
-    return Sampling(temperature=temperature, top_p=options.get("top_p", 1.0))
+    top_k = max(options.get("top_k") or 0, 0)  # engines take 0 or -1 for no limit
+    return Sampling(temperature=temperature, top_p=options.get("top_p", 1.0), top_k=top_k or None)
 
 
 def _seeded(sampling: Sampling, *draw: str | int) -> Sampling:

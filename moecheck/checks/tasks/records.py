@@ -16,6 +16,7 @@ class TaskGate(Stored):
     metric: str
     higher_is_better: bool | None
     allowed_drop: Size
+    rule_out: Size | None = None
     expect: dict[str, Size] | None
     gated: list[str] = []
     directions: dict[str, bool | None] = {}

@@ -16,6 +16,7 @@ tasks:
     fixed_shots: true
     max_tokens: 96
     # allowed_drop: 0.01  # one point
+    # rule_out: 0.03  # no pass unless a drop of three points is excluded
   rouge:
     data: builtin
     limit: 12

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from moecheck.causes import Cause
+from moecheck.compare.verdict import INCONCLUSIVE
 from moecheck.reports.history.kinds import CANNOT_RUN, CRASHED, MAX_PROBLEMS, OTHER_RAN, TIMED_OUT, gravity
 from moecheck.store.history import Problem, Result
 
@@ -113,6 +114,8 @@ def _rules_out(night: Result, problem: Problem, seen: Result) -> bool:
     if night.status == "skipped":  # the recipe expects it to be unavailable
         return problem.kind == CANNOT_RUN
     if any(_is_same(problem, seen, other, night) for other in problems_of(night)):
+        return False
+    if any((other.check, other.kind) == (problem.check, INCONCLUSIVE) for other in night.problems):
         return False
     if night.is_broken and night.problems:
         may_hide_it = not night.judged or sum(other.check == problem.check for other in night.problems) >= MAX_PROBLEMS

@@ -1,5 +1,7 @@
 """The ways in which a cell can be broken."""
 
+from moecheck.compare.verdict import INCONCLUSIVE
+
 QUALITY, NUMERICS = "quality fell", "numerics changed"
 KERNEL_RAISED, OTHER_RAN = "kernel raised", "something else ran"
 CRASHED, TIMED_OUT, CANNOT_RUN = "crashed", "timed out", "cannot run"
@@ -13,6 +15,7 @@ KINDS = {
     NUMERICS: "The model computes something else, though no score or reply was seen to suffer.",
     TIMED_OUT: "The cell was stopped before it had a verdict.",
     CANNOT_RUN: "The cell gave no verdict.",
+    INCONCLUSIVE: "A score may have fallen, and its items are too few to tell.",
 }
 LOCATING_CHECKS = ("audit", "scan", "trace")  # which name a fault's cause and place. The others see its effects
 MAX_PROBLEMS = 8  # of one check, in a night's line

@@ -45,28 +45,33 @@ class Nights:
         return with_unit(name, _limits(name, self.latest_figures[name]))
 
     def values(self, result: Result) -> list[tuple[str, str, bool]]:
-        """For each figure: its value, its limits if they are not the heading's, and whether it is to be marked."""
+        """For each figure: its value, what the heading does not say of it, and whether it is to be marked."""
         values = []
         for name, latest in self.latest_figures.items():
             if (figure := result.figures.get(name)) is None:
                 values.append(("–", "", False))
                 continue
-            limits = "" if (figure.low, figure.high) == (latest.low, latest.high) else _limits(name, figure)
-            values.append((number(name, figure.value), limits, result.is_broken and figure.is_beyond_limits))
+            remarks = [figure.statistic]
+            if figure.limits != latest.limits:
+                remarks.append(_limits(name, figure) or "no limit stored")
+            remark = ", ".join(filter(None, remarks))
+            values.append((number(name, figure.value), remark, result.is_broken and figure.is_beyond_limits))
         return values
 
 
 def _limits(name: str, figure: Figure) -> str:
-    if figure.high is None:
+    low, high = figure.limits
+    if low is not None:
+        return f"lowest passing {number(name, low)}"
+    if high is None:
         return ""
-    if figure.low is None:
-        return f"limit {number(name, figure.high)}"
-    return f"{number(name, figure.low)} to {number(name, figure.high)}"
+    return f"{'limit' if figure.is_distance else 'highest passing'} {number(name, high)}"
 
 
-def _rounded(figure: Figure | None) -> list[float] | None:
-    """The value, then the limit or both ends of the band."""
+def _rounded(figure: Figure | None) -> list[float | None] | None:
+    """The value, then a distance's limit, or the lowest and the highest passing score."""
     if figure is None:
         return None
-    digits = 3 if figure.is_distance else 4
-    return [float(f"{value:.{digits}g}") for value in (figure.value, figure.low, figure.high) if value is not None]
+    if figure.is_distance:
+        return [float(f"{value:.3g}") for value in (figure.value, figure.high)]
+    return [None if value is None else float(f"{value:.4g}") for value in (figure.value, *figure.limits)]

@@ -81,6 +81,8 @@ def _row(result: Result) -> dict[str, Any]:
     row |= {name: "; ".join(value) for name, value in row.items() if isinstance(value, list)}
     for name, figure in result.figures.items():
         row |= {name: figure.value, f"{name} (low)": figure.low, f"{name} (high)": figure.high}
+        row |= {f"{name} (lowest passing)": figure.lowest_passing, f"{name} (highest passing)": figure.highest_passing}
+        row[f"{name} (statistic)"] = figure.statistic or None
     row |= {f"version: {name}": version for name, version in result.versions.items()}
     return {_as_text(name): _as_text(value) for name, value in row.items() if value is not None or name in vars(result)}
 

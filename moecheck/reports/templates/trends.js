@@ -15,7 +15,8 @@ function rowsOf({ nights, failed }, figures) {
     const isLone = !figures[number - 1] && !figures[number + 1]; // no line reaches it
     const hasPoint = broken.has(number) || isLone || figures.length <= MAX_POINTS;
     const row = { night: nights[number], broken: broken.has(number), hasPoint, isDistance };
-    return { ...row, value, drawn, band, high: band.at(-1) ?? null };
+    const [lowest, highest] = isDistance ? [null, ...band] : band;
+    return { ...row, value, drawn, lowest, highest, limit: lowest ?? highest ?? null };
   });
 }
 
@@ -27,7 +28,7 @@ function powersOfTen(least, most) {
 
 function chartOf(rows, unit) {
   const isDistance = rows.some((row) => row.isDistance);
-  const numbers = rows.flatMap((row) => (row.value === null ? [] : [row.drawn, ...row.band]));
+  const numbers = rows.flatMap((row) => [row.drawn, row.limit]).filter((number) => number !== null);
   const [least, most] = [Math.min(...numbers), Math.max(...numbers)];
   const margin = (most - least) / 8 || Math.abs(most) / 20 || 0.05;
   const domain = isDistance ? [least / 10, most * 10] : [least - margin, most + margin];
@@ -40,14 +41,15 @@ function chartOf(rows, unit) {
   const tooltip = [
     { field: "night" },
     { field: "value", type: "quantitative", format: isPercent ? ".3~p" : ".4~g" },
-    { field: "range", title: isDistance ? "limit" : "band" },
+    { field: "range", title: "passes" },
   ];
   const shown = (number) => (isPercent ? `${Number((number * 100).toPrecision(3))}%` : number);
-  const values = rows.map((row) => ({
-    ...row,
-    low: isDistance ? domain[0] : row.band[0],
-    range: row.band.map(shown).join(" to "),
-  }));
+  const passing = (row) => ({
+    low: row.lowest ?? domain[0],
+    high: row.highest ?? domain[1],
+    range: `${row.lowest === null ? "up to" : "from"} ${shown(row.limit)}`,
+  });
+  const values = rows.map((row) => ({ ...row, ...(row.limit === null ? { range: "no limit stored" } : passing(row)) }));
   // Left to itself, Vega-Lite would put the nights that have no figure last.
   const nights = { domain: rows.map((row) => row.night) };
   const tone = (otherwise) => ({ condition: { test: "datum.broken", value: colour("fail") }, value: colour(otherwise) });
@@ -59,6 +61,7 @@ function chartOf(rows, unit) {
     encoding: { x: { field: "night", type: "ordinal", scale: nights, title: null, axis: labels } },
     layer: [
       {
+        transform: [{ filter: "datum.limit !== null" }],
         mark: { type: "bar", width: { band: 1 }, fill: colour("band"), stroke: colour("band") },
         encoding: { y: y("high"), y2: { field: "low" } },
       },

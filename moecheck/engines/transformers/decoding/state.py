@@ -38,7 +38,12 @@ class DecodeState:
     def _sample(self, logits: Tensor) -> int:
         sampling = self.request.sampling
         assert sampling is not None
-        probabilities = (logits.float() / sampling.temperature).softmax(dim=0)
+        logits = logits.float() / sampling.temperature
+        if sampling.top_k and sampling.top_k < len(logits):
+            # As in vLLM: ties with the last token stay, and top_p is a share of what is left.
+            last = logits.topk(sampling.top_k).values[-1]
+            logits = logits.masked_fill(logits < last, -torch.inf)
+        probabilities = logits.softmax(dim=0)
         if sampling.top_p < 1:
             ordered, order = probabilities.sort(descending=True)
             probabilities[order[ordered.cumsum(0) - ordered >= sampling.top_p]] = 0
