@@ -22,7 +22,7 @@ from test_text_stays_text import hostile_history
 
 from moecheck.cli import invoke
 from moecheck.reports.page import run_page
-from moecheck.store.history import verdict_file
+from moecheck.store.history import Figure, verdict_file
 
 pytestmark = pytest.mark.slow
 
@@ -196,6 +196,22 @@ def test_a_night_with_no_figure_keeps_its_place_on_the_axis_and_is_marked(browse
         assert "".join(mark.text or "o" for mark in marks) == "o×o×oo"
         crashed, left_out, failed = (marks[night].get_attribute("fill") for night in (1, 3, 5))
         assert crashed == failed != left_out
+
+
+def test_a_scores_trend_is_green_from_the_lowest_passing_score_up(browser, tmp_path):
+    noise = {"low": 0.79, "high": 0.81}
+    scores = [Figure(value=0.78, **noise), *(Figure(value=v, lowest_passing=0.75, **noise) for v in (0.78, 0.83, 0.7))]
+    results = [result(night, figures={"gsm8k: exact_match": score}) for night, score in enumerate(scores)]
+    results[-1] = results[-1].model_copy(update=broken())
+    visit(browser, drawn(write(tmp_path / "history", results)))
+    wait_for(browser, ".trends svg", 1)
+    bands, points = (all_of(browser, f".trends .mark-{kind}.role-mark path") for kind in ("rect", "symbol"))
+    assert len(bands) == 3  # the night of release 2 has no limit
+    inside = [
+        0 < point.rect["y"] - band.rect["y"] < band.rect["height"]
+        for band, point in zip(bands, points[1:], strict=True)
+    ]
+    assert inside == [True, True, False]
 
 
 def test_a_link_to_a_cell_keeps_its_target_overnight(browser, tmp_path):

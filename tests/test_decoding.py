@@ -9,6 +9,7 @@ from moecheck.config.recipe import Sampling
 from moecheck.engines.protocol import GenerateRequest
 from moecheck.engines.transformers.decoding import cache
 from moecheck.engines.transformers.decoding import continuous as packed
+from moecheck.engines.transformers.decoding.state import DecodeState
 
 
 def requests(count, shared=30, **fields):
@@ -84,6 +85,22 @@ def test_sampling_depends_on_the_seed_and_not_on_the_batch(engine):
     together = dict(local.generate(first))
     assert all(together[n].tokens == next(local.generate([first[n]]))[1].tokens for n in range(4))
     assert [together[n].tokens for n in range(4)] != [dict(local.generate(second))[n].tokens for n in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "drawn"),
+    [({"top_k": 3}, {0, 1, 2}), ({"top_k": 3, "top_p": 0.7}, {0, 1}), ({"top_k": 99}, {0, 1, 2, 3, 4})],
+)
+def test_top_k_comes_before_top_p(settings, drawn):
+    import torch
+
+    logits = torch.tensor([0.3, 0.25, 0.2, 0.15, 0.1]).log()
+
+    def draw(seed):
+        request = GenerateRequest([1], 1, sampling=Sampling(temperature=1, seed=seed, **settings))
+        return DecodeState(request, None, frozenset()).advance(logits, 0, True)
+
+    assert set(map(draw, range(200))) == drawn
 
 
 def test_a_stop_string_counts_only_after_the_reasoning(engine):

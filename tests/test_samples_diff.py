@@ -89,7 +89,7 @@ def test_a_metrics_name_stands_for_all_its_filters(diff):
 
 def test_a_score_that_cannot_fall_is_no_pass(diff):
     refused(diff(chat_gsm8k(), chat_gsm8k(wrong=40), "--metric", "strict-match"), "Underpowered")
-    refused(diff(accuracy(items=5), accuracy(wrong=5, items=5)), "Underpowered")
+    refused(diff(accuracy(items=5), accuracy(items=5)), "Underpowered")
 
 
 @pytest.mark.parametrize(

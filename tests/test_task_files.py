@@ -164,7 +164,7 @@ def test_expect_is_for_one_metric_in_its_own_units(scripted, task_file):
 
 
 def test_a_task_that_could_not_have_failed_is_no_pass(scripted, task_file):
-    tasks = {task_file(COUNTS): {"expect": {"score": 0.05}}}
+    tasks = {task_file(COUNTS): {"expect": {"score": 0.04}}}
     refused(scripted("run", tasks, "Well, um, no.", "--no-baseline"), "No check could be judged")
 
 
@@ -173,7 +173,7 @@ def test_a_task_that_could_not_have_failed_is_no_pass(scripted, task_file):
     [
         ({}, ["--no-baseline", "--allow-garbled"], ["not gated", "only NaN could have failed"]),
         ({"allowed_drop": 1, "metric": "acc"}, [], ["Underpowered"]),
-        ({"limit": 5}, [], ["Underpowered", "only NaN could have failed"]),
+        ({"limit": 5, "metric": "ums"}, [], ["Underpowered", "only NaN could have failed"]),
     ],
 )
 def test_a_task_whose_score_could_not_have_failed_it_says_so(scripted, task_file, settings, flags, phrases):

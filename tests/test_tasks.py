@@ -85,7 +85,8 @@ def test_an_allowed_drop_and_a_smaller_limit(scripted):
     scripted("record", right)
     assert scripted("run", wrong_every(8)).code == 1
     assert scripted("run", wrong_every(8), allowed_drop=0.15).code == 0
-    few = scripted("run", wrong_every(1), "--limit", "4")
+    assert scripted("run", wrong_every(1), "--limit", "4").code == 125
+    few = scripted("run", right, "--limit", "4")
     assert few.code == 0 and "underpowered" in few.check("gsm8k")["summary"]  # its replies could still have failed it
     assert few.check("gsm8k")["notes"][0].startswith("Underpowered")
 
@@ -138,7 +139,10 @@ def test_one_reply_that_no_healthy_model_writes_fails_and_is_shown(scripted, tmp
 def test_a_quarter_of_the_replies_collapsed_fails_and_as_many_loops_rulers_and_tables_pass(scripted):
     odd = ["I see it. " * 6, "......", "-" * 40, "| a | b |\n|---|---|\n| | |", "0." + "3" * 60, "Wow!!!!!"]
     scripted("record", right, limit=24)
-    assert scripted("run", lambda n, answer: answer if n % 4 else f"{answer}\n{odd[n // 4]}", limit=24).code == 0
+    assert scripted("run", lambda n, answer: answer if n % 4 else f"{odd[n // 4]}\n{answer}", limit=24).code == 0
+    assert not scripted("run", lambda n, answer: answer if n % 4 else f"{answer}\n{odd[n // 4]}", limit=24).causes(
+        "gsm8k"
+    )
     assert scripted("run", lambda n, answer: answer if n % 4 else "!!!!!!", limit=24).code == 1
     assert scripted("run", in_item(5, "!!!!!!"), "--allow-garbled", limit=24).code == 0
 

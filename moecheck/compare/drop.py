@@ -29,7 +29,7 @@ class Drop:
 
     @cached_property
     def bound(self) -> float:
-        """The largest true drop that the items leave open. For right or wrong it is Wilson's corrected score bound."""
+        """The largest true drop that the items leave open. With only losses of 1, it is Wilson's corrected bound."""
         low, high = self.mean, max(self.worst, self.mean)
         for _ in range(HALVINGS):
             middle = (low + high) / 2
