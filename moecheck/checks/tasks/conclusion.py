@@ -76,7 +76,8 @@ def _doubt(gated: GatedScore, scores: np.ndarray, demands: Demands) -> str | Non
     if demands.rule_out and drop.bound >= demands.rule_out:
         return f"{change}, and {len(scores)} items do not rule out a drop of {demands.rule_out:g}"
     if demands.tasks_alone and _is_large(drop, wanted, demands):
-        return f"{change}, which {len(scores)} items cannot tell from chance"
+        chance = f"p = {gated.p_value(scores):.2g}, limit {gated.alpha:.2g}"
+        return f"{change}, which is not significant on {len(scores)} items ({chance})"
     return None
 
 
