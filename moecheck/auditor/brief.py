@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from moecheck.auditor.audit import Auditor, read_once
+from moecheck.auditor.calls import CallMaker
+from moecheck.auditor.coverage import Claim
 from moecheck.auditor.experts import ExpertsAudit, Test, of_size
 from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.report import Deviation, add_once
 from moecheck.auditor.systematic import survey_experts
+from moecheck.auditor.trial import Bench
 
-DECODE_SIZE, PREFILL_SIZE = 1, 64
+DECODE_SIZE, PREFILL_SIZE = 1, 32
+SEEDED_ROWS = 64
 ENOUGH_GAIN = 0.1  # an expert that is surely within this gets no more rows
 
 
@@ -24,7 +28,7 @@ class BriefAuditor(Auditor):
         self.report.gaps += [replace(gap, layers=[spec.number]) for gap in gaps]
         coverage.layers += 1
         coverage.experts += spec.expert_count
-        experts = ExpertsAudit(layer, read_once(stored, spec), self._caller, self._options, self._fit)
+        experts = ExpertsAudit(layer, read_once(stored, spec), self._caller, self._options, self._fit, SEEDED_ROWS)
         tests = [of_size(size) for size in self._sizes()]
         if deviations := self._audit_experts(experts, tests):
             return deviations
@@ -44,6 +48,12 @@ class BriefAuditor(Auditor):
             return deviations
         self._claim_experts(experts, survey)
         return []
+
+    def _claim(self, bench: Bench, maker: CallMaker, smallest_gain: float) -> Claim:
+        """Nothing is claimed of a single row: to find its limit would take a quarter of the time."""
+        sizes = sorted(bench.judged_sizes)
+        self.report.coverage.claim(bench.part, Claim(sizes, max(sizes, default=0), smallest_gain=smallest_gain))
+        return self.report.coverage.claims[bench.part]
 
     def _router_counts(self, position: int, row_count: int) -> list[int]:
         return self._sizes()

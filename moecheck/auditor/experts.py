@@ -59,13 +59,19 @@ def costly_tests(counts: Sequence[int]) -> list[Test]:
 
 class ExpertsAudit:
     def __init__(
-        self, layer: EngineLayer, stored: StoredLayer, caller: Caller, options: AuditOptions, likely: Fit | None
+        self,
+        layer: EngineLayer,
+        stored: StoredLayer,
+        caller: Caller,
+        options: AuditOptions,
+        likely: Fit | None,
+        seeded_rows: int = calls.SEEDED_ROWS,
     ) -> None:
         spec, self._real = layer.spec, list(layer.real_calls())
         random = Random(options.seed * 1009 + spec.number, spec.device)
         parts = [real.call for real in self._real]
         if sum(int(_is_usable(part).sum()) for part in parts) < MIN_REAL_ROWS:
-            parts.append(seeded_call(spec, stored, random))
+            parts.append(seeded_call(spec, stored, random)[:seeded_rows])
         call, is_clear = as_routed(Call.join(parts), stored)
         usable = (_is_usable(call) & is_clear).nonzero()[:, 0]
         sample = call[usable[random.picks(len(usable), SAMPLE_ROWS)]] if len(usable) else call[:SAMPLE_ROWS]

@@ -9,6 +9,7 @@ from moecheck.compare.verdict import CheckResult, named, percent
 from moecheck.store.snapshot import Measurement
 
 AFTER_LOAD = "audit-after-load"
+REPORTED = ("layers", "experts", "calls", "rows", "parts", "worst_error", "smallest_gain")
 PASSED_BEFORE = (
     "These layers passed the audit before the traffic. Look at what changes while a server runs: "
     "the rebalancing of experts, their scales, and buffers that are used again."
@@ -25,7 +26,8 @@ def judge(name: str, measured: Measurement, first: Measurement | None) -> CheckR
     gaps = [Gap(**gap) for gap in measured.header.about.get("gaps", [])]
     unexpected = [gap for gap in gaps if not gap.is_known]
 
-    metrics = coverage | {"max_error": max_error(coverage["worst_error"], findings)}
+    metrics = {key: coverage[key] for key in REPORTED}
+    metrics["max_error"] = max_error(coverage["worst_error"], findings)
     result = CheckResult(name, "", metrics, findings, gaps=gaps)
     if findings:
         result.summary = f"{named('layer', sorted({record['layer'] for record in records}))} wrong after load"
