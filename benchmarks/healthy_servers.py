@@ -20,6 +20,8 @@ from shared_gpu import engine_of, server_settings
 
 from moecheck.config.files import SHIPPED
 
+# Room for replay's long probe.
+LONG = {"vllm": "--max-model-len 8192 --max-num-seqs 64", "sglang": "--context-length 8192 --max-running-requests 64"}
 EAGER = "--enforce-eager"
 DRAFTER = '--speculative-config {"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":3}'
 # Ranks that share a GPU wait for each other at every step, which is too slow for the tasks and 24 layers' audit.
@@ -52,9 +54,11 @@ SET_UPS = {
 
 def moecheck(command: str, name: str, set_up: SetUp, out: Path, *more: str) -> dict:
     recipe = yaml.safe_load((SHIPPED / "recipes/quick.yaml").read_text())
-    server = server_settings(set_up.program, set_up.args).model_dump(exclude_defaults=True)
+    server = server_settings(set_up.program, f"{LONG[engine_of(set_up.program)]} {set_up.args}").model_dump(
+        exclude_defaults=True
+    )
     recipe["target"] = {"engine": engine_of(set_up.program), "dtype": "bf16", "server": server}
-    recipe["checks"] = ["audit", "replay", "golden", *recipe["tasks"]]  # traced_servers.py has the trace
+    recipe["checks"] = ["audit", "replay", "golden", "serving", *recipe["tasks"]]  # traced_servers.py has the trace
     (out / f"{name}.yaml").write_text(yaml.safe_dump(recipe))
     words = [command, f"{name}.yaml", *set_up.flags.split(), "--baseline", "baseline", "--json", *more]
     with (out / f"{name}.err").open("w") as errors:

@@ -17,6 +17,7 @@ from moecheck.checks.protocol import JudgeContext
 from moecheck.checks.ran import judge_what_ran
 from moecheck.checks.registry import NEED_NO_BASELINE, find_check
 from moecheck.checks.tasks.support import rests_on_tasks
+from moecheck.compare.likelihood import SERVING_SHARE
 from moecheck.compare.precision import arithmetic, gap_between
 from moecheck.compare.verdict import CheckResult, Finding, Verdict
 from moecheck.errors import UsageError
@@ -70,7 +71,7 @@ def judge_check(
             stopped = "Stopped at the first failure; `moecheck run --keep-going` runs the rest."
             result.notes.append(stopped if result.findings else "Unfinished.")
     could_not_run = header.complete and (header.interruption is not None or result.status == "skipped")
-    if could_not_run and run.manifest.fail_on_skipped:
+    if could_not_run and run.manifest.fail_on_skipped and not header.repeats:
         result.findings.append(Finding("The check was skipped, and the recipe has fail_on_skipped.", Cause.SKIPPED))
     if header.complete and header.interruption and result.status == "skipped" and _is_expected(name, baseline):
         result.summary = f"the baseline has it, but {result.summary}. {how_to_leave_out(name)}"
@@ -89,11 +90,12 @@ def _is_expected(name: str, baseline: Snapshot | None) -> bool:
 
 def _context(name: str, baseline: Snapshot | None, run: Snapshot, reference: Snapshot | None) -> JudgeContext:
     manifest = run.manifest
-    tests = sum(measurement.header.kind in TESTED_BY_CHANCE for measurement in run.measurements.values())
+    alpha, rescoring_alpha = _shares_of_budget(name, run)
     context = JudgeContext(
         baseline=baseline.measurements.get(name) if baseline else None,
         dtype=arithmetic(manifest.ran),
-        alpha=manifest.false_alarm_budget / max(tests, 1),
+        alpha=alpha,
+        rescoring_alpha=rescoring_alpha,
         gap=gap_between(baseline.manifest, manifest) if baseline else None,
         same_stack=baseline is not None and is_same_stack(baseline.manifest, manifest),
         allow_garbled=manifest.allow_garbled or (baseline is not None and baseline.manifest.allow_garbled),
@@ -106,6 +108,20 @@ def _context(name: str, baseline: Snapshot | None, run: Snapshot, reference: Sna
         earlier = _with_noise(run.measurements[first], stored)
         return replace(context, baseline=earlier, gap=None, same_stack=False, reference=None, reference_gap=None)
     return context
+
+
+def _shares_of_budget(name: str, run: Snapshot) -> tuple[float, float]:
+    """For a check's score, and for its replies' likelihood. They are the same at every look."""
+    budget, kinds = run.manifest.false_alarm_budget, [each.header.kind for each in run.measurements.values()]
+    for_serving = SERVING_SHARE * budget * ("serving" in kinds)
+    rescored = sum(
+        bool(each.header.about.get("is_rescored")) for each in run.measurements.values() if each.header.kind == "task"
+    )
+    for_replies = SERVING_SHARE * budget * bool(rescored)
+    for_scores = (budget - for_serving - for_replies) / max(sum(kind in TESTED_BY_CHANCE for kind in kinds), 1)
+    if run.measurements[name].header.kind == "serving":
+        return for_scores, for_serving
+    return for_scores, for_replies / max(rescored, 1)
 
 
 def _with_noise(measured: Measurement, source: Measurement | None) -> Measurement:
@@ -148,7 +164,7 @@ def _notes(baseline: Snapshot | None, run: Snapshot, has_reference: bool) -> lis
             notes.append(f"The baseline itself was made with a fault injected: {fault}.")
         if left_out := [name for name in finished_checks(baseline) if name not in run.measurements]:
             notes.append(f"Not run, though the baseline has them: {', '.join(left_out)}.")
-    elif manifest.role == "run" and not set(run.measurements) <= NEED_NO_BASELINE:
+    elif manifest.role == "run" and not {each.header.kind for each in run.measurements.values()} <= NEED_NO_BASELINE:
         notes.append("No baseline was used: a change that keeps the model consistent with itself is not seen.")
     if manifest.requested.get("inject"):
         notes.append(f"A fault was injected: {manifest.requested['inject']}.")

@@ -8,7 +8,7 @@ import numpy as np
 from moecheck.checks.comparability import require_comparable
 from moecheck.checks.judging import judge
 from moecheck.checks.probes import TOP_K
-from moecheck.checks.replay import layer_trace, probe_ids
+from moecheck.checks.replay import layer_trace, probe_ids, shared_part
 from moecheck.checks.tasks.comparison import score_column
 from moecheck.checks.tasks.gated_metrics import gated_directions, short_name
 from moecheck.compare.departure import relative_change
@@ -102,7 +102,7 @@ def _require_comparable(name: str, original: Snapshot, candidate: Snapshot, shar
 
 
 def _of_replay(measured: Sequence[Measurement]) -> Iterator[Samples]:
-    ids = probe_ids(measured[1])
+    ids = probe_ids(shared_part(measured[1], *measured))
     original, *candidates = ([from_arrays(id, side.arrays) for id in ids] for side in measured)
     by_token = {
         KL: kl_by_token,
@@ -133,7 +133,8 @@ def _common_items(measured: Sequence[Measurement]) -> list[str]:
 def _size_of(name: str, measured: Sequence[Measurement]) -> str:
     if name != "replay":
         return f"{name}: {len(_common_items(measured))} items."
-    return f"replay: {sum(len(record['likeliest']) for record in measured[1].records):,} tokens."
+    probes = shared_part(measured[1], *measured).records
+    return f"replay: {sum(len(record['likeliest']) for record in probes):,} tokens."
 
 
 def _note_worst(side: Side, original: Snapshot, candidate: Snapshot, has_replay: bool) -> None:

@@ -22,6 +22,7 @@ class JudgeContext:
     baseline: Measurement | None
     dtype: str  # or the activations' format: a key of limits.FLOORS
     alpha: float  # a task's share of the run's false-alarm budget
+    rescoring_alpha: float = 0.0  # and that of the likelihood of this check's replies
     gap: Gap | None = None  # between the baseline and the run, if they do not round alike
     same_stack: bool = False  # both have one engine, version, backend, device and layout
     allow_garbled: bool = False

@@ -14,7 +14,7 @@ from moecheck.compare.draws import Draw
 from moecheck.compare.likelihood import Allowance, Excess, Written, excess
 from moecheck.compare.verdict import CheckResult, Finding, Table
 from moecheck.engines.protocol import Logprobs, ScoreRequest, Tokenizer, Tokens
-from moecheck.engines.traffic import TakesTraffic, TrafficFacts
+from moecheck.engines.traffic import TakesTraffic
 from moecheck.progress import Advance, unreported
 from moecheck.store.validation import Size, Stored
 
@@ -64,7 +64,6 @@ class Rescored:
 @dataclass(frozen=True)
 class Rescorer:
     engine: TakesTraffic
-    facts: TrafficFacts
     tie: float
 
     def __call__(self, writings: Sequence[Writing], advance: Advance = unreported) -> list[Rescored]:
@@ -82,7 +81,7 @@ class Rescorer:
         scored = self.engine.rescore([writing.request for writing in batch], batch[0].draw.list_length)
         for writing, logprobs in zip(batch, scored, strict=True):
             of_reply = logprobs[writing.prompt_tail :]
-            margins = draws.margins(of_reply, writing.draw, self.facts.vocabulary_size, writing.reply)
+            margins = draws.margins(of_reply, writing.draw, self.engine.vocabulary_size, writing.reply)
             yield Rescored(of_reply, margins, logprobs.chosen[: writing.prompt_tail])
 
 

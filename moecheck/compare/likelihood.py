@@ -40,7 +40,7 @@ ALLOWANCES = {
     "8-bit activations": _allowance(2.5, 7.0, 20.0, 0.05),
     "4-bit activations": _allowance(5.0, 12.0, 30.0, 0.15),
 }
-LIKELIHOOD_SHARE = 0.1  # of the run's false-alarm budget
+SERVING_SHARE = 0.05  # of the run's false-alarm budget. The likelihood of the tasks' replies has as much
 # Unsteady tokens come in runs, so a single reply may have this many times the rate.
 RATE_IN_ONE_REPLY = 10
 MIN_VARIANCE = 50  # of the temperature's score: under it, the score is too skewed for a normal bound

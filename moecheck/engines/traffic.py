@@ -42,11 +42,10 @@ class Reply:
 
 @dataclass(frozen=True)
 class TrafficFacts:
-    can_rescore: bool  # it tells the tokens of a reply, and scores a whole text in one request
+    can_rescore: bool  # it may, and its OpenAI-style endpoints tell the tokens of a reply
     chat_refusal: str | None
     follows_template: bool = False  # it renders chats with the checkpoint's template, and not with code of its own
     context_length: int | None = None
-    vocabulary_size: int | None = None
     max_requests: int | None = None  # in one step
     kv_cache_tokens: int | None = None
 
@@ -65,6 +64,16 @@ class ChatTokenizer(Tokenizer, Protocol):
 
 @runtime_checkable
 class TakesTraffic(Protocol):
+    @property
+    def may_rescore(self) -> bool:
+        """Whether it scores a whole text in one request. This is known before it is ready."""
+
+    @property
+    def context_length(self) -> int: ...
+
+    @property
+    def vocabulary_size(self) -> int | None: ...
+
     def traffic_facts(self) -> TrafficFacts: ...
 
     def send(self, requests: Sequence[Request], in_flight: int, advance: Advance = ...) -> list[Reply]:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from moecheck.checks.judging import judge
 from moecheck.checks.losses import Losses, losses
+from moecheck.checks.protocol import follow_baseline
 from moecheck.checks.registry import kind_of, read_snapshot
+from moecheck.compare.verdict import CheckResult
 from moecheck.config.loading import with_target
 from moecheck.config.recipe import Recipe, ScanSettings
 from moecheck.engines.model_files import ModelFiles
@@ -45,25 +47,27 @@ def compare(sides: Sequence[str], recipe: Recipe, out: Path | None, supervisor: 
             "scan": ScanSettings(original=sides[0] if has_original else None),
         }
         own = with_target(recipe, {"model": side}).model_copy(update=settings)
-        snapshots[side] = _measure(own, folders[side], supervisor)
+        snapshots[side] = _measure(own, snapshots.get(sides[0]), folders[side], supervisor)
     found = losses(names, [snapshots[side] for side in sides])
     if models:
         found.notes.append(f"The runs are in {out}, and can stand for their models in another comparison.")
     return found
 
 
-def _measure(recipe: Recipe, folder: Path, supervisor: Supervisor) -> Snapshot:
-    snapshot, verdict = gate.measured(partial(_run, recipe), Trail(recipe), supervisor)
+def _measure(recipe: Recipe, original: Snapshot | None, folder: Path, supervisor: Supervisor) -> Snapshot:
+    snapshot, verdict = gate.measured(partial(_run, recipe, original), Trail(recipe), supervisor)
     gate.store(snapshot, verdict, None, folder)
-    stopped = [check for check in verdict.checks if check.status == "error" or check.name == "process"]
+    stopped = [check for check in verdict.checks if _is_stopped(check)]
     if stopped:
         raise NoVerdict(f"{recipe.target.model} could not be measured: {stopped[0].summary}")
     return snapshot
 
 
-def _run(recipe: Recipe, send: Send) -> gate.Judged:
+def _run(recipe: Recipe, original: Snapshot | None, send: Send) -> gate.Judged:
     with gate.opened(recipe) as engine:
         plans = plan_checks(recipe, engine)
+        if original:
+            follow_baseline(plans, original)
         snapshot = runner.start_snapshot(recipe, engine, plans)
         runner.Runner(engine, snapshot, keep_going=True, send=send).measure(plans)
     return snapshot, judge(None, snapshot)
@@ -75,3 +79,7 @@ def _names(sides: Sequence[str]) -> list[str]:
         raise UsageError(f"{max(sides, key=sides.count)} is named twice. Name each once.")
     short = [Path(os.path.abspath(side)).name for side in sides]  # noqa: PTH100 (a link keeps its own name)
     return short if len(set(short)) == len(short) else list(sides)
+
+
+def _is_stopped(check: CheckResult) -> bool:
+    return (check.status == "error" and not check.is_inconclusive) or check.name == "process"

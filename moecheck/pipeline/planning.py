@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from moecheck.checks import corpus, scan
+from moecheck.checks import audit_after_load, corpus, scan
+from moecheck.checks.audit import AuditPlan
 from moecheck.checks.comparability import how_to_leave_out
 from moecheck.checks.protocol import HasPrompts, Plan
 from moecheck.checks.registry import find_check, in_running_order, kind_of
 from moecheck.checks.replay import AFTER_LOAD, ReplayPlan
+from moecheck.checks.tasks.names import require_known
 from moecheck.config import loading
 from moecheck.config.recipe import Recipe, ScanSettings
 from moecheck.config.target import Target
@@ -45,6 +47,7 @@ def recipe_from(source: str | Mapping[str, Any] | None, flags: Mapping[str, Any]
             )
     recipe = loading.with_target(recipe, {name: flags.get(name) for name in Target.model_fields})
     listed, recipe = recipe.checks, loading.with_checks(recipe, flags.get("only"))
+    require_known(recipe.checks)
     tasks = [name for name in dict.fromkeys([*listed, *recipe.checks]) if kind_of(name) == "task"]
     recipe = loading.with_task_flags(recipe, tasks, flags.get("limit"), flags.get("data") or [])
     if original := flags.get("original"):
@@ -95,6 +98,8 @@ def plan_checks(recipe: Recipe, engine: Engine, by_name: bool = False) -> dict[s
         plans |= unasked_scan(recipe, engine)
         plans = {name: plans[name] for name in in_running_order(list(plans))}
     kinds = {plan.header.kind for plan in plans.values() if not plan.header.interruption}
+    if "audit" in kinds and "serving" in kinds:
+        plans[audit_after_load.AFTER_LOAD] = AuditPlan(recipe, engine, after_load=True)
     if isinstance(engine, Served) and "replay" in kinds and kinds & {"serving", "task"}:
         plans[AFTER_LOAD] = ReplayPlan(recipe, engine, after_load=True)
     return plans

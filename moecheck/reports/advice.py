@@ -16,6 +16,8 @@ CHECKS = {
     "run that is trusted. KL is their distance: 0 if they are the same.",
     "golden": "Has the model answer fixed prompts at several batch sizes. It reads the replies for garbling, and "
     "compares them with each other and with the baseline's, a stored run that is trusted.",
+    "serving": "Sends traffic like users': chats, long prompts, sampling, shared prefixes and full batches. It scores "
+    "each reply again, alone, to see whether the model would have written it.",
     "speculation": "Tests that speculative decoding leaves the output unchanged, and accepts as many drafts as before.",
     "ran": "Compares the backend, precision and model that really ran with those that were asked for.",
     "process": "Watches the process that runs the kernel for crashes and hangs.",
@@ -24,8 +26,8 @@ TASK = (
     "Scores the model's answers to a benchmark, and compares them item by item with the baseline's, a stored run "
     "that is trusted. p is the chance of such a result from noise alone: it fails at or under its limit."
 )
-# These explain any other check's failure, and the first three say where it lies.
-LEADING = ("audit", "scan", "trace", "ran")
+# These explain any other check's failure, and all but the last say where it lies.
+LEADING = ("audit", "audit-after-load", "scan", "trace", "ran")
 
 IN_THE_CHECKPOINT = "The checkpoint itself is wrong, whatever kernel runs it. Quantize or download it again."
 IN_THE_CONFIG = "An engine builds the model that config.json describes. Correct that file, and scan again."
@@ -85,6 +87,16 @@ _STEPS = {
         Cause.DEPENDS_ON_BATCH_SIZE,
     ),
     "Look at the sampler, and turn off any penalty that the server applies by default.": (Cause.NOT_GREEDY,),
+    "Look at the sampler, and at what differs from a prefill of one request: the KV cache, graphs and the batch.": (
+        Cause.UNLIKELY_TOKENS,
+    ),
+    "Look at how the sampler applies the temperature.": (Cause.WRONG_TEMPERATURE,),
+    "Look at the rotary angles and their scaling, the attention window, and the KV cache's block table.": (
+        Cause.CONTEXT_HARMS,
+    ),
+    "Look at the server's chat template and its tokenizer.": (Cause.WRONG_PROMPT,),
+    "Look at the detokenizer, and at the parsers for reasoning and tool calls.": (Cause.WRONG_TEXT,),
+    "Look at the parser for tool calls, and at the backend that constrains them.": (Cause.BAD_TOOL_CALL,),
     "Look at the drafter, and at the code that verifies its tokens.": (
         Cause.NOTHING_ACCEPTED,
         Cause.SPECULATION_CHANGES_OUTPUT,
@@ -169,7 +181,7 @@ def _where_to_look(verdict: Verdict, check: CheckResult, finding: Finding) -> st
         return BY_SOURCE[finding.source]
     if step := BY_CAUSE.get(Cause.SCALED if finding.factor is not None else finding.cause or ""):
         return step
-    if check.name in ("audit", "trace"):
+    if check.name in ("audit", "audit-after-load", "trace"):
         return "Look in the kernel at the part that the cause names."
     if check.name == "ran":
         return SOMETHING_ELSE_RAN
@@ -210,6 +222,8 @@ def _accepting(verdict: Verdict) -> str:
 
 
 def _reproduction(verdict: Verdict, check: CheckResult) -> str:
+    if verdict.snapshot and (requests := check.metrics.get("trigger_file")):
+        return f"`--requests {shlex.quote(str(PurePath(verdict.snapshot, requests)))}` sends it again."
     files = check.metrics.get("reproduction")
     if not (files and verdict.snapshot):
         return ""

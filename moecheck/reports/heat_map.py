@@ -45,7 +45,8 @@ def heat_map(verdict: Verdict, run: Snapshot, baseline: Snapshot | None) -> Heat
     layers, experts = verdict.ran.moe_layers, verdict.ran.experts
     if not (layers and experts):
         return None
-    findings = [finding for check in verdict.checks if check.name in ("audit", "scan") for finding in check.findings]
+    of_experts = [check for check in verdict.checks if check.name in ("audit", "audit-after-load", "scan")]
+    findings = [finding for check in of_experts for finding in check.findings]
     traced = (finding for check in verdict.checks if check.name == "trace" for finding in check.findings)
     findings += [finding for finding in traced if finding.source == "kernel"]
     wrong = [

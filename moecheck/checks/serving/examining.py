@@ -70,7 +70,7 @@ class Examiner:
         # Its reasoning came before it, in markup that is lost.
         if not isinstance(text, str) or reply.reasoning or message.get("reasoning_content") or message.get("reasoning"):
             return
-        room = (self._rescorer.facts.context_length or 0) - len(reply.prompt_tokens)
+        room = self._rescorer.engine.context_length - len(reply.prompt_tokens)
         if not (tokens := tokenizer.encode(text, add_special_tokens=False)[:room]):
             return
         writing = Writing(reply.prompt_tokens, tokens, Draw.of(request.body))

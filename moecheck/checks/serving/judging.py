@@ -38,8 +38,8 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
     result = CheckResult(name, "", _metrics(records, about, tokens))
     _judge_context(result, records)
     worst = {record["id"]: texts_of(record).get("tokens", []) for record in records}
-    rescoring.judge_tokens(result, likelihoods, worst, allowance, faults.TOKENS_SHARE * context.alpha)
-    _judge_temperature(result, faults.temperatures(records, allowance, context.alpha))
+    rescoring.judge_tokens(result, likelihoods, worst, allowance, faults.TOKENS_SHARE * context.rescoring_alpha)
+    _judge_temperature(result, faults.temperatures(records, allowance, context.rescoring_alpha))
     for cause in PROBLEMS:
         _judge_problems(result, records, cause)
     stuck = [
@@ -57,14 +57,14 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
         result.summary, result.otherwise = f"{lack} {how_to_leave_out(name)}", "error"
     elif tokens:
         result.summary = f"{scope} are what the model would write"
-        result.notes += [_reach(records, about), _claim(result, tokens, allowance, context.alpha)]
+        result.notes += [_reach(records, about), _claim(result, tokens, allowance, context.rescoring_alpha)]
     else:
         result.summary = f"{scope} are well formed; with no logprobs, their likelihood is not judged"
         result.notes.append(_reach(records, about))
     # It compares a server with itself, so a wrong kernel or checkpoint passes it.
     result.could_fail = bool(result.findings or tokens)
     result.notes += _gaps(records, about, has_tokens=bool(tokens))
-    _tell_of_logged_responses(result, records, allowance, context.alpha)
+    _tell_of_logged_responses(result, records, allowance, context.rescoring_alpha)
     return result
 
 
@@ -134,7 +134,7 @@ def _add_trigger(result: CheckResult, trigger: Record) -> None:
     if finding is None:  # it is judged by other limits than it was measured with
         return
     finding.conditions = finding.conditions or trigger["conditions"]
-    when = f"It is wrong only {', '.join(finding.conditions)}." if finding.conditions else ""
+    when = f"It shows {', '.join(finding.conditions)}." if finding.conditions else ""
     finding.message = " ".join(filter(None, [finding.message, when, trigger["note"]]))
     result.metrics["trigger_file"] = trigger["file"]
 

@@ -18,7 +18,7 @@ from moecheck.checks.serving.exchange import Template
 from moecheck.checks.serving.judging import PROBLEMS
 from moecheck.checks.serving.narrowing import Narrowing, Sent, Trigger, sampling_only
 from moecheck.checks.serving.traffic import LOADS, Traffic, Wave
-from moecheck.compare.likelihood import ALLOWANCES, LIKELIHOOD_SHARE
+from moecheck.compare.likelihood import ALLOWANCES, SERVING_SHARE
 from moecheck.compare.precision import arithmetic
 from moecheck.config.files import read_text
 from moecheck.config.recipe import Recipe
@@ -44,7 +44,7 @@ class ServingPlan:
         self._logged = {LOGGED + each.name: each for each in corpus.logged_requests(recipe)}
         named = self._settings.chat_template
         self._template_source = read_text(Path(named)) if named and named != ANY_TEMPLATE else None
-        self._alpha = LIKELIHOOD_SHARE * recipe.false_alarm_budget
+        self._alpha = SERVING_SHARE * recipe.false_alarm_budget
         self.header = CheckHeader(kind="serving")
 
     def measure(self, into: Measurement) -> Iterator[None]:
@@ -98,7 +98,7 @@ class ServingPlan:
 
     @cached_property
     def _examiner(self) -> Examiner:
-        rescorer = Rescorer(self._server, self._facts, self._allowance.tie)
+        rescorer = Rescorer(self._server, self._allowance.tie)
         return Examiner(rescorer, self._template, self._settings.store_requests)
 
     def _traffic(self, number: int) -> Traffic:

@@ -10,6 +10,7 @@ from moecheck.checks.tasks.comparison import scores_of
 from moecheck.checks.tasks.conclusion import HIGHEST_PASSING, LOWEST_PASSING, Demands, GatedScore, conclude, leave_open
 from moecheck.checks.tasks.expectation import against_expected, judge_expected
 from moecheck.checks.tasks.gated_metrics import Directions, gated_directions, score_keys, short_name, unknown_direction
+from moecheck.checks.tasks.likelihood import judge_likelihood
 from moecheck.checks.tasks.replies import Pair, judge_each_reply, judge_garbling, judge_replies
 from moecheck.compare import paired
 from moecheck.compare.verdict import CheckResult, Finding, Table
@@ -26,6 +27,7 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
     else:
         result = CheckResult(name, "the first item has not finished", otherwise="error")
     judge_each_reply(result, finished, context)
+    judge_likelihood(result, finished.records, context)
     if not records:
         return result
     if broken := [record["id"] for record in records if not record.get("finite", True)]:

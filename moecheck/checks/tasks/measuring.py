@@ -15,10 +15,12 @@ import numpy as np
 from lm_eval.filters.selection import TakeFirstFilter
 
 from moecheck.checks.garble import detect, is_stuck
+from moecheck.checks.rescoring import Writing
 from moecheck.checks.tasks.data import data_label
 from moecheck.checks.tasks.definition import load_tasks
 from moecheck.checks.tasks.expectation import validate_units
 from moecheck.checks.tasks.gated_metrics import Directions, choose_metrics
+from moecheck.checks.tasks.likelihood import as_writing, rescore
 from moecheck.checks.tasks.metrics import group_directions, item_scores, task_directions, unscored_metrics
 from moecheck.checks.tasks.model import Answer, EngineLM
 from moecheck.checks.tasks.packages import refuse_if_missing
@@ -26,6 +28,7 @@ from moecheck.checks.tasks.seeds import lm_eval_seeds
 from moecheck.checks.tasks.text_model import TextLM
 from moecheck.config.recipe import BUILTIN_DATA, Recipe
 from moecheck.engines.protocol import Engine, GenerateRequest, TakesText, scoring_unsupported_reason
+from moecheck.engines.traffic import TakesTraffic
 from moecheck.errors import Unsupported, UsageError, describe
 from moecheck.progress import Advance, progress
 from moecheck.store.snapshot import CheckHeader, CheckProtocol, Measurement, digest
@@ -48,7 +51,8 @@ class Item:
 
 class TaskPlan:
     def __init__(self, name: str, recipe: Recipe, engine: Engine) -> None:
-        self._name, self._settings = name, recipe.task(name)
+        self._name, self._settings, self._engine = name, recipe.task(name), engine
+        self._writings: dict[str, Writing] = {}  # each item's first reply
         self._model = (TextLM if isinstance(engine, TakesText) else EngineLM)(engine, recipe, self._settings)
         with lm_eval_seeds():
             tasks = load_tasks(name, self._settings, recipe.confirm_run_unsafe_code)
@@ -68,6 +72,8 @@ class TaskPlan:
         gate |= choose_metrics(name, directions, [settings.metric] if settings.metric else [])
         validate_units(name, settings, gate["gated"])
         about: dict[str, Any] = {"label": data_label(Path(name).name, settings.data)}
+        if isinstance(engine, TakesTraffic) and engine.may_rescore and self.requests:
+            about["is_rescored"] = True
         if not settings.metric:
             about["unscored"] = sorted({metric for task in tasks for metric in unscored_metrics(task)})
         with lm_eval_seeds():
@@ -102,6 +108,8 @@ class TaskPlan:
                         # Looks thin out, so that their cost stays in proportion to the items.
                         next_look = len(finished) + max(ITEMS_BETWEEN_LOOKS, len(finished) // 16)
                         looked = time.monotonic()
+            if self.header.about.get("is_rescored"):
+                rescore(self._engine, finished, self._writings)
         finally:
             self._store(finished, into)
         yield
@@ -187,6 +195,7 @@ class TaskPlan:
             unfinished[item.id][repeat] = answer
             if len(unfinished[item.id]) == len(item.requests):
                 answers = [each for _, each in sorted(unfinished.pop(item.id).items())]
+                self._writings[item.id] = as_writing(item.requests[0], answers[0].generation)
                 described = _describe_replies(item, answers) | self._model.describe(answers)
                 yield _record_of_replies(item, [each.graded for each in answers]) | described
 

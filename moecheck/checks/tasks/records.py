@@ -2,6 +2,7 @@
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from moecheck.checks.rescoring import StoredLikelihood, StoredToken
 from moecheck.store.snapshot import Measurement
 from moecheck.store.validation import Size, Stored, require, require_each_once
 
@@ -30,6 +31,8 @@ class ItemRecord(Stored):
     characters: NonNegativeInt = 0
     garbled: list[str] = []
     stuck: str | None = None  # the first of the item's replies that is
+    likelihood: StoredLikelihood | None = None
+    unlikely_tokens: list[StoredToken] = []
 
 
 def validate(measurement: Measurement) -> None:

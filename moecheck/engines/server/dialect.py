@@ -38,7 +38,7 @@ class Dialect(ABC):
     log_start: ClassVar[str | None]  # in the first lines of each start, since a log may hold several
     log_keywords: ClassVar[tuple[str, ...]]  # `read_log` gets only the lines that have one
     scoring_unsupported_reason: ClassVar[str | None] = None
-    scores_in_one_request: ClassVar[bool] = False  # and tells a reply's tokens, so that it can be scored again
+    scores_in_one_request: ClassVar[bool] = False
     neutral: ClassVar[dict[str, float]]  # sampling settings, which the model's or the server's defaults would decide
     plugin: ClassVar[Plugin | None] = None  # that carries the agent
     memory_flag: ClassVar[str | None] = None  # for the share of each GPU that it takes

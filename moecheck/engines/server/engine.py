@@ -47,6 +47,14 @@ class ServerEngine:
         return dialect.facts.context_length - 1 if dialect.facts.context_length else stated or 2**20
 
     @property
+    def vocabulary_size(self) -> int | None:
+        return self._dialect.config.get("vocab_size")
+
+    @property
+    def may_rescore(self) -> bool:
+        return self._kind.scores_in_one_request
+
+    @property
     def speculates(self) -> bool:
         return bool(self.ran().speculative)
 
@@ -81,7 +89,6 @@ class ServerEngine:
             chat_refusal=self._try({"messages": [{"role": "user", "content": "Hello."}]}).refusal,
             follows_template=not dialect.has_own_chat_format(),
             context_length=self.context_length,
-            vocabulary_size=dialect.config.get("vocab_size"),
             max_requests=facts.slots,
             kv_cache_tokens=facts.kv_cache_tokens,
         )
@@ -140,7 +147,7 @@ class ServerEngine:
     @cached_property
     def _can_rescore(self) -> bool:
         """An older release may not tell a reply's tokens."""
-        return self._kind.scores_in_one_request and bool(self._try({"prompt": [self.tokenizer.start_token]}).tokens)
+        return self.may_rescore and bool(self._try({"prompt": [self.tokenizer.start_token]}).tokens)
 
     def _try(self, body: dict[str, Any]) -> Reply:
         with self._connection.explaining():

@@ -17,7 +17,8 @@ KINDS = {
     CANNOT_RUN: "The cell gave no verdict.",
     INCONCLUSIVE: "A score may have fallen, and its items are too few to tell.",
 }
-LOCATING_CHECKS = ("audit", "scan", "trace")  # which name a fault's cause and place. The others see its effects
+# These name a fault's cause and place. The others see its effects.
+LOCATING_CHECKS = ("audit", "audit-after-load", "scan", "trace")
 MAX_PROBLEMS = 8  # of one check, in a night's line
 
 
