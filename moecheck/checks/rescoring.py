@@ -81,7 +81,7 @@ class Rescorer:
         scored = self.engine.rescore([writing.request for writing in batch], batch[0].draw.list_length)
         for writing, logprobs in zip(batch, scored, strict=True):
             of_reply = logprobs[writing.prompt_tail :]
-            margins = draws.margins(of_reply, writing.draw, self.engine.vocabulary_size, writing.reply)
+            margins = draws.margins(of_reply, writing.draw, self.engine.vocabulary_size(), writing.reply)
             yield Rescored(of_reply, margins, logprobs.chosen[: writing.prompt_tail])
 
 

@@ -64,14 +64,11 @@ class ChatTokenizer(Tokenizer, Protocol):
 
 @runtime_checkable
 class TakesTraffic(Protocol):
-    @property
+    """It has no property, since `isinstance` would read it, and so start the server."""
+
     def may_rescore(self) -> bool:
         """Whether it scores a whole text in one request. This is known before it is ready."""
 
-    @property
-    def context_length(self) -> int: ...
-
-    @property
     def vocabulary_size(self) -> int | None: ...
 
     def traffic_facts(self) -> TrafficFacts: ...

@@ -60,8 +60,10 @@ class Examiner:
             records.append(record | ({self._key_of_texts(request): texts} if texts else {}))
         return records
 
-    def add_logged_response(self, record: Record, request: Request, reply: Reply, logged: LoggedRequest) -> None:
-        """It is scored after the prompt that the server has just made of its request."""
+    def add_logged_response(
+        self, record: Record, request: Request, reply: Reply, logged: LoggedRequest, context: int
+    ) -> None:
+        """It is scored after the prompt that the server has just made of its request, as far as `context` goes."""
         record["has_response"] = bool(logged.response)
         if not (self._template and logged.response and reply.prompt_tokens) or _constraint(request.body):
             return
@@ -70,7 +72,7 @@ class Examiner:
         # Its reasoning came before it, in markup that is lost.
         if not isinstance(text, str) or reply.reasoning or message.get("reasoning_content") or message.get("reasoning"):
             return
-        room = self._rescorer.engine.context_length - len(reply.prompt_tokens)
+        room = context - len(reply.prompt_tokens)
         if not (tokens := tokenizer.encode(text, add_special_tokens=False)[:room]):
             return
         writing = Writing(reply.prompt_tokens, tokens, Draw.of(request.body))

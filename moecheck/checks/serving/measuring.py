@@ -124,7 +124,7 @@ class ServingPlan:
         sent = list(zip(wave.requests, replies, records, strict=True))
         for request, reply, record in sent:
             if logged := self._logged.get(request.id):
-                self._examiner.add_logged_response(record, request, reply, logged)
+                self._examiner.add_logged_response(record, request, reply, logged, self._engine.context_length)
         return sent
 
     def _fill(self, traffic: Traffic, tokens: int) -> int:

@@ -72,7 +72,7 @@ class TaskPlan:
         gate |= choose_metrics(name, directions, [settings.metric] if settings.metric else [])
         validate_units(name, settings, gate["gated"])
         about: dict[str, Any] = {"label": data_label(Path(name).name, settings.data)}
-        if isinstance(engine, TakesTraffic) and engine.may_rescore and self.requests:
+        if isinstance(engine, TakesTraffic) and engine.may_rescore() and self.requests:
             about["is_rescored"] = True
         if not settings.metric:
             about["unscored"] = sorted({metric for task in tasks for metric in unscored_metrics(task)})

@@ -47,14 +47,6 @@ class ServerEngine:
         return dialect.facts.context_length - 1 if dialect.facts.context_length else stated or 2**20
 
     @property
-    def vocabulary_size(self) -> int | None:
-        return self._dialect.config.get("vocab_size")
-
-    @property
-    def may_rescore(self) -> bool:
-        return self._kind.scores_in_one_request
-
-    @property
     def speculates(self) -> bool:
         return bool(self.ran().speculative)
 
@@ -78,6 +70,12 @@ class ServerEngine:
             for index, completion in finished:
                 advance(requests[index].max_tokens)
                 yield index, self._generation(completion, requests[index])
+
+    def may_rescore(self) -> bool:
+        return self._kind.scores_in_one_request
+
+    def vocabulary_size(self) -> int | None:
+        return self._dialect.config.get("vocab_size")
 
     def traffic_facts(self) -> TrafficFacts:
         dialect, log = self._dialect, self._connection.last_start()
@@ -147,7 +145,7 @@ class ServerEngine:
     @cached_property
     def _can_rescore(self) -> bool:
         """An older release may not tell a reply's tokens."""
-        return self.may_rescore and bool(self._try({"prompt": [self.tokenizer.start_token]}).tokens)
+        return self.may_rescore() and bool(self._try({"prompt": [self.tokenizer.start_token]}).tokens)
 
     def _try(self, body: dict[str, Any]) -> Reply:
         with self._connection.explaining():
