@@ -26,7 +26,7 @@ class Finding:
     error: float | None = None
     source: str | None = None  # of an audit's, a trace's or a scan's: the part that is wrong
     ranks: list[int] | None = None  # whose copies are wrong, if not all are
-    conditions: list[str] | None = None  # of a trace's: what sets the wrong rows apart from the right ones
+    conditions: list[str] | None = None  # what sets the wrong rows or requests apart from the right ones
 
 
 @dataclass

@@ -60,7 +60,7 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
         _compare(result, measured, context.baseline, context)
         _account_for_long_probe(result, measured, context.baseline, context.reference)
     if measured.header.repeats:
-        result.notes.append("Here the baseline is this run's own replay, from before the tasks.")
+        result.notes.append("Here the baseline is this run's own replay, from before the load.")
     if (share := result.metrics.get("expert_coverage")) is not None:
         result.notes.append(f"The probes reached {share:.1%} of all (layer, expert) pairs.")
     return result

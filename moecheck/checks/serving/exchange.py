@@ -179,6 +179,9 @@ def _adds_up(reply: Reply, expected: str, is_cut: bool, has_markup: bool) -> boo
         return True
     if is_cut:
         return reasoning in whole and text in whole
+    # vLLM holds back the text of the last tokens while they end inside a character.
+    if expected.endswith("\ufffd") and whole.startswith(reasoning + text):
+        return True
     if not (reasoning or has_markup):
         return False
     # A reasoning parser takes out its own markup, which need not be control tokens.

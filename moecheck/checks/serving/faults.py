@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 from moecheck.causes import Cause
 from moecheck.checks import rescoring
-from moecheck.checks.serving.records import Record
+from moecheck.checks.serving.records import Record, texts_of
+from moecheck.checks.serving.traffic import CROWD
 from moecheck.compare.likelihood import Allowance, excess, temperature_bound
 
 # Healthy models do about as well on a text with more of it before, and far better if it repeats.
 MAX_CONTEXT_LOSS, CONTEXT_SIGMAS = 1.0, 5
 TOKENS_SHARE = 0.5  # of the check's false alarms. The temperature has the rest
 ALL_SAMPLED = "all sampled replies"
+TOKEN_ZERO = "!!!"  # what NaN logits write
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,14 @@ def harmed_by_context(records: Sequence[Record]) -> list[Record]:
     losses = [(record, record["context"]) for record in records if "context" in record]
     harmed = [record for record, loss in losses if loss["mean"] > MAX_CONTEXT_LOSS + CONTEXT_SIGMAS * loss["stderr"]]
     return sorted(harmed, key=lambda record: record["positions"])
+
+
+def collapsed(records: Sequence[Record]) -> list[Record]:
+    """A crowd continues hundreds of fragments, and a healthy model may loop on one. It does not loop on token 0."""
+    stuck = [record for record in records if record.get("is_stuck")]
+    if len(stuck) == 1 and stuck[0]["id"].startswith(CROWD) and TOKEN_ZERO not in texts_of(stuck[0])["stuck"]:
+        return []
+    return stuck
 
 
 def with_problem(records: Sequence[Record], cause: Cause) -> list[Record]:

@@ -1,5 +1,6 @@
 """The findings of `serving`, and what its pass claims."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -22,8 +23,8 @@ CONDITIONS = {
     "stream": "in streams",
 }
 OWN_LOGPROBS = (
-    "This server cannot score a reply again, so its own logprobs were used. They show a broken sampler. They cannot "
-    "show a wrong KV cache or batch, unless a reply collapses."
+    "This server cannot score a reply again, so its own logprobs were used. A fault that changes those too is unseen, "
+    "unless a reply collapses: a wrong KV cache or batch, or a temperature that is applied before them."
 )
 ANOTHER_TEMPLATE = (
     "If the server is meant to differ, state how in the recipe: under chat_template_args, or as serving.chat_template."
@@ -42,9 +43,7 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
     _judge_temperature(result, faults.temperatures(records, allowance, context.rescoring_alpha))
     for cause in PROBLEMS:
         _judge_problems(result, records, cause)
-    stuck = [
-        SideBySide(each["id"], "", texts_of(each).get("stuck") or "", None) for each in records if each.get("is_stuck")
-    ]
+    stuck = [SideBySide(each["id"], "", texts_of(each).get("stuck") or "", None) for each in faults.collapsed(records)]
     judge_collapses(result, stuck, context.allow_garbled, Cause.GARBLED)
     if trigger := about.get("trigger"):
         _add_trigger(result, trigger)
@@ -57,7 +56,8 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
         result.summary, result.otherwise = f"{lack} {how_to_leave_out(name)}", "error"
     elif tokens:
         result.summary = f"{scope} are what the model would write"
-        result.notes += [_reach(records, about), _claim(result, tokens, allowance, context.rescoring_alpha)]
+        bound = result.metrics.get("logit_factor_bound") if about["is_rescored"] else None
+        result.notes += [_reach(records, about), _claim(tokens, bound, allowance, context.rescoring_alpha)]
     else:
         result.summary = f"{scope} are well formed; with no logprobs, their likelihood is not judged"
         result.notes.append(_reach(records, about))
@@ -94,11 +94,12 @@ def _judge_context(result: CheckResult, records: Sequence[Record]) -> None:
 def _judge_temperature(result: CheckResult, estimates: Sequence[faults.Temperature]) -> None:
     if not estimates:
         return
-    result.metrics |= {"logit_factor": estimates[0].factor, "logit_factor_bound": estimates[0].bound}
+    if math.isfinite(estimates[0].bound):
+        result.metrics |= {"logit_factor": estimates[0].factor, "logit_factor_bound": estimates[0].bound}
     if wrong := next((each for each in estimates if each.is_wrong), None):
         replies = wrong.replies if wrong.replies == faults.ALL_SAMPLED else f"the replies with {wrong.replies}"
-        # The estimate is a first step from 1, and falls short of a large factor.
-        how = f"about {1 / wrong.factor:.2f} times" if wrong.factor > 0.2 else "many times"
+        # The estimate is one Newton step from 1, so it is rough.
+        how = f"about {1 / wrong.factor:.1f} times" if wrong.factor > 0.2 else "many times"
         message = f"The tokens of {replies} were drawn at {how} the temperature that was sent."
         result.findings.append(Finding(f"{message} Chance explains {percent(wrong.bound)}.", Cause.WRONG_TEMPERATURE))
 
@@ -167,13 +168,13 @@ def _reach(records: Sequence[Record], about: Record) -> str:
     return f"Reached: {'; '.join(parts)}.{light}"
 
 
-def _claim(result: CheckResult, tokens: int, allowance: Allowance, alpha: float) -> str:
+def _claim(tokens: int, temperature_bound: float | None, allowance: Allowance, alpha: float) -> str:
     counts = [(fewest_to_fail(step, tokens, allowance, faults.TOKENS_SHARE * alpha), step) for step in allowance.steps]
     shown = [
         f"{count} {'token' if count == 1 else 'tokens'} too unlikely by {step.margin:g} nats" for count, step in counts
     ]
-    if (bound := result.metrics.get("logit_factor_bound", 1)) < 1:
-        shown.append(f"a temperature off by {percent(bound)}")
+    if temperature_bound and temperature_bound < 1:
+        shown.append(f"a temperature off by {percent(temperature_bound)}")
     return f"This would have shown: {'; '.join(shown)}."
 
 

@@ -66,7 +66,7 @@ class Narrowing:
             if self._stays_right(_uncached(request), trial):
                 return Trigger(trial.requests, [condition], "Alone and uncached, the same request is right.")
             break
-        return Trigger([request], note="It is too rare for repeats of one request to tell what it needs.")
+        return Trigger([request], note="It is too rare to be narrowed down by repeating one request.")
 
     def _when_alone(self, wrong: Sent, alone: Trial, right_earlier: Request | None) -> Trigger:
         request, reply, record = wrong

@@ -44,7 +44,7 @@ SETTINGS: list[dict[str, Any]] = [
 # A server's own logprobs may be from before or after its sampler's settings. With these, both are the same.
 PLAIN_SETTINGS: list[dict[str, Any]] = [{"temperature": 1.0}, GREEDY]
 SHORT_REPLY, SHORT_PROMPT, CUE = 24, 12, 16
-CROWD_REPLY = 32
+CROWD, CROWD_REPLY = "crowd", 32
 FOLLOWERS = 2  # of each shared prefix
 FIRST_IN_FLIGHT = 4
 FILLER_TOKENS = 4096
@@ -100,7 +100,7 @@ class Traffic:
         """Short requests, of which the later half is sampled."""
         count = int(size)
         settings = [GREEDY if index < count / 2 else self._settings[0] for index in range(count)]
-        return [self._raw("crowd", self._windows.prompt(SHORT_PROMPT), CROWD_REPLY, each) for each in settings]
+        return [self._raw(CROWD, self._windows.prompt(SHORT_PROMPT), CROWD_REPLY, each) for each in settings]
 
     def interruptions(self, count: int) -> list[Request]:
         return [self._raw("prompt", self._windows.prompt(4 * SHORT_PROMPT), 2 + index % 3) for index in range(count)]

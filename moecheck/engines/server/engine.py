@@ -145,7 +145,7 @@ class ServerEngine:
     @cached_property
     def _can_rescore(self) -> bool:
         """An older release may not tell a reply's tokens."""
-        return self.may_rescore() and bool(self._try({"prompt": [self.tokenizer.start_token]}).tokens)
+        return self.may_rescore() and bool(self._try({"prompt": "Hello."}).tokens)
 
     def _try(self, body: dict[str, Any]) -> Reply:
         with self._connection.explaining():
