@@ -15,6 +15,7 @@ from moecheck.config.target import Target
 BUILTIN_DATA = "builtin"
 MAX_AUDIT_TOKENS = 2**18
 MAX_REPEATS = 256
+SEND_REQUESTS = frozenset({"serving", "trace"})  # the checks that logged requests join
 MAX_TEXT_TOKENS = 2**18
 MIN_TRACED_POSITIONS = 320  # the longest of the trace's short requests fits in them
 
@@ -168,6 +169,8 @@ class Recipe(Settings):
 
     def with_only(self, checks: list[str]) -> Self:
         recipe = self.model_copy(update={"checks": checks})
+        if not SEND_REQUESTS.intersection(checks):
+            recipe = recipe.model_copy(update={"serving": self.serving.model_copy(update={"requests": None})})
         recipe._lists_checks = True
         return recipe
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from moecheck.config.paths import TASK_FILE_ENDINGS, split_path
+from moecheck.config.paths import SERVING_PATHS, TASK_FILE_ENDINGS, split_path
 from moecheck.config.recipe import Recipe
 from moecheck.engines.import_scope import package_of
 from moecheck.nightly.cells import Cell
@@ -29,7 +29,10 @@ def with_paths(recipe: Recipe, change: Callable[[str], str]) -> Recipe:
         for name, task in recipe.tasks.items()
     }
     target = target.model_copy(update={**fields, "server": server})
-    return recipe.model_copy(update={"target": target, "checks": list(map(check, recipe.checks)), "tasks": tasks})
+    files = {key: change(path) for key in SERVING_PATHS if (path := getattr(recipe.serving, key))}
+    serving = recipe.serving.model_copy(update=files)
+    checks = list(map(check, recipe.checks))
+    return recipe.model_copy(update={"target": target, "checks": checks, "tasks": tasks, "serving": serving})
 
 
 def inputs_of(cell: Cell) -> list[Path]:

@@ -41,12 +41,8 @@ def compare(sides: Sequence[str], recipe: Recipe, out: Path | None, supervisor: 
         say(f"measuring {side}")
         has_original = sides[0] in models and side != sides[0] and files.stored.quant != "none"
         # Garbled replies are a loss to be measured here, and no reason to stop.
-        settings = {
-            "checks": checks,
-            "allow_garbled": True,
-            "scan": ScanSettings(original=sides[0] if has_original else None),
-        }
-        own = with_target(recipe, {"model": side}).model_copy(update=settings)
+        settings = {"allow_garbled": True, "scan": ScanSettings(original=sides[0] if has_original else None)}
+        own = with_target(recipe, {"model": side}).with_only(checks).model_copy(update=settings)
         snapshots[side] = _measure(own, snapshots.get(sides[0]), folders[side], supervisor)
     found = losses(names, [snapshots[side] for side in sides])
     if models:

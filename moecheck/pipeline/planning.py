@@ -13,7 +13,7 @@ from moecheck.checks.registry import find_check, in_running_order, kind_of
 from moecheck.checks.replay import AFTER_LOAD, ReplayPlan
 from moecheck.checks.tasks.names import require_known
 from moecheck.config import loading
-from moecheck.config.recipe import Recipe, ScanSettings
+from moecheck.config.recipe import SEND_REQUESTS, Recipe, ScanSettings
 from moecheck.config.target import Target
 from moecheck.engines.auditing import HasAgent, Traceable
 from moecheck.engines.protocol import Engine, Served, Speculating
@@ -65,8 +65,11 @@ def checks_on(recipe: Recipe, engine: Engine) -> list[str]:
         checks.append("trace")
     if recipe.has_default_checks and isinstance(engine, TakesTraffic):
         checks.append("serving")
-    if recipe.serving.requests and not {"serving", "trace"} & set(checks):
-        raise UsageError("Logged requests are for `serving` and `trace` on a server, and this run has neither check.")
+    if recipe.serving.requests and not SEND_REQUESTS.intersection(checks):
+        raise UsageError(
+            "Logged requests are sent by `serving` and `trace`, and this run has neither. "
+            "Name one of them among the checks, on a server's --engine, or leave the requests out."
+        )
     return in_running_order(checks)
 
 

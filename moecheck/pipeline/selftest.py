@@ -15,6 +15,7 @@ from moecheck.checks.protocol import Plan
 from moecheck.compare.selftest import Outcome, judge_outcomes
 from moecheck.compare.verdict import Verdict
 from moecheck.config.recipe import Recipe
+from moecheck.config.serving import ServingSettings
 from moecheck.engines import open_engine
 from moecheck.engines.auditing import Auditable, Injectable, Traceable
 from moecheck.engines.protocol import Engine
@@ -46,7 +47,8 @@ def selftest(
     recipe: Recipe, names: Sequence[str], by_name: bool = False, supervisor: Supervisor = IN_PROCESS
 ) -> Selftest:
     """`names` are of faults, or 'harmless'; none means all. `by_name`: the recipe's checks were chosen with --only."""
-    recipe = recipe.model_copy(update={"checks": recipe.checks if by_name else CHECKS, "allow_garbled": True})
+    checks = recipe.checks if by_name else CHECKS
+    recipe = recipe.model_copy(update={"checks": checks, "allow_garbled": True, "serving": ServingSettings()})
     if recipe.target.inject or set(recipe.checks) - {*CHECKS, "trace"}:
         raise UsageError(f"selftest injects its own faults, and runs only {', '.join(CHECKS)}, trace. Drop the flag.")
     trail = Trail(recipe)
@@ -97,7 +99,9 @@ def _selftest(recipe: Recipe, names: Sequence[str], by_name: bool, send: Send) -
             engine.add_tap()
         choose_changes(engine, None, names)  # a wrong name is refused before the long work
         plans = plan_checks(recipe, engine, by_name)
-        plans.pop("scan", None)  # no fault is injected into the files
+        # No fault is injected into the files, and none waits for load.
+        for name in ("scan", "serving", "audit-after-load", "replay-after-load"):
+            plans.pop(name, None)
         baseline, verdict = runner.record(recipe, engine, plans, send)
         verdict.require_evidence()
         if verdict.outcome != "pass":

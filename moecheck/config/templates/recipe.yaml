@@ -5,7 +5,8 @@
 #   engine: vllm
 # Paths start from this file. A recipe can start programs: treat it as you would a script.
 
-# audit, replay and golden run first, and then these. Any lm-eval task can be added by its name.
+# audit, replay and golden run first, with trace and serving on a server, and then these.
+# Any lm-eval task can be added by its name.
 # The built-in data needs no hub, and so few items show only a collapse.
 # For the real data sets, remove `data` and `max_tokens`, and raise or remove `limit`.
 tasks:
