@@ -223,7 +223,7 @@ def _accepting(verdict: Verdict) -> str:
 
 def _reproduction(verdict: Verdict, check: CheckResult) -> str:
     if verdict.snapshot and (requests := check.metrics.get("trigger_file")):
-        return f"`--requests {shlex.quote(str(PurePath(verdict.snapshot, requests)))}` sends it again."
+        return f"`moecheck run --requests {shlex.quote(str(PurePath(verdict.snapshot, requests)))}` sends it again."
     files = check.metrics.get("reproduction")
     if not (files and verdict.snapshot):
         return ""

@@ -9,6 +9,7 @@ from os.path import commonprefix
 from typing import Any
 
 from moecheck.checks import corpus
+from moecheck.compare.draws import Draw
 from moecheck.engines.traffic import ChatTokenizer, Reply, Request
 from moecheck.errors import UsageError
 
@@ -20,6 +21,11 @@ TIME_OF_DAY = re.compile(r"\d\d:\d\d(:\d\d)?")
 NOT_COMPARED = re.compile(r"[\s\ufffd]")
 MAX_BYTES_A_CHARACTER = 4
 MAX_MARKUP = 64  # characters that a reasoning parser may take out, beside control tokens
+PLAIN_ROLES = ("system", "user", "assistant")
+FIELDS_OF_A_PLAIN_CHAT = {
+    *Draw.__dataclass_fields__,
+    *("messages", "chat_template_kwargs", "max_tokens", "seed", "stop", "stream", "stream_options"),
+}
 
 
 @dataclass(frozen=True)
@@ -54,8 +60,7 @@ def prompt_problem(request: Request, reply: Reply, template: Template | None, is
         is_due = _contains(renderings[0], part) if renderings else not is_logged
         if is_due and not _contains(prompt, part):
             return Problem(f"The server's prompt lacks {name}", prompt, next(iter(renderings), ""))
-    # Servers each serialize tools, tool calls and content parts in their own way.
-    if is_logged or "tools" in request.body or not (renderings and template.is_binding):
+    if not (renderings and template.is_binding and _is_plain_chat(request.body)):
         return None
     tokenizer = template.tokenizer
     expected = [tokenizer.encode(text, add_special_tokens=False) for text in renderings]
@@ -123,6 +128,17 @@ def tool_problem(request: Request, reply: Reply, must_call: bool) -> Problem | N
 def around_difference(found: str, expected: str) -> tuple[str, str]:
     start = max(len(commonprefix([found, expected])) - SHOWN, 0)
     return found[start : start + 4 * SHOWN], expected[start : start + 4 * SHOWN]
+
+
+def _is_plain_chat(body: Mapping[str, Any]) -> bool:
+    """Servers each have their own way with tools, content parts, other roles and a reply that is to be continued."""
+    messages = body["messages"]
+    if body.keys() - FIELDS_OF_A_PLAIN_CHAT or messages[-1]["role"] != "user":
+        return False
+    return all(
+        message.keys() == {"role", "content"} and message["role"] in PLAIN_ROLES and isinstance(message["content"], str)
+        for message in messages
+    )
 
 
 def _fits(arguments: Any, schema: Mapping[str, Any]) -> bool:

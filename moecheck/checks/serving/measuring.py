@@ -17,7 +17,7 @@ from moecheck.checks.serving.examining import LOGGED, Examiner
 from moecheck.checks.serving.exchange import Template
 from moecheck.checks.serving.judging import PROBLEMS
 from moecheck.checks.serving.narrowing import Narrowing, Sent, Trigger, sampling_only
-from moecheck.checks.serving.traffic import LOADS, Traffic, Wave
+from moecheck.checks.serving.traffic import LOADS, Load, Traffic, Wave
 from moecheck.compare.likelihood import ALLOWANCES, SERVING_SHARE
 from moecheck.compare.precision import arithmetic
 from moecheck.config.files import read_text
@@ -51,8 +51,7 @@ class ServingPlan:
         """It is judged as a whole, after as many rounds as `seconds` asks for, or after the first with a fault."""
         ran, self._facts = self._engine.ran(), self._server.traffic_facts()
         self._allowance = ALLOWANCES[arithmetic(ran)]
-        name = self._settings.load or ("light" if self._recipe.target.url else "cpu" if ran.device == "cpu" else "full")
-        self._load = replace(LOADS[name], max_position=self._settings.max_position or LOADS[name].max_position)
+        name, self._load = self._chosen_load(is_cpu=ran.device == "cpu")
         about = into.header.about = self._about(name)
         sent: list[Sent] = []
         deadline, cached = time.monotonic() + self._settings.seconds, 0
@@ -76,6 +75,13 @@ class ServingPlan:
 
     def measure_noise(self, measured: Measurement) -> None:
         """It needs no baseline."""
+
+    def _chosen_load(self, is_cpu: bool) -> tuple[str, Load]:
+        by_default = "cpu" if is_cpu else "full"
+        name = self._settings.load or ("light" if self._recipe.target.url else by_default)
+        load = LOADS[name]
+        max_position = self._settings.max_position or load.max_position
+        return name, replace(load, max_position=max_position, has_seeds=load.has_seeds and not is_cpu)
 
     def _about(self, load: str) -> dict:
         return {

@@ -24,10 +24,11 @@ class Load:
     odd_lengths: int  # prompts, beside those that end at a boundary
     prefixes: Sequence[int]
     crowd: int  # at most
+    has_seeds: bool = False  # vLLM's CPU build dies when it prefills a seeded request in chunks
 
 
 LOADS = {
-    "full": Load(48, 384, 48, 32768, 8, (72, SHARED_PREFIX, 1032), 1024),
+    "full": Load(48, 384, 48, 32768, 8, (72, SHARED_PREFIX, 1032), 1024, has_seeds=True),
     "cpu": Load(12, 288, 12, 8192, 2, (72, SHARED_PREFIX), 64),
     "light": Load(12, 160, 4, 2048, 0, (72,), 0),
 }
@@ -42,7 +43,7 @@ SETTINGS: list[dict[str, Any]] = [
     {"temperature": 0.6},
 ]
 # A server's own logprobs may be from before or after its sampler's settings. With these, both are the same.
-PLAIN_SETTINGS: list[dict[str, Any]] = [{"temperature": 1.0}, GREEDY]
+PLAIN_SETTINGS: list[dict[str, Any]] = [{"temperature": 1.0, "top_p": 1.0}, GREEDY]
 SHORT_REPLY, SHORT_PROMPT, CUE = 24, 12, 16
 CROWD, CROWD_REPLY = "crowd", 32
 FOLLOWERS = 2  # of each shared prefix
@@ -97,9 +98,9 @@ class Traffic:
                 yield Wave([Request(f"{each.id}, again", each.body, each.cache_key) for each in logged], len(logged))
 
     def crowd(self, size: float) -> list[Request]:
-        """Short requests, of which the later half is sampled."""
+        """Short requests, of which the first half is sampled. A wrong row shows best in a greedy one."""
         count = int(size)
-        settings = [GREEDY if index < count / 2 else self._settings[0] for index in range(count)]
+        settings = [self._settings[0] if index < count // 2 else GREEDY for index in range(count)]
         return [self._raw(CROWD, self._windows.prompt(SHORT_PROMPT), CROWD_REPLY, each) for each in settings]
 
     def interruptions(self, count: int) -> list[Request]:
@@ -123,7 +124,7 @@ class Traffic:
             # Of different lengths, so that they do not end together.
             max_tokens = self._random.randint(3 * most // 4, most)
             # A seed takes a request down another path of the sampler, and few users give one.
-            seeded = {"seed": self._random.randrange(2**31)} if number % 5 == 4 else {}
+            seeded = {"seed": self._random.randrange(2**31)} if self._load.has_seeds and number % 5 == 4 else {}
             if self._facts.chat_refusal or (number % 7 == 6 and not self._is_text):
                 requests.append(self._raw("text", self._windows.prompt(3 * CUE), max_tokens, settings | seeded))
             else:

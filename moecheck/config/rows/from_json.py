@@ -22,8 +22,8 @@ def read_json(path: Path) -> Iterator[Row]:
 
 def parse_json(text: str, path: Path) -> Iterator[Row]:
     for line, value, is_whole_file in _values(text, path):
-        if is_whole_file and isinstance(value, dict) and len(value) == 1 and _holds_objects(*value.values()):
-            (value,) = value.values()  # as in {"prompts": [...]}
+        if is_whole_file and _wraps_rows(value):
+            (value,) = value.values()
         if is_whole_file and isinstance(value, list):
             yield from (_row(item, path, f"item {number}") for number, item in enumerate(value, start=1))
         else:
@@ -64,8 +64,14 @@ def _cause(error: Exception) -> str:
     return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
 
 
-def _holds_objects(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+def _wraps_rows(value: Any) -> bool:
+    """As {"prompts": [...]} does. A lone chat looks the same, and is one row."""
+    if not isinstance(value, dict) or len(value) != 1:
+        return False
+    ((key, rows),) = value.items()
+    if not (isinstance(rows, list) and all(isinstance(row, dict) for row in rows)):
+        return False
+    return not (key == "messages" and any("role" in row for row in rows))
 
 
 def _row(value: Any, path: Path, position: str) -> Row:

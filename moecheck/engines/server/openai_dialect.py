@@ -102,7 +102,7 @@ class OpenAI(Dialect):
 
     def api_fields(self, endpoint: str, cache_key: str) -> dict[str, Any]:
         neutral = self.endpoints[endpoint].neutral if endpoint in self.endpoints else {}
-        return {"model": self._name, "temperature": 1.0, "top_p": 1.0, **neutral}
+        return {"model": self._name, "temperature": 1.0, **neutral}
 
     async def complete(self, batch: Sequence[GenerateRequest], top_k: int = 0) -> list[Completion]:
         """One request for each prompt, all at once: not every server takes a list."""
