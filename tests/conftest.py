@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import shutil
 import signal
 import sys
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ os.environ.pop("GITHUB_STEP_SUMMARY", None)
 
 import hints
 import pytest
+import serving
 import yaml
 from hypothesis import settings
 
@@ -156,3 +158,23 @@ def engine(model):
     from moecheck.engines import open_engine
 
     return lambda architecture="mixtral", **fields: open_engine(Target(model=str(model(architecture)), **fields))
+
+
+@pytest.fixture(scope="session")
+def chat_model(model, tmp_path_factory):
+    """One layer, for thousands of decode steps. Its template has tools, and no date that would change its replies."""
+    folder = shutil.copytree(model(num_hidden_layers=1), tmp_path_factory.mktemp("chat") / "mixtral")
+    (folder / "chat_template.jinja").write_text(serving.CHAT_TEMPLATE)
+    return folder
+
+
+@pytest.fixture
+def serve(moecheck, recipe, chat_model):
+    """`serving` on a vLLM of `stand_in_traffic.py` that has this fault. A run is stored in the folder `r`."""
+
+    def call(fault, *flags, command="run", args=(), fields=None, **settings):
+        target = serving.target("vllm", chat_model, {"TRAFFIC": fault}, {"args": list(map(str, args))})
+        stated = {"target": target, "checks": ["serving"], "serving": serving.LIGHT | settings} | (fields or {})
+        return moecheck(command, recipe(**stated), "--json", *["--out", "r"] * (command == "run"), *flags)
+
+    return call

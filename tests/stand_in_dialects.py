@@ -17,7 +17,8 @@ class Refused(Exception):
 
 
 def top(row, k):
-    return [(int(token), float(row[token])) for token in np.argsort(-row, kind="stable")[:k]]
+    likeliest = np.sort(np.argpartition(-row, k)[:k])
+    return [(int(token), float(row[token])) for token in likeliest[np.argsort(-row[likeliest], kind="stable")]]
 
 
 def parser(*flags, switches=()):

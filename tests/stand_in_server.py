@@ -1,7 +1,7 @@
 """A loopback server that computes real logprobs from a tiny Mixtral: `stand_in_server.py ENGINE ARGUMENTS...`
 
 FAULT in the environment breaks it, from generation request number FAULT_FROM on. JOURNAL names a file for its process
-ids and requests. With AGENT, it loads that of `stand_in_agent.py`.
+ids and requests. With AGENT, it loads that of `stand_in_agent.py`. With TRAFFIC, it is `stand_in_traffic.py`'s vLLM.
 """
 
 import json
@@ -116,7 +116,8 @@ class Handler(BaseHTTPRequestHandler):
             return self._send(404, "Not Found")
         except (Refused, ValueError) as error:
             return self._send(400, str(error))
-        return self._send(200, text[: len(text) // 2] if cut else text.replace("NaN", "null"))
+        text = text.replace("NaN", "null") if ENGINE == "sglang" else text
+        return self._send(200, text[: len(text) // 2] if cut else text)
 
     def _send(self, status, text):
         content = text.encode()
@@ -152,6 +153,10 @@ if __name__ == "__main__":
         sessions = [False, not os.environ.get("ONE_GROUP")]
         workers = [subprocess.Popen(["sleep", "600"], start_new_session=own) for own in sessions]
         note({"pids": [os.getpid(), *(worker.pid for worker in workers)]})
+    if "TRAFFIC" in os.environ:
+        from stand_in_traffic import VllmWithTraffic
+
+        DIALECTS["vllm"] = VllmWithTraffic
     dialect = DIALECTS[ENGINE](sys.argv[2:])
     model = Model(dialect.model)
     if "AGENT" in os.environ:

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from marks import slow_cases
 from safetensors.torch import load_file
-from serving import STAND_IN, journal, survivors, target, wait_for
+from serving import STAND_IN, WITHOUT_SERVING, journal, survivors, target, wait_for
 
 from moecheck.agents.wire import DTYPES, Channel
 from moecheck.config.target import Target
@@ -31,7 +31,8 @@ QUICK = {"golden": {"batch_sizes": [2], "max_tokens": 2}}
 def served(moecheck, recipe, model):
     def run(command, *flags, agent="healthy", server=None, **fields):
         env = {"AGENT": agent, "GLOO_SOCKET_IFNAME": "lo"} if agent else {}
-        path = recipe(target=target("vllm", model(), env, {"agent": True} | (server or {})), **QUICK | fields)
+        fields = QUICK | {"checks": WITHOUT_SERVING} | fields
+        path = recipe(target=target("vllm", model(), env, {"agent": True} | (server or {})), **fields)
         return moecheck(command, path, "--json", *flags)
 
     return run
@@ -122,7 +123,6 @@ def test_one_start_serves_the_audit_and_then_the_other_checks(served, baseline):
     audit, ran = result.check("audit"), result.json["target"]["ran"]
     assert [(check["name"], check["status"]) for check in result.json["checks"]] == [
         ("audit", "pass"),
-        ("trace", "skipped"),  # the stand-in's agent has no tap
         ("replay", "pass"),
         ("golden", "pass"),
     ]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tiny_gguf
 from safetensors.numpy import load_file, save_file
-from serving import TASK
+from serving import TASK, WITHOUT_SERVING
 from tokenizers import Tokenizer
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on PATH")
@@ -28,7 +28,7 @@ def run(moecheck, recipe, checkpoint):
     def call(command, *flags, damage=None, context=None, **fields):
         path = tiny_gguf.write(checkpoint, Path("tiny.gguf").resolve(), damage, context)
         target = {"engine": "llamacpp", "model": str(path), "dtype": "fp32", "server": {"args": ["--threads", "1"]}}
-        return moecheck(command, recipe(target=target, **fields), "--json", *flags)
+        return moecheck(command, recipe(target=target, checks=WITHOUT_SERVING, **fields), "--json", *flags)
 
     return call
 

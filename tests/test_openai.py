@@ -14,7 +14,7 @@ import pytest
 import tiny_gguf
 from marks import slow_except
 from safetensors.numpy import load_file, save_file
-from serving import RECORDINGS, TASK, wait_for
+from serving import RECORDINGS, TASK, WITHOUT_SERVING, wait_for
 from stand_in_openai import STANDARD, OpenAIStandIn
 from tenacity import wait_none
 from tokenizers import Tokenizer
@@ -46,8 +46,11 @@ def server(model):
 
 @pytest.fixture
 def call(moecheck, recipe, server):
-    def call(command, *flags, url=None, path="", target=None, golden=ONE_SIZE, **fields):
+    def call(command, *flags, url=None, path="", target=None, golden=ONE_SIZE, checks=(), **fields):
+        """With `checks=None`, the recipe names none."""
         target = {"engine": "openai", "url": (url or server.url) + path, **(target or {})}
+        checks = [*WITHOUT_SERVING, *fields.get("tasks", ())] if checks == () else checks
+        fields |= {"checks": checks} if checks else {}
         return moecheck(command, recipe(target=target, golden=golden, **fields), "--json", *flags)
 
     return call
@@ -232,7 +235,8 @@ def test_stop_strings_hold_whatever_the_server_does_with_them(server, quirk):
 
 def test_a_server_that_takes_only_the_barest_request(alone, server):
     server.fields = {"model", "prompt", "max_tokens", "temperature"}
-    assert alone().code == 0
+    result = alone(checks=None)
+    assert (result.code, statuses(result)["serving"]) == (0, "pass")
 
 
 def test_a_server_that_takes_one_request_at_a_time(server, monkeypatch, capfd):

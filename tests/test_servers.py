@@ -1,5 +1,6 @@
 """The checks on vLLM, SGLang and TensorRT-LLM, against stand-ins that compute real logprobs."""
 
+import json
 import shlex
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import httpx
 import pytest
 import yaml
 from marks import slow_except
-from serving import LOGS, STAND_IN, TASK, journal, target, wait_for
+from serving import LIGHT, LOGS, STAND_IN, TASK, WITHOUT_SERVING, journal, target, wait_for
 
 from moecheck.config.loading import load_recipe
 from moecheck.config.recipe import Sampling
@@ -27,7 +28,7 @@ def served(moecheck, recipe, model, baseline):
     """A run on a server that moecheck starts, against transformers' baseline unless the flags name another."""
 
     def run(engine, *flags, env=None, server=None, command="run", **fields):
-        path = recipe(target=target(engine, model(), env, server), **fields)
+        path = recipe(target=target(engine, model(), env, server), **{"checks": WITHOUT_SERVING} | fields)
         own = {"--baseline", "--no-baseline", "--dry-run"} & set(flags)
         return moecheck(command, path, "--json", *flags, *[] if own else ["--baseline", baseline()])
 
@@ -84,7 +85,11 @@ def test_a_fault_at_three_requests_is_placed(served):
 def test_tasks_give_the_replies_that_transformers_gives(moecheck, recipe, served, engine):
     assert moecheck("record", recipe(tasks=TASK), "--only", "gsm8k", "--baseline", "b").code == 0
     assert served(engine, "--only", "gsm8k", "--baseline", "b", "--out", "r", tasks=TASK).code == 0
-    assert Path("r/gsm8k.jsonl").read_text() == Path("b/gsm8k.jsonl").read_text()
+    served_items, own_items = (
+        list(map(json.loads, Path(f"{name}/gsm8k.jsonl").read_bytes().splitlines())) for name in "rb"
+    )
+    margins = [item.pop("likelihood", {}).get("margins") for item in served_items]
+    assert served_items == own_items and margins == [None if engine == "trtllm" else []] * len(own_items)
 
 
 @pytest.mark.slow
@@ -283,8 +288,8 @@ def test_a_new_low_precision_backend_may_be_as_far_from_the_reference_as_the_bas
 
 
 @pytest.mark.slow
-def test_this_path_imports_no_torch(moecheck, recipe, model):
-    path = recipe(target=target("vllm", model()), tasks=TASK)
+def test_this_path_imports_no_torch(moecheck, recipe, chat_model):
+    path = recipe(target=target("vllm", chat_model, {"TRAFFIC": "healthy"}), tasks=TASK, serving=LIGHT)
     script = (
         f"import sys, moecheck; assert moecheck.run({str(path)!r}, no_baseline=True); sys.exit('torch' in sys.modules)"
     )

@@ -122,6 +122,11 @@ def overflow(snapshot):
     arrays |= {name: np.full_like(array, 1e30) for name, array in arrays.items() if name.endswith("/top")}
 
 
+def add_a_number_as_a_record(snapshot):
+    snapshot.manifest.role = "run"  # whose records are written as they are
+    snapshot.measurements["audit"].records.append(7)
+
+
 def shorten(snapshot):
     arrays = snapshot.measurements["replay"].arrays
     arrays |= {name: array[:1] for name, array in arrays.items()}
@@ -145,7 +150,7 @@ def shorten(snapshot):
         lambda snapshot: snapshot.measurements["replay"].header.noise.update(layers={}),
         lambda snapshot: snapshot.measurements["golden"].header.gate.clear(),
         lambda snapshot: setattr(snapshot.measurements["replay"].header, "kind", "audit"),
-        lambda snapshot: snapshot.measurements["audit"].records.append(7),
+        add_a_number_as_a_record,
         lambda snapshot: snapshot.measurements["audit"].header.about.clear(),
         lambda snapshot: setattr(snapshot.manifest, "false_alarm_budget", 0.0),
     ],
