@@ -44,6 +44,7 @@ class Vllm:
         )
         made = parser("model", *flags, switches=["--enable-expert-parallel"])
         made.add_argument("--moe-backend", choices=[*self.NAMES, "humming", "flashinfer_cutlass"])
+        made.add_argument("--max-num-seqs", type=int)
         self.args = args = made.parse_args(arguments)
         self.model, self.version = args.model, "0.32.0"
         if recorded := os.environ.get("RECORDED_LOG"):
@@ -56,7 +57,7 @@ class Vllm:
             f"INFO [core.py:134] Initializing a V1 LLM engine (v0.32.0) with config: model='{args.model}', "
             f"dtype=torch.{args.dtype or 'float16'}, tensor_parallel_size={args.tensor_parallel_size or 1}, "
             f"quantization={args.quantization}, kv_cache_dtype={args.kv_cache_dtype or 'auto'}, "
-            "device_config=cpu, seed=0"
+            f"device_config={os.environ.get('DEVICE', 'cpu')}, seed=0"
         )
         print("WARNING [utils.py:597] Falling back to another linear. Exception: no harm done")
         if args.moe_backend == "flashinfer_cutlass":

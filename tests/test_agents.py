@@ -31,7 +31,7 @@ QUICK = {"golden": {"batch_sizes": [2], "max_tokens": 2}}
 def served(moecheck, recipe, model):
     def run(command, *flags, agent="healthy", server=None, **fields):
         env = {"AGENT": agent, "GLOO_SOCKET_IFNAME": "lo"} if agent else {}
-        fields = QUICK | {"checks": WITHOUT_SERVING} | fields
+        fields = QUICK | ({} if command == "selftest" else {"checks": WITHOUT_SERVING}) | fields
         path = recipe(target=target("vllm", model(), env, {"agent": True} | (server or {})), **fields)
         return moecheck(command, path, "--json", *flags)
 
@@ -234,6 +234,7 @@ def test_selftest_says_which_faults_only_the_audit_could_meet(served, agent, aud
     assert result.code == 0 and all("audit" in change["seen_by"] for change in changes.values())
     assert changes["gate-up-swapped"]["audit_only"] and changes["double-allreduce"]["audit_only"] == audit_only
     assert ("replay" in changes["double-allreduce"]["seen_by"]) != audit_only
+    assert not any("messages" in body for body in journal("request"))  # `serving` is no part of it
 
 
 def test_layers_keep_their_numbers_in_a_server_of_those_layers_alone(served, model):

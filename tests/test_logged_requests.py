@@ -8,6 +8,9 @@ from marks import slow_except
 from serving import RECORDINGS, journal, records, started, write_log
 from tokenizers import Tokenizer
 
+from moecheck.config.loading import load_recipe
+from moecheck.nightly.inputs import with_paths
+
 SECRET = "Quillfeather"
 QUESTION = {"messages": [{"role": "user", "content": f"Is {SECRET} well?"}], "temperature": 0, "max_tokens": 8}
 # One for each way in which a record quotes a log: a response's tokens, a refusal, and a reply that went wrong.
@@ -98,6 +101,18 @@ def test_a_bad_file_is_refused_before_a_server_is_started(serve):
 def test_a_run_that_would_not_send_them_is_refused(serve):
     result = serve("healthy", "--requests", write_log(QUESTION), "--only", "golden", "--no-baseline")
     assert result.code == 2 and "this run has neither" in result.err
+
+
+def test_only_leaves_out_a_recipes_requests_with_the_checks_that_send_them(serve):
+    result = serve("healthy", "--only", "golden", "--dry-run", requests=write_log(QUESTION))
+    assert result.code == 0 and "golden" in result.out
+
+
+def test_a_night_takes_the_files_of_serving_to_its_cells(moecheck, recipe):
+    Path("mine.jinja").write_text("{{ messages }}")
+    path = recipe(serving={"requests": write_log(QUESTION), "chat_template": "mine.jinja"})
+    moved = with_paths(load_recipe(str(path)), lambda name: f"there/{Path(name).name}").serving
+    assert (moved.requests, moved.chat_template) == ("there/log.jsonl", "there/mine.jinja")
 
 
 @pytest.mark.parametrize("is_asked", slow_except([False], [True]))

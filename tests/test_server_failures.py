@@ -162,5 +162,6 @@ def test_a_resumed_run_equals_an_uninterrupted_one(moecheck, task_recipe, monkey
     assert refused.code == 2 and "have changed" in refused.err
     before = len(journal("request"))
     resumed = moecheck("run", task_recipe(), "--no-baseline", "--resume", "--json")
-    assert (resumed.code, len(journal("request")) - before) == (0, 6)
+    writing = [body for body in journal("request")[before:] if "prompt_logprobs" not in body]
+    assert (resumed.code, len(writing)) == (0, 6)
     assert resumed.json["snapshot"] == broken.json["snapshot"] and items(resumed.json["snapshot"]) == items("whole")

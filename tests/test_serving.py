@@ -1,5 +1,6 @@
 """`serving` on a healthy vLLM: what it sends, when it runs, and what its pass claims."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,25 @@ def test_the_load_is_light_at_a_url(moecheck, chat_model):
         )
     about = read_snapshot(Path("r")).measurements["serving"].header.about
     assert result and (about["load"], about["most_in_flight"]) == ("light", 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("device", "load"), [("cuda", None), ("cpu", "full")])
+def test_the_full_load_fills_the_batch_and_has_seeds_except_on_a_cpu(serve, chat_model, device, load):
+    server = target("vllm", chat_model, {"TRAFFIC": "healthy", "DEVICE": device}, {"args": ["--max-num-seqs", "9"]})
+    result = serve("healthy", load=load, fields={"target": server})
+    assert (result.code, result.check("serving")["metrics"]["load"]) == (0, "full")
+    assert any("seed" in body for body in journal("request")) == (device == "cuda")
+    crowd = ["sampled" in record["features"] for record in records() if record["id"].startswith("crowd")]
+    assert crowd == [True] * 4 + [False] * 5
+
+
+@pytest.mark.slow
+def test_compare_sends_no_traffic(moecheck, recipe, chat_model):
+    other = shutil.copytree(chat_model, "other")
+    path = recipe(target=target("vllm", chat_model, {"TRAFFIC": "healthy"}), **QUICK)
+    assert moecheck("compare", chat_model, other, "--recipe", path).code == 0
+    assert journal("request") and not any("messages" in body for body in journal("request"))
 
 
 @pytest.mark.slow

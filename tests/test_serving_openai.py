@@ -7,6 +7,8 @@ from marks import slow_except
 from serving import records, started, write_log
 from stand_in_openai import STANDARD, OpenAIStandIn
 
+from moecheck.checks.serving.faults import collapsed
+
 
 @pytest.fixture
 def at(moecheck, recipe):
@@ -57,6 +59,20 @@ def test_what_it_can_still_see(served, fault, cause, words):
     result = served(fault)
     messages = {finding["cause"]: finding["message"] for finding in result.check("serving")["findings"]}
     assert result.code == 1 and words in messages[cause]
+
+
+@pytest.mark.parametrize(
+    ("stuck", "is_forgiven"),
+    [
+        ({"crowd 1": "no no no"}, True),
+        ({"crowd 1": "!!!!!!"}, False),
+        ({"chat 1": "no no no"}, False),
+        ({"crowd 1": "no no no", "crowd 2": "so so so"}, False),
+    ],
+)
+def test_one_reply_of_a_crowd_may_loop_but_not_on_token_0(stuck, is_forgiven):
+    found = [{"id": id, "is_stuck": True, "texts": {"stuck": text}} for id, text in stuck.items()]
+    assert collapsed([{"id": "crowd 0"}, *found]) == ([] if is_forgiven else found)
 
 
 @pytest.mark.slow
