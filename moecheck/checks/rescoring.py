@@ -21,6 +21,10 @@ from moecheck.store.validation import Size, Stored
 KEPT_MARGIN = 0.25  # under every limit
 MAX_REPLIES, MAX_TOKENS = 8, 2048  # that are scored in one request
 FARTHEST_KEPT, WORST_SHOWN, CONTEXT_TOKENS = 2, 4, 8
+NO_LONGER_SCORED = (
+    "the baseline's replies were scored again, and this server does not give what that takes. "
+    "Let it send prompt logprobs and token ids, or record a baseline without them."
+)
 
 Record = dict[str, Any]
 

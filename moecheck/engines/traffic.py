@@ -69,6 +69,9 @@ class TakesTraffic(Protocol):
     def may_rescore(self) -> bool:
         """Whether it scores a whole text in one request. This is known before it is ready."""
 
+    def scores_prompts(self) -> bool:
+        """Whether it really does. A gateway or a flag may keep the logprobs back."""
+
     def vocabulary_size(self) -> int | None: ...
 
     def traffic_facts(self) -> TrafficFacts: ...

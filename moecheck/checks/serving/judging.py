@@ -52,7 +52,7 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
     scope = f"{len(answered):,} replies" + (f" of {tokens:,} tokens" if tokens else "")
     if result.findings:
         result.summary = f"{', '.join(dict.fromkeys(str(each.cause) for each in result.findings))}; {scope}"
-    elif lack := _lack(records, about):
+    elif lack := _lack(records, about) or _lost_rescoring(about, context.baseline):
         result.summary, result.otherwise = f"{lack} {how_to_leave_out(name)}", "error"
     elif tokens:
         result.summary = f"{scope} are what the model would write"
@@ -152,6 +152,13 @@ def _lack(records: Sequence[Record], about: Record) -> str | None:
     if about.get("logged", 0) and all(record.get("is_refused") for record in logged):
         reason = texts_of(logged[0]).get("refusal", "") if logged else "Each has an image, or other content than text."
         return f"none of the logged requests was answered. {reason}"
+    return None
+
+
+def _lost_rescoring(about: Record, baseline: Measurement | None) -> str | None:
+    was_rescored = baseline is not None and baseline.header.about.get("is_rescored")
+    if was_rescored and about.get("may_rescore") and not about["is_rescored"]:
+        return rescoring.NO_LONGER_SCORED
     return None
 
 

@@ -87,6 +87,7 @@ class ServingPlan:
         return {
             "load": load,
             "is_rescored": self._facts.can_rescore,
+            "may_rescore": self._server.may_rescore(),
             "most_in_flight": 0,
             "chat_refusal": self._facts.chat_refusal,
             "is_template_compared": bool(self._template and self._template.is_binding),

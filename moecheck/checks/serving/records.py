@@ -56,6 +56,7 @@ class Trigger(Stored):
 class ServingAbout(Stored):
     load: str
     is_rescored: bool
+    may_rescore: bool = False  # by its engine's design
     most_in_flight: NonNegativeInt
     chat_refusal: str | None = None
     is_template_compared: bool = False

@@ -94,8 +94,10 @@ class Traffic:
         if self._load.crowd:
             crowd = self.crowd(min(self._facts.max_requests or math.inf, self._load.crowd))
             yield Wave(crowd, len(crowd))
-            if logged:
-                yield Wave([Request(f"{each.id}, again", each.body, each.cache_key) for each in logged], len(logged))
+
+        if logged:  # now each finds its prefix in the cache
+            again = [Request(f"{each.id}, again", each.body, each.cache_key) for each in logged]
+            yield Wave(again, len(again) if self._load.crowd else self._load.in_flight)
 
     def crowd(self, size: float) -> list[Request]:
         """Short requests, of which the first half is sampled. A wrong row shows best in a greedy one."""

@@ -10,7 +10,7 @@ from moecheck.checks.tasks.comparison import scores_of
 from moecheck.checks.tasks.conclusion import HIGHEST_PASSING, LOWEST_PASSING, Demands, GatedScore, conclude, leave_open
 from moecheck.checks.tasks.expectation import against_expected, judge_expected
 from moecheck.checks.tasks.gated_metrics import Directions, gated_directions, score_keys, short_name, unknown_direction
-from moecheck.checks.tasks.likelihood import judge_likelihood
+from moecheck.checks.tasks.likelihood import judge_likelihood, note_if_not_rescored
 from moecheck.checks.tasks.replies import Pair, judge_each_reply, judge_garbling, judge_replies
 from moecheck.compare import paired
 from moecheck.compare.verdict import CheckResult, Finding, Table
@@ -55,6 +55,7 @@ def judge(name: str, measured: Measurement, context: JudgeContext) -> CheckResul
         compared = _judge_alone(result, measured, gated, context)
     if (header.complete or result.findings) and not context.recording:
         _conclude(result, measured, compared, context)
+    note_if_not_rescored(result, finished, context.baseline)
     unscored = [*header.about.get("unscored", []), *(key for key in planned if key not in gated)]
     if unscored and header.complete:
         result.notes.append(f"Not gated, since single items have no score for them: {', '.join(unscored)}.")

@@ -15,12 +15,11 @@ import numpy as np
 from lm_eval.filters.selection import TakeFirstFilter
 
 from moecheck.checks.garble import detect, is_stuck
-from moecheck.checks.rescoring import Writing
 from moecheck.checks.tasks.data import data_label
 from moecheck.checks.tasks.definition import load_tasks
 from moecheck.checks.tasks.expectation import validate_units
 from moecheck.checks.tasks.gated_metrics import Directions, choose_metrics
-from moecheck.checks.tasks.likelihood import as_writing, rescore
+from moecheck.checks.tasks.likelihood import TO_RESCORE, rescore
 from moecheck.checks.tasks.metrics import group_directions, item_scores, task_directions, unscored_metrics
 from moecheck.checks.tasks.model import Answer, EngineLM
 from moecheck.checks.tasks.packages import refuse_if_missing
@@ -52,7 +51,6 @@ class Item:
 class TaskPlan:
     def __init__(self, name: str, recipe: Recipe, engine: Engine) -> None:
         self._name, self._settings, self._engine = name, recipe.task(name), engine
-        self._writings: dict[str, Writing] = {}  # each item's first reply
         self._model = (TextLM if isinstance(engine, TakesText) else EngineLM)(engine, recipe, self._settings)
         with lm_eval_seeds():
             tasks = load_tasks(name, self._settings, recipe.confirm_run_unsafe_code)
@@ -109,7 +107,7 @@ class TaskPlan:
                         next_look = len(finished) + max(ITEMS_BETWEEN_LOOKS, len(finished) // 16)
                         looked = time.monotonic()
             if self.header.about.get("is_rescored"):
-                rescore(self._engine, finished, self._writings)
+                rescore(self._engine, finished, {item.id: item.requests[0] for item in self._items if item.requests})
         finally:
             self._store(finished, into)
         yield
@@ -195,8 +193,9 @@ class TaskPlan:
             unfinished[item.id][repeat] = answer
             if len(unfinished[item.id]) == len(item.requests):
                 answers = [each for _, each in sorted(unfinished.pop(item.id).items())]
-                self._writings[item.id] = as_writing(item.requests[0], answers[0].generation)
                 described = _describe_replies(item, answers) | self._model.describe(answers)
+                if self.header.about.get("is_rescored"):
+                    described[TO_RESCORE] = answers[0].generation.tokens
                 yield _record_of_replies(item, [each.graded for each in answers]) | described
 
     def _score(self, pending: list[Item], advance: Advance) -> Iterator[dict[str, Any]]:

@@ -31,6 +31,7 @@ class ItemRecord(Stored):
     characters: NonNegativeInt = 0
     garbled: list[str] = []
     stuck: str | None = None  # the first of the item's replies that is
+    to_rescore: list[NonNegativeInt] = []  # the first reply's tokens, until the task has ended
     likelihood: StoredLikelihood | None = None
     unlikely_tokens: list[StoredToken] = []
 

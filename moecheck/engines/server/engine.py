@@ -12,18 +12,21 @@ from moecheck.config.target import Target
 from moecheck.engines.protocol import GenerateRequest, Generation, Logprobs, ScoreRequest, Scores, Speculated, Tokenizer
 from moecheck.engines.server import sending
 from moecheck.engines.server.agent.description import LayerFacts
+from moecheck.engines.server.client import Rejected
 from moecheck.engines.server.connection import Connection
 from moecheck.engines.server.dialect import Dialect
 from moecheck.engines.server.evidence import Evidence
 from moecheck.engines.server.feeding import completions
 from moecheck.engines.server.launch import require_usable
 from moecheck.engines.server.log import LOG_FILE
-from moecheck.engines.server.replies import Completion, as_generation, require
+from moecheck.engines.server.replies import Completion, NoLogprobs, as_generation, require
 from moecheck.engines.traffic import Reply, Request, TrafficFacts
+from moecheck.errors import NonFiniteReply
 from moecheck.progress import Advance, unreported
 from moecheck.store.ran import Ran
 
 OWN_TOP_K = 5  # OpenAI's completions give no more
+TRIAL_TEXT = "Hello, there."
 
 
 class ServerEngine:
@@ -74,6 +77,17 @@ class ServerEngine:
     def may_rescore(self) -> bool:
         return self._kind.scores_in_one_request
 
+    def scores_prompts(self) -> bool:
+        if not self.may_rescore():
+            return False
+        try:
+            self.rescore([ScoreRequest(self.tokenizer.encode(TRIAL_TEXT))], 1)
+        except (NoLogprobs, Rejected):
+            return False
+        except NonFiniteReply:  # which is for the check to fail
+            pass
+        return True
+
     def vocabulary_size(self) -> int | None:
         return self._dialect.config.get("vocab_size")
 
@@ -84,7 +98,7 @@ class ServerEngine:
             dialect.read_log("\n".join(log.lines), facts)
         return TrafficFacts(
             can_rescore=self._can_rescore,
-            chat_refusal=self._try({"messages": [{"role": "user", "content": "Hello."}]}).refusal,
+            chat_refusal=self._try({"messages": [{"role": "user", "content": TRIAL_TEXT}]}).refusal,
             follows_template=not dialect.has_own_chat_format(),
             context_length=self.context_length,
             max_requests=facts.slots,
@@ -145,7 +159,7 @@ class ServerEngine:
     @cached_property
     def _can_rescore(self) -> bool:
         """An older release may not tell a reply's tokens."""
-        return self.may_rescore() and bool(self._try({"prompt": "Hello."}).tokens)
+        return self.scores_prompts() and bool(self._try({"prompt": TRIAL_TEXT}).tokens)
 
     def _try(self, body: dict[str, Any]) -> Reply:
         with self._connection.explaining():

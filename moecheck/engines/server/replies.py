@@ -23,9 +23,13 @@ class Completion:
     logprobs: Logprobs | None = None
 
 
-def require(condition: object, lack: str) -> None:
+class NoLogprobs(NoVerdict):
+    """As behind a gateway that strips them."""
+
+
+def require(condition: object, lack: str, error: type[NoVerdict] = NoVerdict) -> None:
     if not condition:
-        raise NoVerdict(f"The server answered, but {lack}. That is no evidence.")
+        raise error(f"The server answered, but {lack}. That is no evidence.")
 
 
 def finish_of(reason: str | None) -> Finish:

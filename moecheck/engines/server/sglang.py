@@ -20,7 +20,7 @@ from moecheck.engines.server.dialect import (
 )
 from moecheck.engines.server.facts import Facts
 from moecheck.engines.server.openai_url import CHAT
-from moecheck.engines.server.replies import Completion, Position, as_logprobs, finish_of, require
+from moecheck.engines.server.replies import Completion, NoLogprobs, Position, as_logprobs, finish_of, require
 
 DTYPES = {"half": "float16", "float": "float32", "auto": None}
 
@@ -139,7 +139,7 @@ def _completion(reply: dict[str, Any], top_k: int) -> Completion:
 
 def _logprobs(info: dict[str, Any], side: str, tokens: list[int], top_k: int) -> Logprobs:
     """Each entry is [logprob, id, text]."""
-    require(info.get(f"{side}_top_logprobs"), f"sent no {side} logprobs")
+    require(info.get(f"{side}_top_logprobs"), f"sent no {side} logprobs", NoLogprobs)
     start = 1 if side == "input" else 0
     chosen, tops = info[f"{side}_token_logprobs"][start:], info[f"{side}_top_logprobs"][start:]
     # In a prompt, SGLang gives the vocabulary's last token the id 0, though the logprob is that token's.

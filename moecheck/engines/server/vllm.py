@@ -21,7 +21,7 @@ from moecheck.engines.server.dialect import (
     stops,
 )
 from moecheck.engines.server.facts import Facts
-from moecheck.engines.server.replies import Completion, Position, as_logprobs, finish_of, require
+from moecheck.engines.server.replies import Completion, NoLogprobs, Position, as_logprobs, finish_of, require
 from moecheck.errors import UsageError
 
 ACCEPTED = re.compile(r"^vllm:spec_decode_num_accepted_tokens_total(?:\{.*\})? (\S+)$", re.MULTILINE)
@@ -128,7 +128,7 @@ def _kv_cache_tokens(metrics: str) -> int | None:
 
 
 def _prompt_logprobs(choice: dict[str, Any], request: ScoreRequest, top_k: int) -> Logprobs:
-    require(choice.get("prompt_logprobs"), "sent no prompt logprobs")
+    require(choice.get("prompt_logprobs"), "sent no prompt logprobs", NoLogprobs)
     positions: list[Position] = [
         ([(int(id), entry["logprob"]) for id, entry in entries.items()], entries[str(token)]["logprob"])
         for entries, token in list(zip(choice["prompt_logprobs"], request.tokens, strict=True))[request.first :]
