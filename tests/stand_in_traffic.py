@@ -114,8 +114,12 @@ class VllmWithTraffic(Vllm):
             raise Refused("This model's maximum context length is 4096 tokens.")
         if max(body.get(name) or 0 for name in ("logprobs", "top_logprobs", "prompt_logprobs")) > 20:
             raise Refused("greater than max allowed")
+        if self.fault == "no prompt logprobs" and "prompt_logprobs" in body:
+            raise Refused("prompt_logprobs is not allowed here")
         if self.fault == "refuses long replies" and body["max_tokens"] > 24:
             raise Refused("max_tokens is over the limit of your plan")
+        if self.fault == "refuses long prompts" and len(prompts[0]) > 128 and "prompt_logprobs" not in body:
+            raise Refused("the prompt is over the limit of your plan")
 
     # The model.
 
@@ -166,7 +170,7 @@ class VllmWithTraffic(Vllm):
 
     def _next_token(self, row, sequence, body, random):
         step, is_sampled = len(sequence.tokens), body.get("temperature", 1) > 0
-        if self.fault == "stray tokens" and is_sampled and step % 16 == 5:
+        if self.fault == "stray tokens" and is_sampled and step % 4 == 1:
             return int(row.argmin())
         if self.fault in COLLAPSES and step >= 3 and sum(sequence.prompt) % 3 == 0:
             loop = self._tokenizer.encode(COLLAPSES[self.fault]).ids
@@ -216,13 +220,15 @@ class VllmWithTraffic(Vllm):
         yield {"choices": [opening], "prompt_token_ids": sequence.prompt if body.get("return_token_ids") else None}
         sent = 0
         for step in range(len(sequence.tokens)):
-            text = self._text(sequence.tokens[: step + 1], skips_controls=self.fault != "stream leaks")
+            text = self._text(sequence.tokens[: step + 1])
             piece = "" if text.endswith("\ufffd") else text[sent:]
             sent += len(piece)
-            delta = {"content": "" if self.fault == "stream loses" and step == 7 else piece}
+            is_last = step == len(sequence.tokens) - 1
+            is_lost, leaks = self.fault == "stream loses" and step % 4 == 1, self.fault == "stream leaks" and is_last
+            delta = {"content": "" if is_lost else piece + self._text([END] * leaks, skips_controls=False)}
             if sequence.finish == "tool_calls":
                 name = {} if step else {"name": body["tools"][0]["function"]["name"]}
                 delta = {"tool_calls": [{"index": 0, "function": {**name, "arguments": piece}}]}
-            finish = sequence.finish if step == len(sequence.tokens) - 1 and self.fault != "stream ends" else None
+            finish = sequence.finish if is_last and self.fault != "stream ends" else None
             told = self._told(sequence, slice(step, step + 1), body)
             yield {"choices": [{"index": 0, "delta": delta, "finish_reason": finish, **told}]}

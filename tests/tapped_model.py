@@ -68,10 +68,10 @@ class TappedModel:
         module.register_forward_hook(hook, prepend=not is_after_tap)
 
     @contextmanager
-    def recorded(self, text=None, limits=LIMITS, logged=()):
+    def recorded(self, text=None, limits=LIMITS):
         text = text or torch.randint(1, self.network.config.vocab_size, [999], generator=torch.manual_seed(0)).tolist()
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as self.client:
-            yield Recorder(self, self, Path(folder)).record(Traffic(Windows(text, [], seed=0), limits, logged), limits)
+            yield Recorder(self, self, Path(folder)).record(Traffic(Windows(text, [], seed=0), limits), limits)
 
     def traced(self, **precision):
         with self.recorded() as recording:

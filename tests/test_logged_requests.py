@@ -68,7 +68,7 @@ def test_a_response_is_one_that_the_model_could_or_could_not_have_written(serve,
     }
     assert "could have written the response of logged line 1." in notes(result)
     assert "could not have written the response of logged line 2." in notes(result)
-    assert "since logit_bias constrains them: logged line 3." in notes(result)
+    assert "since logit_bias constrains them: logged line 3" in notes(result)
     (table,) = check["tables"]
     name, place, after, written, *_ = table["rows"][0]
     assert (name, place, written) == ("logged line 2", "4", "' the'") and after.endswith(repr(text)[1:])
@@ -78,7 +78,8 @@ def test_a_response_is_one_that_the_model_could_or_could_not_have_written(serve,
 def test_a_log_of_chats_is_sent_as_it_was_logged(serve):
     result = serve("healthy", "--requests", RECORDINGS / "request_log.jsonl")
     assert result.code == 0 and len(result.check("serving")["metrics"]["logged_responses"]) == 3
-    (body,) = (body for body in journal("request") if "Acme" in str(body.get("messages")))
+    body, again = (body for body in journal("request") if "Acme" in str(body.get("messages")))
+    assert body == again  # the second finds its prefix in the cache
     assert (len(body["messages"]), body["temperature"], body["top_p"], body["max_tokens"]) == (4, 0.7, 0.9, 200)
 
 
@@ -121,7 +122,7 @@ def test_record_stores_their_text_only_if_asked(serve, is_asked):
     result = serve(
         "healthy", "--requests", log, "--baseline", "b", command="record", args=args, store_requests=is_asked
     )
-    assert result.code == 0 and sum(record["is_logged"] for record in records("b")) == 3
+    assert result.code == 0 and sum(record["is_logged"] for record in records("b")) == 2 * len(PRIVATE_LOG)
     assert ("serving.jsonl" in holding_the_secret("b"), quoted_tokens("b")) == (is_asked, is_asked)
     assert is_asked or not holding_the_secret("b")
 

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from marks import slow_except
 from serving import LIGHT, WITH_TOOLS, journal, records, started, survivors, target
 
 import moecheck as api
@@ -122,10 +123,20 @@ def test_seconds_go_on_until_the_kv_cache_has_been_used_through(serve):
     assert {record["id"].partition(" of round ")[2] for record in records()} == {"", "2"}
 
 
-def test_a_server_that_refuses_most_requests_gets_no_verdict(serve):
-    result = serve("refuses long replies")
+@pytest.mark.parametrize("fault", slow_except(["refuses long replies"], ["refuses long prompts"]))
+def test_a_server_that_refuses_most_requests_or_any_tokens_that_fit_gets_no_verdict(serve, fault):
+    result = serve(fault)
     summary = result.check("serving")["summary"]
     assert result.code == 125 and "requests were refused" in summary and "limit of your plan" in summary
+
+
+@pytest.mark.slow
+def test_a_server_that_scores_no_prompt_is_judged_by_its_own_logprobs_unless_the_baseline_had_more(serve):
+    alone = serve("no prompt logprobs")
+    assert alone.code == 0 and "its own logprobs were used" in notes(alone)
+    assert serve("healthy", "--baseline", "b", command="record").code == 0
+    against = serve("no prompt logprobs", "--baseline", "b")
+    assert against.code == 125 and "the baseline's replies were scored again" in against.out
 
 
 @pytest.mark.slow

@@ -47,7 +47,7 @@ def test_stray_tokens_are_shown_and_need_sampling(serve, fails_again):
     result = serve("stray tokens")
     finding, (table,) = only_finding(result), result.check("serving")["tables"]
     assert finding["cause"] == "unlikely tokens" and finding["conditions"][0].startswith("when sampling")
-    assert {int(row[1]) % 16 for row in table["rows"]} == {5}
+    assert {int(row[1]) % 4 for row in table["rows"]} == {1}
     (request,) = trigger()
     assert request["temperature"] > 0 and fails_again("stray tokens")
 

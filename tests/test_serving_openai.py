@@ -9,6 +9,10 @@ from stand_in_openai import STANDARD, OpenAIStandIn
 
 from moecheck.checks.serving.faults import collapsed
 
+# Enough to tell a temperature.
+PROMPTS = [{"prompt": f"Ferry {number}", "max_tokens": 128} for number in range(12)]
+SAMPLED = [{"messages": [{"role": "user", "content": each["prompt"]}], "max_tokens": 128} for each in PROMPTS]
+
 
 @pytest.fixture
 def at(moecheck, recipe):
@@ -34,13 +38,22 @@ def notes(result):
 
 
 def test_a_pass_says_what_it_leaves_unseen_and_claims_no_temperature(served):
-    result = served("healthy", "--no-baseline", checks=None, golden={"batch_sizes": [2], "max_tokens": 2})
+    golden = {"batch_sizes": [2], "max_tokens": 2}
+    result = served("healthy", "--no-baseline", "--requests", write_log(*SAMPLED), checks=None, golden=golden)
     check = result.check("serving")
     assert (check["status"], check["metrics"]["load"]) == ("pass", "light") and check["metrics"]["tokens"] > 500
     assert "its own logprobs were used" in notes(result) and "is unseen" in notes(result)
     assert "not compared with a template" in notes(result)
+    assert check["metrics"]["logit_factor_bound"] < 1  # which a server that can score would claim
     assert "This would have shown" in notes(result) and "temperature off by" not in notes(result)
     assert {record["draw"] for record in records()} == {"greedy", "temperature 1"}
+
+
+@pytest.mark.slow
+def test_a_completions_list_that_holds_the_drawn_token_raises_no_alarm(served):
+    """Unlike a chat's, it has that token even if it is not among the likeliest."""
+    result = served("healthy", "--requests", write_log(*PROMPTS))
+    assert (result.code, result.check("serving")["findings"]) == (0, [])
 
 
 @pytest.mark.parametrize(
@@ -56,7 +69,7 @@ def test_a_pass_says_what_it_leaves_unseen_and_claims_no_temperature(served):
     ),
 )
 def test_what_it_can_still_see(served, fault, cause, words):
-    result = served(fault)
+    result = served(fault, *["--requests", write_log(*SAMPLED)] * (fault == "cold"))
     messages = {finding["cause"]: finding["message"] for finding in result.check("serving")["findings"]}
     assert result.code == 1 and words in messages[cause]
 
@@ -73,6 +86,11 @@ def test_what_it_can_still_see(served, fault, cause, words):
 def test_one_reply_of_a_crowd_may_loop_but_not_on_token_0(stuck, is_forgiven):
     found = [{"id": id, "is_stuck": True, "texts": {"stuck": text}} for id, text in stuck.items()]
     assert collapsed([{"id": "crowd 0"}, *found]) == ([] if is_forgiven else found)
+
+
+def test_a_server_that_refuses_most_requests_gets_no_verdict(served):
+    result = served("refuses long replies")
+    assert result.code == 125 and "requests were refused" in result.check("serving")["summary"]
 
 
 @pytest.mark.slow

@@ -35,12 +35,19 @@ def test_replies_that_go_wrong_only_in_decode_fail_and_are_shown(task):
 def test_healthy_replies_pass_under_their_own_sampling(task, settings):
     result = task("healthy", "--baseline", "b", command="record", **settings)
     assert result.code == 0 and "12 of 12 replies were scored again" in result.out
-    assert {body["prompt_logprobs"] for body in journal("request") if "prompt_logprobs" in body} == {
-        15 if settings else 1
-    }
+    _trial, *lengths = (body["prompt_logprobs"] for body in journal("request") if "prompt_logprobs" in body)
+    assert set(lengths) == {15 if settings else 1}
 
 
 @pytest.mark.slow
 def test_no_baseline_is_recorded_from_stray_tokens(task):
     result = task("stray tokens", "--baseline", "b", command="record", **SAMPLED)
     assert (result.code, result.causes("gsm8k")) == (1, ["unlikely tokens"]) and not Path("b").exists()
+
+
+@pytest.mark.slow
+def test_a_server_that_scores_no_prompt_gets_a_note_unless_the_baseline_had_more(task):
+    recorded = task("no prompt logprobs", "--baseline", "without", command="record")
+    assert recorded.code == 0 and "No reply was scored again" in recorded.out
+    assert task("healthy", "--baseline", "with", command="record").code == 0
+    assert [task("no prompt logprobs", "--baseline", name).code for name in ("without", "with")] == [0, 125]

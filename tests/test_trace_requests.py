@@ -1,6 +1,7 @@
 """`trace --requests`: the logged prompts go through the real tap, beside the trace's own traffic."""
 
-from unittest.mock import Mock
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import MagicMock, Mock
 
 import pytest
 from serving import write_log
@@ -8,6 +9,7 @@ from tapped_model import TappedModel
 
 from moecheck.checks import trace
 from moecheck.config.loading import parse_recipe
+from moecheck.engines.auditing import TraceRequest
 from moecheck.engines.model_files import ModelFiles
 from moecheck.engines.server.agent.tracing import TraceableServer
 from moecheck.engines.server.tokenizer import FileTokenizer
@@ -44,7 +46,7 @@ def test_chats_texts_and_tokens_become_prompts_until_the_taps_are_full(moecheck,
 
 
 @pytest.mark.slow
-def test_a_fault_that_only_a_logged_prompt_triggers_is_placed(model):
+def test_a_fault_that_only_a_logged_prompt_triggers_is_placed(model, tmp_path):
     server, seen = TappedModel(model("qwen3_moe")), {}
     server.network.register_forward_pre_hook(lambda _, given: seen.update(tokens=given[0]))
 
@@ -54,6 +56,8 @@ def test_a_fault_that_only_a_logged_prompt_triggers_is_placed(model):
 
     server.spoil(f"model.layers.{LAYER}.mlp", after_the_rare_token)
     assert server.traced().status == "pass"
-    with server.recorded(logged=[[*range(5, 45), *[RARE_TOKEN] * 12]]) as recording:
-        result = server.judged(recording)
+    request = TraceRequest(range(1, 999), [], max_position=320, logged=[[*range(5, 45), *[RARE_TOKEN] * 12]])
+    engine = MagicMock(_reached_ranks=lambda: server, _dialect=server, context_length=320)
+    with ThreadPoolExecutor(1) as server.client:
+        result = server.judged(TraceableServer.record_taps(engine, request, tmp_path))
     assert result.status == "fail" and {tuple(finding.layers) for finding in result.findings} == {(LAYER,)}
