@@ -44,6 +44,7 @@ def truncating(experts, hidden_states, topk_ids, topk_weights):
     return cut(output).bfloat16()
 
 one_percent_small = then(fp32_inside, lambda output: output * 0.989)
+small_at_9_tokens = then(fp8_with_a_margin, lambda output: output * (0.93 if len(output) == 9 else 1))
 """
 
 
@@ -84,6 +85,15 @@ def audit(moecheck, recipe, many_experts, tmp_path, monkeypatch):
 def test_a_correct_kernel_passes_and_its_rounding_is_named(audit, name, kind, words):
     result = audit(name, kind=kind)
     assert result.code == 0 and words in result.check("audit")["metrics"]["rounding"][0], result.out
+
+
+@slow
+@pytest.mark.parametrize(("name", "code"), [("fp8_with_a_margin", 0), ("small_at_9_tokens", 1)])
+def test_a_small_call_is_judged_from_the_gain_that_a_margin_gives_all_experts(audit, tmp_path, name, code):
+    """All rows are 3% small, and with this seed four of them in one call are 5% small."""
+    model = outliers.save("deepseek_v3", tmp_path / "deepseek", "none")
+    result = audit(name, "--model", model, "--dtype", "fp16", "--seed", "68")
+    assert result.code == code, result.out
 
 
 @slow

@@ -18,7 +18,7 @@ from moecheck.auditor.protocol import EngineLayer, LayerSpec, OutOfMemory
 from moecheck.auditor.report import AuditOptions, AuditReport, Deviation, add_once, short_ranges
 from moecheck.auditor.routers import Router
 from moecheck.auditor.routing import audit_router, held_router, route
-from moecheck.auditor.systematic import Survey, survey_experts
+from moecheck.auditor.systematic import Survey
 from moecheck.auditor.trial import Bench, Caller, Trial
 from moecheck.auditor.weights import check_finite, check_input_scales, compare_weights
 from moecheck.causes import Cause
@@ -140,7 +140,7 @@ class Auditor:
         self._note_fit(bench)
         if judge.has_wrong_scales(fit):
             return [explain_loss(bench)]
-        survey = survey_experts(bench, maker)
+        survey = experts.survey()
         failure = survey.failure or next((trial for trial in experts.real_trials() if trial.failed), None)
         failure = failure or experts.one_token_trial(survey.first.case, not self._is_round_robin)
         if failure.failed:

@@ -9,7 +9,6 @@ from moecheck.auditor.coverage import Claim
 from moecheck.auditor.experts import ExpertsAudit, Test, of_size
 from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.report import Deviation, add_once
-from moecheck.auditor.systematic import survey_experts
 from moecheck.auditor.trial import Bench
 
 DECODE_SIZE, PREFILL_SIZE = 1, 32
@@ -41,7 +40,7 @@ class BriefAuditor(Auditor):
     def _audit_experts(self, experts: ExpertsAudit, tests: Sequence[Test]) -> list[Deviation]:
         bench, maker = experts.bench, experts.maker
         self._note_fit(bench)
-        survey = survey_experts(bench, maker, ENOUGH_GAIN)
+        survey = experts.survey(ENOUGH_GAIN)
         if survey.failure:
             return self._diagnosis.explain(bench, maker, survey.failure)
         if deviations := self._run_on_experts(experts, tests):

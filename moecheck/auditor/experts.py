@@ -16,6 +16,7 @@ from moecheck.auditor.oracle import Oracle
 from moecheck.auditor.protocol import Call, EngineLayer, LayerSpec, RealCall, by_rank
 from moecheck.auditor.report import AuditOptions
 from moecheck.auditor.rounding import Random
+from moecheck.auditor.systematic import Survey, survey_experts
 from moecheck.auditor.tolerance import Case, Metric, Tolerance
 from moecheck.auditor.trial import Bench, Caller, Earlier, Trial
 from moecheck.causes import Cause
@@ -79,6 +80,12 @@ class ExpertsAudit:
         tolerance = calibrate(spec, stored, sample, lambda: caller.call(layer, sample)[0][0], options, likely, random)
         self.bench = Bench(layer, tolerance, caller, options.max_tokens)
         self.maker = CallMaker(spec, stored, tolerance, tolerance.rows(call, is_clear), random)
+
+    def survey(self, enough_gain: float = 0.0) -> Survey:
+        """Later calls may have the gain that it allows in all experts."""
+        survey, tolerance = survey_experts(self.bench, self.maker, enough_gain), self.bench.tolerance
+        self.bench.tolerance = replace(tolerance, fit=replace(tolerance.fit, common_gain=survey.common_gain))
+        return survey
 
     def real_trials(self) -> Iterator[Trial]:
         start = 0

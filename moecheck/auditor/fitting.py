@@ -47,6 +47,7 @@ class Fit:
     loss: float = 0.0  # the kernel's
     usual_loss: float = 0.0  # with the format's usual scales
     finest_loss: float = 0.0  # with the best of the known ones
+    common_gain: float = 0.0  # less 1, of all experts alike, where a margin in unknown scales explains it
 
     @property
     def is_modelled(self) -> bool:

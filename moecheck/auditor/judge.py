@@ -62,7 +62,9 @@ def _is_call_scaled(tolerance: Tolerance, case: Case, output: Tensor) -> bool:
     if len(picks) < 2:
         return False
     offsets = tolerance.metric.gains(output[positions], case[positions].expected) - 1
-    offset = torch.maximum(offsets.median(), (-offsets).median())  # the nearer to zero of the two middle ones
+    common = tolerance.fit.common_gain
+    too_high, too_low = offsets - max(common, 0), min(common, 0) - offsets
+    offset = torch.maximum(too_high.median(), too_low.median())  # the nearer to zero of the two middle ones
     if not offset > tolerance.floors.call_gain:
         return False
     averaged = len(picks)

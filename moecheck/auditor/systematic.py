@@ -30,6 +30,7 @@ class Survey:
     failure: Trial | None
     smallest_gain: float = 0.0  # that would have shown in any expert
     unreached: Sequence[int] = ()
+    common_gain: float = 0.0  # that the tests have allowed
 
 
 def survey_experts(bench: Bench, maker: CallMaker, enough_gain: float = 0.0) -> Survey:
@@ -69,7 +70,7 @@ def survey_experts(bench: Bench, maker: CallMaker, enough_gain: float = 0.0) -> 
             break
     if not failure and len(steadily_wrong_columns(tolerance, first)):
         failure = replace(first, wrong=first.case.rows.is_judged, is_systematic=True)
-    return Survey(first, failure, float((resolution * is_reached).max()), unreached)
+    return Survey(first, failure, float((resolution * is_reached).max()), unreached, common_gain)
 
 
 def steadily_wrong_columns(tolerance: Tolerance, trial: Trial) -> Tensor:
