@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-STRAY_RATE = 1e-3
+STRAY_RATES = {"stray_token": 1e-3, "many_strays": 0.03}
 TEMPERATURE_FACTORS = {"hot": 1.2, "cold": 0.8}
 
 
@@ -33,9 +33,9 @@ def tempered(logits):
 
 def with_strays(tokens, is_sampled, vocabulary_size):
     """Only in sampled rows, which is the harder case."""
-    if fault() != "stray_token":
+    if not (rate := STRAY_RATES.get(fault())):
         return tokens
-    is_stray = is_sampled() & (torch.rand(tokens.shape, device=tokens.device) < STRAY_RATE)
+    is_stray = is_sampled() & (torch.rand(tokens.shape, device=tokens.device) < rate)
     return torch.where(is_stray, torch.randint_like(tokens, vocabulary_size), tokens)
 
 
@@ -114,9 +114,10 @@ def _in_attention_on_a_cpu():
     def plan_step(original, self, *args, **named):
         step = original(self, *args, **named)
         step.fault = fault()
-        if step.fault == "bad_block_past_256":  # those blocks are read from the sequence's first
+        if step.fault in ("bad_block_past_256", "bad_block_in_decode"):  # those are read from the sequence's first
+            rows = step.query_start_loc.diff() == 1 if step.fault == "bad_block_in_decode" else slice(None)
             step.block_table = step.block_table.clone()
-            step.block_table[:, 256 // self.block_size :] = step.block_table[:, :1]
+            step.block_table[rows, 256 // self.block_size :] = step.block_table[rows, :1]
         return step
 
     @around(CPUAttentionBackendImpl, "forward")

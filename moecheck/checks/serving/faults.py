@@ -40,10 +40,13 @@ def with_unlikely_tokens(records: Sequence[Record], allowance: Allowance, alpha:
     return [by_id[name] for name in rescoring.wrong_replies(by_name, found)] if found else []
 
 
-def harmed_by_context(records: Sequence[Record]) -> list[Record]:
+def harmed_by_context(records: Sequence[Record], share_of_limit: float = 1.0) -> list[Record]:
     """From the shortest on."""
-    losses = [(record, record["context"]) for record in records if "context" in record]
-    harmed = [record for record, loss in losses if loss["mean"] > MAX_CONTEXT_LOSS + CONTEXT_SIGMAS * loss["stderr"]]
+    harmed = []
+    for record in records:
+        loss = record.get("context")
+        if loss and loss["mean"] > share_of_limit * max(MAX_CONTEXT_LOSS, CONTEXT_SIGMAS * loss["stderr"]):
+            harmed.append(record)
     return sorted(harmed, key=lambda record: record["positions"])
 
 

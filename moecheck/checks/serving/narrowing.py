@@ -18,6 +18,7 @@ MAX_CONTROL_TOKENS, MAX_CONTROL_REPEATS = 1500, 12
 FEW_IN_FLIGHT, INTERRUPTIONS = 3, 24
 SHORTEST = 8
 RESOLUTION = 1 / 16  # of a length
+ONSET_OF_HARM = 0.4  # of its limit: the harm grows with the length, and the fault is known to be there
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "seed")
 
 Sent = tuple[Request, Reply, Record]
@@ -47,12 +48,15 @@ class Narrowing:
             return Request(request.id, {"prompt": reply.prompt_tokens[-length:], "max_tokens": 1, **GREEDY})
 
         def is_harmed(length: int) -> bool:
-            return bool(faults.harmed_by_context([record for _, _, record in self._send(_alone(cut_to(length)))]))
+            records = [record for _, _, record in self._send(_alone(cut_to(length)))]
+            return bool(faults.harmed_by_context(records, ONSET_OF_HARM))
 
+        # The whole prompt is kept, since a shorter one may be within the limit.
+        whole = [cut_to(len(reply.prompt_tokens))]
         if is_harmed(LONG_PROMPT):
-            return Trigger([cut_to(LONG_PROMPT)], [f"in prompts of {LONG_PROMPT} tokens, the shortest that are tested"])
-        right, wrong = _bisect(LONG_PROMPT, len(reply.prompt_tokens), is_harmed)
-        return Trigger([cut_to(wrong)], [f"in long prompts: right at {right:,} tokens, and wrong at {wrong:,}"])
+            return Trigger(whole, [f"in prompts of {LONG_PROMPT} tokens, the shortest that are tested"])
+        unseen, seen = _bisect(LONG_PROMPT, len(reply.prompt_tokens), is_harmed)
+        return Trigger(whole, [f"in long prompts: not yet at {unseen:,} tokens, and from {seen:,}"])
 
     def of_tokens(self, wrong: Sent, right_earlier: Request | None) -> Trigger:
         """`right_earlier` is one of the traffic's first requests, whose reply was right."""
