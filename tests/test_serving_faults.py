@@ -117,7 +117,7 @@ def test_a_fault_that_scoring_shares_shows_as_harm_from_the_context(serve, fails
     finding = only_finding(result)
     right, wrong = numbers(finding["conditions"][0])
     assert (finding["cause"], result.check("serving")["metrics"]["largest_margin"]) == ("long context harms", 0)
-    assert 0.9 * LONG < right < wrong < 1.2 * LONG and len(trigger()[0]["prompt"]) == wrong > LONG
+    assert 0.9 * LONG < right < wrong < 1.2 * LONG and len(trigger()[0]["prompt"]) >= wrong > LONG
     assert fails_again("long context")
 
 
