@@ -17,6 +17,7 @@ from moecheck.checks.serving.records import Record
 from moecheck.compare import draws
 from moecheck.compare.draws import Draw
 from moecheck.config.requests import LoggedRequest
+from moecheck.engines.protocol import Logprobs
 from moecheck.engines.traffic import Reply, Request
 from moecheck.progress import Advance, unreported
 from moecheck.store.snapshot import PRIVATE
@@ -118,9 +119,10 @@ class Examiner:
             # They may be from before or after the temperature, so only what holds for both is tested.
             loosest = draw if draw.is_greedy else replace(draw, temperature=max(draw.temperature, 1), top_p=1, min_p=0)
             margins = draws.margins(reply.logprobs, loosest, None, list(map(hash, reply.pieces)))
-            is_plain = draw == Draw(temperature=1.0)
+            # A completion's lists are keyed by text, and are longer where the drawn token is not among the likeliest.
+            is_plain = request.is_chat and draw == Draw(temperature=1.0)
             estimated = replace(draw, min_p=UNKNOWN_MIN_P) if is_plain else Draw()
-            record["likelihood"] = rescoring.as_record(reply.logprobs, margins, estimated)
+            record["likelihood"] = rescoring.as_record(_without_last(reply.logprobs), margins, estimated)
             if places := rescoring.worst_places(margins, self._rescorer.tie):
                 texts["tokens"] = [_own_token(reply, place, margins[place]) for place in places]
 
@@ -168,6 +170,12 @@ def _constraint(body: Mapping[str, Any]) -> str | None:
         name for name, value in body.items() if name not in PLAIN_FIELDS and value not in ({}, [], {"type": "text"})
     ]
     return next(iter(others), None)
+
+
+def _without_last(logprobs: Logprobs) -> Logprobs:
+    """vLLM gives the last place of a chat's list to the drawn token, however unlikely that is."""
+    kept = max(logprobs.top.shape[1] - 1, 1)
+    return Logprobs(logprobs.top_ids[:, :kept], logprobs.top[:, :kept], logprobs.chosen)
 
 
 def _own_token(reply: Reply, place: int, margin: float) -> Record:
