@@ -205,10 +205,14 @@ class VllmWithTraffic(Vllm):
             text = self._text([token], skips_controls=False)
             return {"token": text, "logprob": value, "bytes": list(text.encode())}
 
+        def listed(token, row, k):
+            """The drawn token comes first, so an unlikely one takes the last one's place."""
+            return list(({token: float(row[token])} | dict(top(row, k))).items())[:k]
+
         told = {"token_ids": sequence.tokens[steps] if body.get("return_token_ids") else None, "logprobs": None}
         if k := body.get("top_logprobs"):
             content = [
-                entry(token, float(row[token])) | {"top_logprobs": [entry(*each) for each in top(row, k)]}
+                entry(token, float(row[token])) | {"top_logprobs": [entry(*each) for each in listed(token, row, k)]}
                 for token, row in zip(sequence.tokens[steps], sequence.rows[steps], strict=False)
             ]
             told["logprobs"] = {"content": content}
