@@ -88,11 +88,18 @@ def test_a_correct_kernel_passes_and_its_rounding_is_named(audit, name, kind, wo
 
 
 @slow
-@pytest.mark.parametrize(("name", "code"), [("fp8_with_a_margin", 0), ("small_at_9_tokens", 1)])
-def test_a_small_call_is_judged_from_the_gain_that_a_margin_gives_all_experts(audit, tmp_path, name, code):
-    """All rows are 3% small, and with this seed four of them in one call are 5% small."""
-    model = outliers.save("deepseek_v3", tmp_path / "deepseek", "none")
-    result = audit(name, "--model", model, "--dtype", "fp16", "--seed", "68")
+@pytest.mark.parametrize(
+    ("name", "kind", "seed", "code"),
+    [
+        ("fp8_with_a_margin", "none", 68, 0),
+        ("small_at_9_tokens", "none", 68, 1),
+        ("fp8_with_a_margin", "neurons", 301, 0),
+    ],
+)
+def test_calls_are_judged_from_the_gain_that_a_margin_gives_all_experts(audit, tmp_path, name, kind, seed, code):
+    """All rows are 3 to 5% small. With these seeds, a call of the experts or of the block is a little smaller yet."""
+    model = outliers.save("deepseek_v3", tmp_path / "deepseek", kind)
+    result = audit(name, "--model", model, "--dtype", "fp16", "--seed", str(seed))
     assert result.code == code, result.out
 
 

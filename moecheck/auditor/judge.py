@@ -61,10 +61,8 @@ def _is_call_scaled(tolerance: Tolerance, case: Case, output: Tensor) -> bool:
     picks = case.picks[positions].unique()
     if len(picks) < 2:
         return False
-    offsets = tolerance.metric.gains(output[positions], case[positions].expected) - 1
-    common = tolerance.fit.common_gain
-    too_high, too_low = offsets - max(common, 0), min(common, 0) - offsets
-    offset = torch.maximum(too_high.median(), too_low.median())  # the nearer to zero of the two middle ones
+    offsets = _beyond_common_gain(tolerance, tolerance.metric.gains(output[positions], case[positions].expected) - 1)
+    offset = torch.maximum(offsets.median(), (-offsets).median())  # the nearer to zero of the two middle ones
     if not offset > tolerance.floors.call_gain:
         return False
     averaged = len(picks)
@@ -79,7 +77,14 @@ def _is_term_scaled(tolerance: Tolerance, case: Case, output: Tensor) -> bool:
         return False
     case, output = case.first(2 * limits.MIN_ROWS_FOR_MEDIAN), output[: 2 * limits.MIN_ROWS_FOR_MEDIAN]
     offsets, shares = tolerance.metric.term_offsets(case.terms, output - case.expected)
+    offsets[:, 0] = _beyond_common_gain(tolerance, offsets[:, 0])
     return bool(MedianTest(offsets * shares, term_floor(tolerance)).is_wrong.any())
+
+
+def _beyond_common_gain(tolerance: Tolerance, offsets: Tensor) -> Tensor:
+    """The routed experts may have any part of the gain that a margin in unknown scales gives them all."""
+    common = tolerance.fit.common_gain
+    return offsets - offsets.clamp(min(common, 0), max(common, 0))
 
 
 def term_floor(tolerance: Tolerance) -> float:
