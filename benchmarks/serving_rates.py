@@ -1,4 +1,4 @@
-"""False alarms and misses of `serving`, with Granite on one GPU. It prints the tables of docs/serving.md.
+"""False alarms and misses of `serving`, with Granite on one GPU. It prints a table for docs/serving.md.
 
 Each server is started once. It gets the traffic of many seeds as it is, and then with each fault of its sampler.
 """

@@ -31,7 +31,7 @@ def _allowance(near: float, far: float, impossible: float, temperature: float) -
     return Allowance((Step(near, 1e-3), Step(far, 3e-5), Step(impossible, 1e-9)), temperature)
 
 
-# By arithmetic. docs/serving.md has the measurements behind them.
+# By arithmetic. They are judgement: docs/serving.md says what they were tried on.
 ALLOWANCES = {
     "float32": _allowance(0.5, 2.0, 8.0, 0.02),
     "TF32": _allowance(0.75, 3.0, 10.0, 0.02),
