@@ -48,6 +48,15 @@ def survivors():
     ]
 
 
+def statuses(result):
+    return {check["name"]: check["status"] for check in result.json["checks"]}
+
+
+def notes(result):
+    """Those of `serving`."""
+    return " ".join(result.check("serving")["notes"])
+
+
 def records(folder="r"):
     """Those of `serving`."""
     return list(map(json.loads, Path(folder, "serving.jsonl").read_bytes().splitlines()))

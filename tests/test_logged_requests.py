@@ -5,7 +5,7 @@ from pathlib import Path
 import httpx
 import pytest
 from marks import slow_except
-from serving import RECORDINGS, journal, records, started, write_log
+from serving import RECORDINGS, journal, notes, records, started, write_log
 from tokenizers import Tokenizer
 
 from moecheck.config.loading import load_recipe
@@ -20,10 +20,6 @@ PRIVATE_LOG = [
     QUESTION | {"messages": [{"role": "system", "content": f"You are {SECRET}."}, *QUESTION["messages"]]},
 ]
 FORCE = ["--force", "--reason", "it is known"]
-
-
-def notes(result):
-    return " ".join(result.check("serving")["notes"])
 
 
 def holding_the_secret(folder):

@@ -14,7 +14,7 @@ import pytest
 import tiny_gguf
 from marks import slow_except
 from safetensors.numpy import load_file, save_file
-from serving import RECORDINGS, TASK, WITHOUT_SERVING, wait_for
+from serving import RECORDINGS, TASK, WITHOUT_SERVING, statuses, wait_for
 from stand_in_openai import STANDARD, OpenAIStandIn
 from tenacity import wait_none
 from tokenizers import Tokenizer
@@ -65,10 +65,6 @@ def alone(call):
 def generate(server, requests):
     with closing(open_engine(Target(engine="openai", url=server.url, model=""))) as engine:
         return [generation for _, generation in sorted(engine.generate(requests))]
-
-
-def statuses(result):
-    return {check["name"]: check["status"] for check in result.json["checks"]}
 
 
 @pytest.mark.slow

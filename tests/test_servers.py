@@ -11,7 +11,7 @@ import httpx
 import pytest
 import yaml
 from marks import slow_except
-from serving import LIGHT, LOGS, STAND_IN, TASK, WITHOUT_SERVING, journal, target, wait_for
+from serving import LIGHT, LOGS, STAND_IN, TASK, WITHOUT_SERVING, journal, statuses, target, wait_for
 
 from moecheck.config.loading import load_recipe
 from moecheck.config.recipe import Sampling
@@ -57,10 +57,6 @@ def running(model, tmp_path):
     finally:
         process.kill()
         process.wait()
-
-
-def statuses(result):
-    return {check["name"]: check["status"] for check in result.json["checks"]}
 
 
 @pytest.mark.parametrize("engine", slow_except(["vllm"], ENGINES))

@@ -5,20 +5,12 @@ from pathlib import Path
 
 import pytest
 from marks import slow_except
-from serving import LIGHT, WITH_TOOLS, journal, records, started, survivors, target
+from serving import LIGHT, WITH_TOOLS, journal, notes, records, started, statuses, survivors, target
 
 import moecheck as api
 from moecheck.checks.registry import read_snapshot
 
 QUICK = {"golden": {"batch_sizes": [2], "max_tokens": 2}, "serving": LIGHT}
-
-
-def notes(result):
-    return " ".join(result.check("serving")["notes"])
-
-
-def statuses(result):
-    return {check["name"]: check["status"] for check in result.json["checks"]}
 
 
 def test_a_healthy_server_passes_traffic_like_its_users(serve):

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 from marks import slow_except
-from serving import records, started, write_log
+from serving import notes, records, started, write_log
 from stand_in_openai import STANDARD, OpenAIStandIn
 
 from moecheck.checks.serving.faults import collapsed
@@ -33,10 +33,6 @@ def served(at, chat_model):
     return run
 
 
-def notes(result):
-    return " ".join(result.check("serving")["notes"])
-
-
 def test_a_pass_says_what_it_leaves_unseen_and_claims_no_temperature(served):
     golden = {"batch_sizes": [2], "max_tokens": 2}
     result = served("healthy", "--no-baseline", "--requests", write_log(*SAMPLED), checks=None, golden=golden)
@@ -51,7 +47,7 @@ def test_a_pass_says_what_it_leaves_unseen_and_claims_no_temperature(served):
 
 @pytest.mark.slow
 def test_a_completions_list_that_holds_the_drawn_token_raises_no_alarm(served):
-    """Unlike a chat's, it has that token even if it is not among the likeliest."""
+    """It has that token as one more entry, if it is not among the likeliest."""
     result = served("healthy", "--requests", write_log(*PROMPTS))
     assert (result.code, result.check("serving")["findings"]) == (0, [])
 

@@ -98,10 +98,7 @@ def _selftest(recipe: Recipe, names: Sequence[str], by_name: bool, send: Send) -
         if "trace" in checks_on(recipe, engine) and isinstance(engine, Traceable):
             engine.add_tap()
         choose_changes(engine, None, names)  # a wrong name is refused before the long work
-        plans = plan_checks(recipe, engine, by_name)
-        # No fault is injected into the files, and none waits for load.
-        for name in ("scan", "serving", "audit-after-load", "replay-after-load"):
-            plans.pop(name, None)
+        plans = {name: plan for name, plan in plan_checks(recipe, engine, by_name).items() if _meets_faults(plan)}
         baseline, verdict = runner.record(recipe, engine, plans, send)
         verdict.require_evidence()
         if verdict.outcome != "pass":
@@ -114,6 +111,11 @@ def _selftest(recipe: Recipe, names: Sequence[str], by_name: bool, send: Send) -
             outcome = _try_change(recipe, engine, plans, baseline, change)
             say(f"[{number}/{len(changes)}] {change.name}: {outcome.result}")
             send(replace(outcome, was_named=bool(names)))
+
+
+def _meets_faults(plan: Plan) -> bool:
+    """No fault is injected into the files, and none waits for load."""
+    return plan.header.kind not in ("scan", "serving") and not plan.header.repeats
 
 
 def _try_change(

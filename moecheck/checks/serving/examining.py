@@ -26,9 +26,9 @@ TAIL, SHORT_CONTEXT = 96, 64  # a long prompt's last tokens are scored after all
 LONG_PROMPT = 224
 # With any other field, as response_format or logit_bias, the server may rightly write what the model would not.
 PLAIN_FIELDS = {
-    *Draw.__dataclass_fields__,
-    *("messages", "prompt", "max_tokens", "seed", "stop", "stop_token_ids", "stream", "stream_options", "ignore_eos"),
-    *("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "reasoning_effort", "priority"),
+    *exchange.FIELDS_OF_A_PLAIN_CHAT,
+    *("prompt", "stop_token_ids", "ignore_eos"),
+    *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "priority"),
     *("skip_special_tokens", "add_special_tokens", "add_generation_prompt", "continue_final_message"),
 }
 UNKNOWN_MIN_P = 0.05  # llama.cpp's default, which any server behind the OpenAI API may have
