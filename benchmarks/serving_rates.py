@@ -95,7 +95,8 @@ def row(name: str, runs: list[dict]) -> tuple[str, bool]:
     likelihoods = [record["likelihood"] for run in healthy for record in run["records"] if "likelihood" in record]
     tokens, margins = sum(each["tokens"] for each in likelihoods), [m for each in likelihoods for m in each["margins"]]
     beyond = [sum(margin > step.margin for margin in margins) for step in ALLOWANCES[runs[0]["dtype"]].steps]
-    cells = [name, f"{alarms} of {len(healthy)}", f"{tokens:,}", " / ".join(map(str, beyond)), f"{max(margins):.1f}"]
+    largest = f"{max(margins, default=0):.1f}"
+    cells = [name, f"{alarms} of {len(healthy)}", f"{tokens:,}", " / ".join(map(str, beyond)), largest]
     for fault, cause in CAUSES.items():
         findings = [run["check"]["findings"] for run in runs if run["fault"] == fault]
         cells.append(f"{sum(any(f['cause'] == cause for f in each) for each in findings)} of {len(findings)}")
