@@ -30,6 +30,18 @@ class Kernel(Reported):
     weights: str | None
     activations: str | None
     from_tokens: int  # it runs calls of this size, and up to the next kernel's
+    distribution: str | None = None  # that has its class
+    device_kernels: list[str] = []  # that the profiler saw in calls of these layers' experts. Empty: not profiled
+
+
+class ServerEnvironment(Reported):
+    """A server's own, as its agent found it. Where its ranks differ, a value lists each one's."""
+
+    libraries: dict[str, str] = {}  # versions, by distribution; also "python"
+    plugins: dict[str, str] = {}  # likewise, of those that have an entry point of the engine's
+    devices: list[str] = []  # their names, one for each rank
+    driver: str | None = None
+    variables: list[str] = []  # names alone, since a value may be secret
 
 
 class Ran(Reported):
@@ -70,6 +82,7 @@ class Ran(Reported):
     tp: int = 1
     ep: int = 1
     speculative: str | None = None
+    server: ServerEnvironment | None = None
 
     evidence: list[str] = []  # lines of a server's log
     unverified: list[str] = []
