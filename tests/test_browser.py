@@ -159,6 +159,30 @@ def test_a_stopped_job_does_not_pass_and_a_dropped_cell_is_named(browser, eventf
     assert re.search("long-gone-broken.*was broken.*scaled x1.03", browser.find_element("id", "no-longer-run").text)
 
 
+def test_a_cell_that_is_opened_by_its_heading_gets_its_own_address(browser, eventful):
+    visit(browser, eventful)
+    opened(browser, "only-replay")
+    other = all_of(browser, "#cells > details:not([open])")[0]
+    heading = other.find_element("tag name", "summary")
+    assert is_in_sight(browser, heading)
+    scrolled = browser.execute_script("return scrollY")
+    heading.click()
+    wait_for(browser, f"#{other.get_attribute('id')}[open]:target", 1)
+    assert browser.execute_script("return scrollY") == scrolled
+    heading.click()
+    assert not other.get_attribute("open")
+
+
+def test_a_grid_link_opens_its_cell_a_second_time(browser, eventful):
+    visit(browser, eventful)
+    link = browser.find_element("css selector", ".grid a.pass")
+    for _ in range(2):
+        link.click()
+        wait_for(browser, "details[open]:target", 1)
+        browser.find_element("css selector", "details:target > summary").click()
+        wait_for(browser, "details[open]:target", 0)
+
+
 def test_the_tiles_add_up_to_the_cells(browser, eventful):
     visit(browser, eventful)
     counts = [int(tile.text) for tile in all_of(browser, ".tile b")]

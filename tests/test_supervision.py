@@ -65,6 +65,12 @@ def test_a_crash_is_a_failure_with_its_layer_and_token_count(shell, replay, name
     assert reports_in("r") == REPORTS and json.loads(Path("r/verdict.json").read_text())["verdict"] == "fail"
 
 
+def test_the_heat_map_shows_a_crash_and_blames_no_expert(shell, model):
+    assert shell("audit", "--model", model(), "--backend", unruly("segfaults"), "--out", "r").code == 1
+    page = Path("r/report.html").read_text()
+    assert "A crash, in or after the kernel's call in layer 1." in page and "every expert" not in page
+
+
 def test_the_healthy_twin_passes_and_a_crash_replaces_its_reports(shell, moecheck, replay, baseline):
     assert shell(*replay, "--backend", unruly("prints"), "--out", "r", "--json").json["verdict"] == "pass"
     crashed = shell(*replay, "--backend", unruly("segfaults"), "--out", "r")

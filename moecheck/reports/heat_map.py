@@ -1,11 +1,12 @@
 """Where in the model a run is off: a square for each layer and expert, and from a trace for each layer and position."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from moecheck.auditor.report import short_ranges
+from moecheck.causes import Cause
 from moecheck.checks.replay import layer_trace, probe_ids
 from moecheck.checks.trace import error_map
 from moecheck.compare.departure import relative_change
@@ -25,6 +26,7 @@ class HeatMap:
     levels: list[str]  # for each layer, one digit for each expert
     wrong: list[list[int]]  # for each layer, the experts that the audit, the trace or the scan blames
     is_traced: bool = False  # the levels are errors against the oracle, and not changes from a baseline
+    crashed: list[int] = field(default_factory=list)  # the layers that a crash names
 
     def blamed(self) -> list[str]:
         """`wrong` in words, since a square can be too small to count off."""
@@ -49,6 +51,10 @@ def heat_map(verdict: Verdict, run: Snapshot, baseline: Snapshot | None) -> Heat
     findings = [finding for check in of_experts for finding in check.findings]
     traced = (finding for check in verdict.checks if check.name == "trace" for finding in check.findings)
     findings += [finding for finding in traced if finding.source == "kernel"]
+    # A crash names a layer, and says nothing of its experts.
+    findings = [finding for finding in findings if finding.cause != Cause.CRASH]
+    crashes = [finding for check in verdict.checks for finding in check.findings if finding.cause == Cause.CRASH]
+    crashed = [layer for layer in layers if any(layer in (crash.layers or []) for crash in crashes)]
     wrong = [
         sorted(
             {e for finding in findings if layer in (finding.layers or []) for e in finding.experts or range(experts)}
@@ -56,11 +62,14 @@ def heat_map(verdict: Verdict, run: Snapshot, baseline: Snapshot | None) -> Heat
         for layer in layers
     ]
     if traces := _traces(run, baseline):
-        return HeatMap(layers, _levels(*traces, experts), wrong)
+        return HeatMap(layers, _levels(*traces, experts), wrong, crashed=crashed)
     if (errors := error_map(run.measurements.get("trace"))) and errors.by_expert:
         by_layer = (errors.by_expert.get(str(layer), [None] * experts) for layer in layers)
-        return HeatMap(layers, ["".join(map(_level, of_experts)) for of_experts in by_layer], wrong, is_traced=True)
-    return HeatMap(layers, [UNKNOWN * experts] * len(layers), wrong) if any(wrong) else None
+        levels = ["".join(map(_level, of_experts)) for of_experts in by_layer]
+        return HeatMap(layers, levels, wrong, is_traced=True, crashed=crashed)
+    if any(wrong) or crashed:
+        return HeatMap(layers, [UNKNOWN * experts] * len(layers), wrong, crashed=crashed)
+    return None
 
 
 def position_map(run: Snapshot) -> PositionMap | None:

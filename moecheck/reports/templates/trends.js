@@ -107,17 +107,29 @@ function draw(cell) {
   for (const [element, chart] of charts) vegaEmbed(element, chart, { actions: false, renderer: "svg", ast: true });
 }
 
-function openLinked() {
-  const cell = document.getElementById(location.hash.slice(1));
+function openLinked(hash) {
+  const cell = document.getElementById(hash.slice(1));
   if (cell instanceof HTMLDetailsElement) cell.open = true;
+}
+
+// Puts a cell in the address bar, with no jump and no step for the back button.
+function takeAddress(cell) {
+  const [left, top] = [scrollX, scrollY];
+  location.replace(`#${cell.id}`);
+  scrollTo({ left, top, behavior: "instant" });
 }
 
 for (const cell of document.querySelectorAll("#cells > details")) {
   cell.addEventListener("toggle", () => draw(cell));
+  cell.querySelector("summary").addEventListener("click", () => {
+    if (!cell.open) takeAddress(cell); // the click is about to open it
+  });
   draw(cell);
 }
-addEventListener("hashchange", openLinked);
-openLinked();
+// A link to the present address fires no hashchange.
+for (const link of document.querySelectorAll('a[href^="#"]')) link.addEventListener("click", () => openLinked(link.hash));
+addEventListener("hashchange", () => openLinked(location.hash));
+openLinked(location.hash);
 
 // When the job stops, nothing writes a newer page to say so.
 const overdue = document.getElementById("overdue");
