@@ -17,8 +17,9 @@ from moecheck.engines.server.launch import plan_launch
 from moecheck.engines.server.log import LOG_FILE, ServerLog, Start
 from moecheck.engines.server.process import LOOPBACK, ServerProcess
 from moecheck.engines.server.redaction import Redactor
+from moecheck.engines.server.stages import StageReader
 from moecheck.errors import Killed, NonFiniteReply, NoVerdict, UsageError, describe
-from moecheck.progress import progress
+from moecheck.progress import waiting
 from moecheck.supervision.scratch import scratch_folder
 
 SECONDS_BETWEEN_POLLS = 0.1
@@ -163,11 +164,13 @@ class Connection:
 
     def _when_ready(self) -> Client:
         process = self._process
-        assert self.launch and process
+        assert self.launch and process and self._log
         client, patience = self._client(self.launch.url), self._target.server.start_timeout
         deadline = time.monotonic() + patience
-        with progress(f"starting {self._target.engine}"):
+        stages = StageReader(self._log)
+        with waiting(f"starting {self._target.engine}") as show:
             while not client.run(client.is_healthy):
+                show(stages.latest())
                 if process.has_exited():
                     raise self._not_started("exited while it was starting")
                 if time.monotonic() > deadline:
