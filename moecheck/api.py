@@ -11,6 +11,7 @@ from typing import Any
 from moecheck.compare.verdict import EXIT_CODES, Verdict
 from moecheck.config.loading import with_settings
 from moecheck.config.recipe import Recipe
+from moecheck.config.server_flags import SERVER_FLAGS
 from moecheck.config.target import Target
 from moecheck.engines import given_kernels
 from moecheck.errors import UsageError, unknown_name
@@ -20,6 +21,7 @@ from moecheck.pipeline.seeding import Shape, with_random_weights
 from moecheck.reports.terminal import verdict_text
 
 Place = str | os.PathLike[str]
+TARGET_KEYWORDS = {*Target.model_fields, *SERVER_FLAGS, "cell"}
 
 
 @dataclass(frozen=True)
@@ -150,8 +152,8 @@ def _recipe(
     source: Place | Mapping[str, Any] | None, target: dict[str, Any], flags: dict[str, Any]
 ) -> Iterator[Recipe]:
     """With a name in the place of each object."""
-    if unknown := sorted(target.keys() - Target.model_fields.keys()):
-        raise unknown_name("argument", unknown[0], Target.model_fields)
+    if unknown := sorted(target.keys() - TARGET_KEYWORDS):
+        raise unknown_name("argument", unknown[0], TARGET_KEYWORDS)
     with ExitStack() as lifetime:
 
         def plain(name: str, value: Any) -> Any:
@@ -164,7 +166,17 @@ def _recipe(
             return os.fspath(value) if isinstance(value, os.PathLike) else value
 
         given = {name: plain(name, value) for name, value in target.items()}
+        given |= _server_flags(target.get("server_args") or [], target.get("server_env") or {})
         yield recipe_from(os.fspath(source) if isinstance(source, os.PathLike) else source, given | flags)
+
+
+def _server_flags(args: Any, env: Any) -> dict[str, list[str]]:
+    """As the command line has them."""
+    if not isinstance(args, list | tuple):
+        raise UsageError("server_args takes a list, with an item for each of the server's flags.")
+    if not isinstance(env, Mapping):
+        raise UsageError('server_env takes a dict, such as {"VLLM_USE_DEEP_GEMM": "1"}.')
+    return {"server_args": list(map(str, args)), "server_env": [f"{name}={value}" for name, value in env.items()]}
 
 
 @contextmanager

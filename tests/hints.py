@@ -10,10 +10,11 @@ COMMANDS = get_command(app).commands
 FLAGS = {name: {"--help", *(flag for p in command.params for flag in p.opts)} for name, command in COMMANDS.items()}
 OWN_FLAGS = set().union(*FLAGS.values())
 WITH_ITS_COMMAND = re.compile(rf"\bmoecheck ({'|'.join(COMMANDS)})\b([^`#\n]*)")
+FOR_THE_SERVER = re.compile(r"(?<=--server-arg)[ =](?:'[^']*'|-\S+)")
 
 
 def flags_in(text):
-    return set(re.findall(r"(?<![\w-])--[a-z][a-z_-]*", text))
+    return set(re.findall(r"(?<![\w-])--[a-z][a-z_-]*", FOR_THE_SERVER.sub("", text)))
 
 
 def missing(text, commands):

@@ -24,8 +24,10 @@ PRINTED_BY = {
     "checks/tasks/unsafe.py": WITH_TASKS,
     "cli/options.py": {"run"},
     "cli/backends.py": WITH_TARGET,
+    "config/cells.py": WITH_TARGET - {"nightly"},
     "config/loading.py": WITH_TASKS,
     "config/matrix.py": {"nightly"},
+    "config/server_flags.py": MEASURING | {"init"},
     "engines/": WITH_TARGET,
     "engines/model_files.py": MEASURING | {"scan"},
     "engines/server/agent/tracing.py": {"trace"},
@@ -55,6 +57,7 @@ OF_OTHER_PROGRAMS = {
     "--config",
     "--set",
     "--head",
+    "--max-model-len",
     "--gpu-memory-utilization",
     "--mem-fraction-static",
 }

@@ -28,6 +28,7 @@ Seed = Annotated[
 def audit(
     context: typer.Context,
     recipe: o.RecipeName = None,
+    cell: o.CellName = None,
     layers: Layers = None,
     tokens: Tokens = None,
     tolerance: Tolerance = None,

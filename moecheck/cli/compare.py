@@ -26,6 +26,8 @@ def compare(
     limit: o.Limit = None,
     data: o.Data = None,
     engine: o.EngineName = None,
+    server_args: o.ServerArgs = None,
+    server_env: o.ServerEnv = None,
     dtype: o.Dtype = None,
     device: o.Device = None,
     trust_remote_code: o.TrustRemoteCode = False,

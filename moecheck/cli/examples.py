@@ -4,6 +4,7 @@ EXAMPLES = {
     "run": [
         "--backend my_kernel.py:forward",
         "gsm8k --engine vllm --model Qwen/Qwen3-30B-A3B --quant fp8",
+        "--engine vllm --server-arg '--max-model-len 4096' --server-env VLLM_USE_DEEP_GEMM=1",
         "--engine openai --url http://127.0.0.1:8000/v1",
     ],
     "record": ["--model Qwen/Qwen3-30B-A3B --dtype bf16", "my_recipe.yaml --baseline baselines/main"],

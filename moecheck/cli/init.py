@@ -29,7 +29,7 @@ def init(
 
     if file.suffix.lower() not in (".yaml", ".yml") or file.is_dir():
         raise UsageError(f"The recipe's file should end in .yaml, unlike {file}. The model goes after --model.")
-    target = o.recipe_of(context).target
+    target, secrets = _without_secrets(o.recipe_of(context).target)
     recipe = starter_recipe(target, file.parent)
     with locked(file.parent):
         if file.exists() and not force:
@@ -42,9 +42,29 @@ def init(
     steps = _next_steps(target, arguments)
     for command, reason in steps.items():
         print(f"  {command:<{max(map(len, steps))}}  # {reason}")
+    if secrets:
+        print(f"A recipe gets committed, so it leaves out {inert(', '.join(secrets))}. Give that with each command.")
     if target.inject:
         print("Remove `inject` from the recipe before you record: a baseline must be healthy.")
     return 0
+
+
+def _without_secrets(target: "Target") -> tuple["Target", list[str]]:
+    """And the server's flags and variables that were taken out."""
+    from moecheck.engines.server.redaction import masked_args, masked_value
+
+    flags: list[list[str]] = []  # each with its values
+    for word in target.server.args:
+        if word.startswith("-") or not flags:
+            flags.append([])
+        flags[-1].append(word)
+    secret_flags = [words for words in flags if masked_args(words) != words]
+    secret_names = [name for name, value in target.server.env.items() if masked_value(name, value) != value]
+    args = [word for words in flags if words not in secret_flags for word in words]
+    env = {name: value for name, value in target.server.env.items() if name not in secret_names}
+    server = target.server.model_copy(update={"args": args, "env": env})
+    left_out = [masked_args(words)[0].partition("=")[0] for words in secret_flags] + secret_names
+    return target.model_copy(update={"server": server}), left_out
 
 
 def _next_steps(target: "Target", arguments: str) -> dict[str, str]:

@@ -10,6 +10,7 @@ from moecheck.cli.exits import conclude
 from moecheck.cli.streams import libraries_to_stderr
 from moecheck.cli.target_flags import with_target_flags
 from moecheck.errors import UsageError
+from moecheck.reports.command import hide_variable
 
 if TYPE_CHECKING:
     from moecheck.nightly.cells import Cell
@@ -55,6 +56,8 @@ def nightly(
     if history.exists() and not history.is_dir():
         raise UsageError(f"{history} is a file. --history takes a folder.")
     cells = _cells(context)
+    for cell in cells:
+        hide_variable(cell.recipe.target.server.api_key_env)
     job = job or safe_name(cells[0].recipe.name)
     with libraries_to_stderr(), ExitStack() as stack:
         run: running.Run = run_here
@@ -63,7 +66,7 @@ def nightly(
 
             stack.enter_context(on_ray.connected(ray))
             run = on_ray.run_on_ray
-        axes = {cell.name: cell.axes for cell in cells}
+        axes = {cell.name: cell.axes | {"name": cell.given_name} for cell in cells}
         ledger = stack.enter_context(open_night(history, job, night, axes, night_fingerprint(cells)))
         notes = running.record_missing(cells, run) if record_missing else []
         out = out or RUNS / job / ledger.folder.name
@@ -78,13 +81,17 @@ def nightly(
 
 def _cells(context: typer.Context) -> list["Cell"]:
     from moecheck.config.loading import load_recipe
+    from moecheck.config.server_flags import SERVER_FLAGS
     from moecheck.config.target import Target
     from moecheck.nightly.cells import as_flags, plan_cells
+    from moecheck.pipeline.planning import recipe_from
 
     given = {name: value for name, value in context.params.items() if value}
+    # A server's flags are for the cells that start one, which the recipe's own target need not.
+    recipe = recipe_from(given["recipe"], context.params | dict.fromkeys(SERVER_FLAGS))
     # The target as it is written: what it defaults to depends on each cell's model.
-    recipe = o.recipe_of(context).model_copy(update={"target": load_recipe(given["recipe"]).target})
+    recipe = recipe.model_copy(update={"target": load_recipe(given["recipe"]).target})
     passed_on = ("only", "limit", "data", "allow_garbled", "confirm_run_unsafe_code")
     others = as_flags({name: given.get(name) for name in passed_on})
-    flags = {name: given[name] for name in Target.model_fields if name in given}
+    flags = {name: given[name] for name in (*Target.model_fields, *SERVER_FLAGS) if name in given}
     return plan_cells(recipe, flags, ["run", given["recipe"], *others])

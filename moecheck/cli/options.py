@@ -48,6 +48,12 @@ Url = Annotated[
     str | None, Option(metavar="URL", help="A running server of that engine. Without it, moecheck starts one.")
 ]
 ServerLog = Annotated[str | None, Option(metavar="FILE", help="The running server's log, which says what ran.")]
+ServerArgs = Annotated[
+    list[str] | None,
+    Option("--server-arg", metavar="ARG", help="A flag for the server, such as '--max-model-len 4096'. Repeatable."),
+]
+ServerEnv = Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="A variable for the server. Repeatable.")]
+CellName = Annotated[str | None, Option(metavar="NAME", help="Take the target from this cell of the recipe's matrix.")]
 Tp = Annotated[int | None, Option(min=1, metavar="N", help="Tensor-parallel ranks.")]
 Ep = Annotated[int | None, Option(min=1, metavar="N", help="Expert-parallel ranks.")]
 Speculative = Annotated[
@@ -98,9 +104,16 @@ Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on s
 
 def recipe_of(context: typer.Context) -> "Recipe":
     """The flags are read by name from the command's parameters."""
+    from moecheck.config.loading import is_recipe
     from moecheck.pipeline.planning import recipe_from
 
-    return recipe_from(context.params.get("recipe"), context.params)
+    source = context.params.get("recipe")
+    if source and context.params.get("server_args") and not is_recipe(source):
+        raise UsageError(
+            "The recipe does not exist. If that word is the value of a server's flag, "
+            "quote the two together: --server-arg '--max-model-len 4096'."
+        )
+    return recipe_from(source, context.params)
 
 
 def supervisor_of(context: typer.Context) -> "Supervisor":

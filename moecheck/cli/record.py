@@ -13,6 +13,7 @@ from moecheck.cli.target_flags import with_target_flags
 def record(
     context: typer.Context,
     recipe: o.RecipeName = None,
+    cell: o.CellName = None,
     baseline: o.Baseline = None,
     only: o.Only = None,
     limit: o.Limit = None,

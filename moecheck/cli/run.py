@@ -13,6 +13,7 @@ from moecheck.cli.target_flags import with_target_flags
 def run(
     context: typer.Context,
     recipe: o.RecipeName = None,
+    cell: o.CellName = None,
     baseline: o.Baseline = None,
     out: o.Out = None,
     only: o.Only = None,

@@ -17,6 +17,7 @@ Faults = Annotated[
 def selftest(
     context: typer.Context,
     recipe: o.RecipeName = None,
+    cell: o.CellName = None,
     faults: Faults = "",
     only: o.Only = None,
     timeout: o.Timeout = None,

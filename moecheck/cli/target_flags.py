@@ -19,6 +19,8 @@ def _target(
     engine: o.EngineName = None,
     url: o.Url = None,
     server_log: o.ServerLog = None,
+    server_args: o.ServerArgs = None,
+    server_env: o.ServerEnv = None,
     tp: o.Tp = None,
     ep: o.Ep = None,
     speculative: o.Speculative = None,

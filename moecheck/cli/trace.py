@@ -22,6 +22,7 @@ Seed = Annotated[int | None, Option(min=0, metavar="N", help="Seeds the requests
 def trace(
     context: typer.Context,
     recipe: o.RecipeName = None,
+    cell: o.CellName = None,
     layers: Layers = None,
     max_position: MaxPosition = None,
     seed: Seed = None,

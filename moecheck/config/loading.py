@@ -93,6 +93,10 @@ def with_task_flags(recipe: Recipe, task_names: Sequence[str], limit: int | None
     return recipe.model_copy(update={"tasks": tasks})
 
 
+def is_recipe(source: str) -> bool:
+    return source in BUILTIN_RECIPES or os.path.exists(source)  # noqa: PTH110 (Path's raises on long names)
+
+
 def _find(source: str) -> Path:
     if os.path.exists(source) and not Path(source).is_dir():  # noqa: PTH110 (Path's raises on long names)
         return Path(source)

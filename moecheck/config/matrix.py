@@ -1,5 +1,6 @@
 """The targets of a night."""
 
+import re
 from collections.abc import Iterator, Mapping
 from itertools import product
 from math import prod
@@ -12,6 +13,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -20,6 +22,7 @@ from moecheck.config.target import Target
 from moecheck.errors import unknown_name
 
 MAX_CELLS = 2000  # before exclusions
+CELL_NAME = re.compile(r"\w[\w.+-]{0,39}", re.ASCII)  # safe in a path, a page and a command
 
 
 def _listed(value: Any) -> Any:
@@ -65,7 +68,15 @@ class Override(Allowance):
     target: Target = Field(default_factory=Target)
 
 
+class NamedCell(Allowance, Target):
+    """The keys in which one cell differs from `target`. Its `server` adds to the target's."""
+
+
+CellOrNull = Annotated[NamedCell, BeforeValidator(lambda cell: {} if cell is None else cell, NamedCell | None)]
+
+
 class Matrix(Axes, Allowance):
+    cells: dict[str, CellOrNull] = {}
     include: list[Axes] = []
     exclude: list[Axes] = []
     overrides: list[Override] = []
@@ -77,11 +88,30 @@ class Matrix(Axes, Allowance):
             yield from (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
 
     def _blocks(self) -> list[dict[str, list[Any]]]:
-        return [self.given(), *(self.given() | extra.given() for extra in self.include)]
+        included = [self.given() | extra.given() for extra in self.include]
+        if self.cells and not self.given():  # the bare target was not asked for
+            return included
+        return [self.given(), *included]
+
+    def _values_of(self, axis: str) -> set[Any]:
+        crossed = {value for axes in self._blocks() for value in axes.get(axis, [None])}
+        return crossed | {cell.model_dump(exclude_unset=True).get(axis) for cell in self.cells.values()}
+
+    @field_validator("cells")
+    @classmethod
+    def _has_plain_names(cls, cells: dict[str, NamedCell]) -> dict[str, NamedCell]:
+        for name in cells:
+            if not CELL_NAME.fullmatch(name):
+                rule = "Use up to 40 ASCII letters, digits and . + - _, and start with a letter or digit"
+                raise ValueError(f"{name!r} becomes part of a folder's name. {rule}")
+        if len({name.lower() for name in cells}) < len(cells):
+            raise ValueError("two names differ only in case, which some disks ignore. Rename one")
+        return cells
 
     @model_validator(mode="after")
     def _is_within_the_limit(self) -> Self:
-        if (count := sum(prod(map(len, axes.values())) for axes in self._blocks())) > MAX_CELLS:
+        count = len(self.cells) + sum(prod(map(len, axes.values())) for axes in self._blocks())
+        if count > MAX_CELLS:
             raise ValueError(f"it crosses {count:,} cells, and the limit is {MAX_CELLS:,}. Split it into recipes")
         return self
 
@@ -91,7 +121,7 @@ class Matrix(Axes, Allowance):
             if not picker.given():
                 raise ValueError("an entry of exclude, expect_unavailable or overrides names no axis. Name one")
             for axis, values in picker.given().items():
-                known = {value for axes in self._blocks() for value in axes.get(axis, [None])}
+                known = self._values_of(axis)
                 # None stands for the target's own value, which is not known here.
                 if None not in known and (strangers := [value for value in values if value not in known]):
                     raise ValueError(str(unknown_name(axis, str(strangers[0]), map(str, known))))
@@ -99,6 +129,7 @@ class Matrix(Axes, Allowance):
 
     @model_validator(mode="after")
     def _trusts_no_code(self) -> Self:
-        if any(override.target.trust_remote_code for override in self.overrides):
+        targets = [*self.cells.values(), *(override.target for override in self.overrides)]
+        if any(target.trust_remote_code for target in targets):
             raise ValueError("a matrix cannot allow a model's own code. Pass --trust-remote-code")
         return self

@@ -42,6 +42,8 @@ def split_path(key: str, value: str) -> tuple[str, str]:
 
 
 def _in_target(folder: Path, key: str, value: Any) -> Any:
+    if isinstance(value, Mapping) and key == "cells":  # a cell's name is no key, even if it is `env`
+        return {name: _in_target(folder, "target", cell) for name, cell in value.items()}
     if isinstance(value, Mapping) and key not in ("env", "options"):
         return {name: _in_target(folder, name, inner) for name, inner in value.items()}
     if isinstance(value, list):

@@ -13,12 +13,15 @@ from moecheck.checks.registry import find_check, in_running_order, kind_of
 from moecheck.checks.replay import AFTER_LOAD, ReplayPlan
 from moecheck.checks.tasks.names import require_known
 from moecheck.config import loading
+from moecheck.config.cells import with_cell
 from moecheck.config.recipe import SEND_REQUESTS, Recipe, ScanSettings
+from moecheck.config.server_flags import with_server_flags
 from moecheck.config.target import Target
 from moecheck.engines.auditing import HasAgent, Traceable
 from moecheck.engines.protocol import Engine, Served, Speculating
 from moecheck.engines.traffic import TakesTraffic
 from moecheck.errors import AgentError, Unsupported, UsageError
+from moecheck.reports.command import hide_variable
 from moecheck.store.encoding import sharing_a_file
 from moecheck.store.snapshot import CheckHeader, Interruption, Measurement
 
@@ -45,7 +48,9 @@ def recipe_from(source: str | Mapping[str, Any] | None, flags: Mapping[str, Any]
             raise UsageError(
                 f"'{name}' under `tasks` is a check of moecheck's own. Give a task of that name by its file."
             )
-    recipe = loading.with_target(recipe, {name: flags.get(name) for name in Target.model_fields})
+    recipe = _with_target_flags(recipe, flags)
+    hide_variable(recipe.target.server.api_key_env)  # early, since a refusal is reported with its command too
+    recipe = with_server_flags(recipe, flags)
     listed, recipe = recipe.checks, loading.with_checks(recipe, flags.get("only"))
     require_known(recipe.checks)
     tasks = [name for name in dict.fromkeys([*listed, *recipe.checks]) if kind_of(name) == "task"]
@@ -57,6 +62,13 @@ def recipe_from(source: str | Mapping[str, Any] | None, flags: Mapping[str, Any]
     corpus.logged_requests(recipe)  # a bad file is refused before a server is started
     switches = {name: True for name in ("allow_garbled", "confirm_run_unsafe_code") if flags.get(name)}
     return recipe.model_copy(update=switches)
+
+
+def _with_target_flags(recipe: Recipe, flags: Mapping[str, Any]) -> Recipe:
+    given = {name: flags[name] for name in Target.model_fields if flags.get(name) not in (None, False)}
+    if cell := flags.get("cell"):
+        return with_cell(recipe, cell, given)
+    return loading.with_target(recipe, given)
 
 
 def checks_on(recipe: Recipe, engine: Engine) -> list[str]:

@@ -223,7 +223,8 @@ def _accepting(verdict: Verdict) -> str:
 
 def _reproduction(verdict: Verdict, check: CheckResult) -> str:
     if verdict.snapshot and (requests := check.metrics.get("trigger_file")):
-        return f"`moecheck run --requests {shlex.quote(str(PurePath(verdict.snapshot, requests)))}` sends it again."
+        file = shlex.quote(str(PurePath(verdict.snapshot, requests)))
+        return f"`moecheck run --requests {file}` sends it again, with this run's recipe, target and server flags."
     files = check.metrics.get("reproduction")
     if not (files and verdict.snapshot):
         return ""

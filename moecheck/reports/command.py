@@ -27,8 +27,25 @@ def shown_command() -> str:
     return shlex.join(["moecheck", *arguments]) if arguments else ""
 
 
-def portable_arguments(arguments: Sequence[str]) -> list[str]:
-    return [_portable(argument, before) for before, argument in zip(["", *arguments], arguments, strict=False)]
+def hide_variable(name: str | None) -> None:
+    """For a recipe's `api_key_env`, whose name need not look like a secret's."""
+    if name:
+        _arguments.set(portable_arguments(_arguments.get(), name))
+
+
+def portable_arguments(arguments: Sequence[str], key_variable: str | None = None) -> list[str]:
+    from moecheck.reports.server_values import ServerValues
+
+    server, shown = ServerValues(key_variable, _portable_path), []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        flag, equals, value = argument.partition("=")
+        if server.takes(before):
+            shown.append(server.portable(before, argument))
+        elif server.takes(flag) and equals:
+            shown.append(f"{flag}={server.portable(flag, value)}")
+        else:
+            shown.append(_portable(argument, before))
+    return shown
 
 
 def _portable(argument: str, before: str) -> str:
@@ -38,6 +55,10 @@ def _portable(argument: str, before: str) -> str:
         return without_credentials(argument) if "://" in argument else "..."
     if named := re.fullmatch(r"([\w-]+)=(.*)", argument, re.DOTALL):  # --flag=VALUE, or TASK=PATH
         return f"{named[1]}={_portable(named[2], named[1])}"
+    return _portable_path(argument)
+
+
+def _portable_path(argument: str) -> str:
     path = Path(argument)
     if not path.is_absolute():
         return argument

@@ -90,6 +90,8 @@ class Result(BaseModel):
     command: str = ""  # that runs the cell alone
     judged: dict[str, int] | None = None  # the checks that finished and could have failed, with a task's items
     problems: list[Problem] = []  # the gravest first
+    # Nights of release 2 lack this too.
+    name: str = ""  # under matrix.cells
 
     @property
     def is_broken(self) -> bool:

@@ -17,7 +17,7 @@ WAYS_OUT = {
     "inject": "Faults can be injected on transformers, vLLM and SGLang only.",
     "random_weights": "The audit runs on transformers, vLLM and SGLang only.",
     "no_delegate": "That is for a kernel of your own on the transformers engine.",
-    "device": "Choose devices under server.env or server.args in a recipe.",
+    "device": "Choose devices with --server-env or --server-arg.",
 }
 
 
@@ -53,7 +53,7 @@ def plan_launch(target: Target, dialect: type[Dialect]) -> Launch:
 def require_usable(target: Target, dialect: type[Dialect]) -> None:
     """A flag that would change nothing must not pass for one that was tested."""
     for name in sorted(target.model_dump(exclude_defaults=True).keys() - EVERY_SERVER_TAKES - dialect.takes):
-        way_out = WAYS_OUT.get(name, "Give the server's own flags under target.server.args in a recipe.")
+        way_out = WAYS_OUT.get(name, "Give the server's own flags with --server-arg, or under target.server.args.")
         raise UsageError(f"--{name.replace('_', '-')} does not apply to {target.engine}. {way_out}")
     if target.server_log and not target.url:
         raise UsageError("--server-log goes with --url. The log of a server that moecheck starts is kept anyway.")

@@ -3,10 +3,12 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from moecheck.config.server_flags import HIDDEN
 from moecheck.config.target import Target
 
 SECRET_NAME = r"[\w-]*(?:api[_-]?key|secret|password|passwd|credential|[_-]key|(?<![a-z])token)(?![a-z])[\w-]*"
@@ -18,7 +20,8 @@ STATED_SECRET = re.compile(
 ABSOLUTE_PATH = re.compile(r"(?<![\w./:-])(/[\w.+@-]+)(?:/[\w.+@=-]+)+")
 SHORTEST_SECRET = 6  # anything shorter would blot out half of a log
 SHORTEST_IN_A_REPLY = 12  # anything shorter may be a word or a number that the model wrote
-HIDDEN = "***"
+SWITCH = re.compile(r"\d{0,5}|true|false", re.IGNORECASE)  # no secret, even under a name like PER_TOKEN_QUANT
+URL_CREDENTIALS = re.compile(r"(?<=://)[^\s/]+(?=@)")
 
 
 class Redactor:
@@ -41,6 +44,25 @@ class Redactor:
 
     def portable(self, text: str) -> str:
         return ABSOLUTE_PATH.sub(_shortened, self.without_secrets(text))
+
+
+def masked_value(name: str, value: str) -> str:
+    """That of a server's flag or variable, fit to be written down."""
+    if NAMES_A_SECRET.fullmatch(name) and not SWITCH.fullmatch(value):
+        return HIDDEN
+    return URL_CREDENTIALS.sub(HIDDEN, Redactor(Target()).without_secrets(value))
+
+
+def masked_args(words: Sequence[str]) -> list[str]:
+    """A flag's values are all the words up to the next flag."""
+    masked, flag = [], ""
+    for word in words:
+        if word.startswith("-"):
+            flag, equals, value = word.partition("=")
+            masked.append(flag + equals + masked_value(flag, value))
+        else:
+            masked.append(masked_value(flag, word))
+    return masked
 
 
 def without_key(reply: bytes, key: str) -> bytes:

@@ -33,7 +33,7 @@ GRID_AXES = ("backend", "quant")
 class Grid:
     title: str
     quants: list[str]
-    rows: dict[str, list[Standing | None]]  # by backend
+    rows: dict[str, list[Standing | None]]  # by backend, after the cell's name if it has one
 
 
 class Overview:
@@ -48,8 +48,9 @@ class Overview:
         self.cells = [cell for cell in everyone if cell not in self.retired]
         self._varying = _varying(self.cells)
         for cells, varying in ((self.cells, self._varying), (self.retired, _varying(everyone))):
+            shown = [axis for axis in ("job", "name", *AXES) if axis in ("name", *varying, *GRID_AXES)]
             for cell in cells:
-                cell.label = _words(cell.latest, (axis for axis in ("job", *AXES) if axis in (*varying, *GRID_AXES)))
+                cell.label = _words(cell.latest, shown)
         for cell in self.cells:
             cell.drift = [*cell.latest.drift, *slow_drift(cell.results, len(self.cells))]
 
@@ -122,7 +123,7 @@ class Overview:
         others = [axis for axis in ("job", *AXES) if axis not in GRID_AXES and (axis != "job" or axis in self._varying)]
         groups: dict[str, dict[tuple[str, str], Standing]] = defaultdict(dict)
         for cell in self.cells:
-            title, backend, quant = (_words(cell.latest, axes) for axes in (others, ["backend"], ["quant"]))
+            title, backend, quant = (_words(cell.latest, axes) for axes in (others, ["name", "backend"], ["quant"]))
             groups[title][backend, quant] = cell
         return [_grid(title, cells) for title, cells in groups.items()]
 

@@ -12,7 +12,7 @@ from moecheck.reports.run_report import RunReport, decode
 from moecheck.store.history import Result, cell_stem, read_history, read_verdict, verdict_file
 from moecheck.store.ran import Ran
 
-METRICS = {*AXES, "night", "kind", "exit_code", "seconds", "skipped", "unverified", "figures"}
+METRICS = {*AXES, "name", "night", "kind", "exit_code", "seconds", "skipped", "unverified", "figures"}
 
 
 def night_verdict(history: Path, results: Sequence[Result], out: Path) -> Verdict:
