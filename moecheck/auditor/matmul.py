@@ -1,7 +1,7 @@
 """Keeping the oracle's products in fp32, whatever a kernel has set for its process."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
@@ -15,9 +15,20 @@ def full_precision() -> Iterator[None]:
         overall = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        with _without_autocast():
             yield
     finally:
         torch.set_float32_matmul_precision(overall)
         for backend, setting in zip(backends, settings, strict=True):
             backend.fp32_precision = setting
+
+
+@contextmanager
+def _without_autocast() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        accelerator = torch.accelerator.current_accelerator()
+        # A plugin's device need not support autocast, and then refuses even to turn it off.
+        if accelerator and torch.is_autocast_enabled(accelerator.type):
+            stack.enter_context(torch.autocast(accelerator.type, enabled=False))
+        yield

@@ -27,7 +27,7 @@ class Random:
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self._generator, self._device = torch.Generator().manual_seed(seed), device
-        self._on_device = torch.Generator(device).manual_seed(seed) if device.type == "cuda" else None
+        self._on_device = torch.Generator(device).manual_seed(seed) if device.type != "cpu" else None
 
     def uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu").to(self._device)

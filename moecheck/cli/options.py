@@ -36,7 +36,9 @@ Quant = Annotated[
 Dtype = Annotated[
     str | None, Option(metavar="NAME", help="fp32, bf16 or fp16. Default: fp32 on a CPU, else the checkpoint's.")
 ]
-Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N or auto. Default: cuda if there is one.")]
+Device = Annotated[
+    str | None, Option(metavar="NAME", help="cpu, auto, or torch's accelerator (the default): cuda, cuda:N, xpu, ...")
+]
 EngineName = Annotated[
     str | None,
     Option(

@@ -107,7 +107,7 @@ class _Routed(Exception):
 def _await_device(layer: int, call: Call) -> None:
     """A GPU reports a kernel's bad access only later."""
     try:
-        if call.hidden_states.is_cuda:
-            torch.cuda.synchronize(call.hidden_states.device)
+        if not call.hidden_states.is_cpu:
+            torch.accelerator.synchronize(call.hidden_states.device)
     except RuntimeError as error:
         raise DeviceCrashed(f"crashed the device ({str(error).splitlines()[0]})", layer, len(call)) from error

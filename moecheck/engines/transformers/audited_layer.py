@@ -12,6 +12,7 @@ from moecheck.engines.transformers import failing_call
 from moecheck.engines.transformers.agent import Agent
 from moecheck.engines.transformers.deployment import Deployment
 from moecheck.engines.transformers.describing import layer_spec, stored_layer
+from moecheck.engines.transformers.devices import oracles_device
 from moecheck.engines.transformers.layers import MoeLayer
 
 
@@ -20,7 +21,7 @@ class AuditedLayer:
         """`layer` is the skeleton's. `is_alone`: the model is not loaded, and this layer is only while it is open."""
         self._deployment, self._agent, self._layer, self._is_alone = deployment, agent, layer, is_alone
         self._number = layer.number
-        self._device = deployment.source.device if is_alone else agent.device(layer.number)
+        self._device = oracles_device(deployment.source.device if is_alone else agent.device(layer.number))
         self.spec = replace(layer_spec(deployment, layer, self._device), shards=expert_tp)
 
     @contextmanager

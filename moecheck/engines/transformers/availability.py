@@ -7,13 +7,14 @@ from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from moecheck.engines.transformers.backends import Backend, builtin_kernels, find_backend, require_runnable
+from moecheck.engines.transformers.devices import choose_devices
 from moecheck.engines.transformers.layers import MoeLayer
 from moecheck.engines.transformers.quant import QUANTIZERS, quantize_and_pack
 from moecheck.errors import NoVerdict, describe
 
 
 def survey_backends() -> list[dict[str, Any]]:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(choose_devices(None)[0].type)
     backends = [find_backend(name) for name in sorted(builtin_kernels())]
     reasons = [_unsupported_reason(backend, device) for backend in backends]
     return [

@@ -12,20 +12,49 @@ from moecheck.errors import NoVerdict, UsageError
 SHARE_FOR_WEIGHTS = 0.85
 
 
-def choose_devices(name: str | None) -> list[torch.device]:
+def accelerators() -> list[torch.device]:
+    """Return the devices of torch's accelerator, be that CUDA, XPU or a plugin's."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None:
+        return []
     # Unlike `is_available`, counting does not start CUDA, which a process that forks later must not have done.
-    gpus = [torch.device("cuda", number) for number in range(torch.cuda.device_count())]
-    if name in (None, "auto"):
-        return (gpus if name else gpus[:1]) or [torch.device("cpu")]
+    return [torch.device(accelerator.type, number) for number in range(torch.accelerator.device_count())]
+
+
+def choose_devices(name: str | None) -> list[torch.device]:
+    if name not in (None, "auto"):
+        return [_named_device(str(name))]
+    # Apple's GPU lacks fp8 and float64, so it is used only when it is named.
+    gpus = [device for device in accelerators() if device.type != "mps"]
+    return (gpus if name else gpus[:1]) or [torch.device("cpu")]
+
+
+def _named_device(name: str) -> torch.device:
     try:
-        device = torch.device(str(name))
+        device = torch.device(name)
+        torch.get_device_module(device)
     except RuntimeError as error:
-        raise UsageError(f"Unknown device '{name}'. Use cpu, cuda, cuda:N or auto.") from error
-    if device.type not in ("cpu", "cuda"):
-        raise UsageError(f"Device '{name}' is unsupported. Use cpu, cuda, cuda:N or auto.")
-    if device.type == "cuda" and (device.index or 0) >= len(gpus):
-        raise NoVerdict(f"torch {torch.__version__} sees no device '{name}' here. Use --device cpu.")
-    return [device]
+        raise UsageError(
+            f"Unknown device '{name}'. Use cpu, auto, or torch's accelerator, as in cuda, cuda:1 or xpu. "
+            "npu and hpu need their vendor's plugin for torch."
+        ) from error
+    if device.type != "cpu" and torch.device(device.type, device.index or 0) not in accelerators():
+        choices = " or ".join(["cpu", *map(str, accelerators())])
+        raise NoVerdict(f"torch {torch.__version__} sees no device '{name}' here. Use --device {choices}.")
+    return device
+
+
+def oracles_device(kernels_device: torch.device) -> torch.device:
+    """The audit fits some terms in float64, which Apple's GPU lacks."""
+    return torch.device("cpu") if kernels_device.type == "mps" else kernels_device
+
+
+def device_name(device: torch.device) -> str:
+    """Return the product's name, or the device's type where torch has none."""
+    module = torch.get_device_module(device)
+    if hasattr(module, "get_device_name"):
+        return module.get_device_name(device)
+    return device.type
 
 
 def weight_bytes(skeleton: Any, dtype: torch.dtype) -> int:

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import torch
-
 from moecheck.causes import Cause
 from moecheck.engines.auditing import NONE_QUANTIZED, RANDOM_WEIGHTS
 from moecheck.engines.transformers.delegation import GROUPED_MM_LOOP
 from moecheck.engines.transformers.deployment import Deployment
+from moecheck.engines.transformers.devices import device_name
 from moecheck.store.ran import Mismatch, Ran
 
 
@@ -55,7 +54,7 @@ def _caveats(deployment: Deployment) -> list[str]:
 def _describe_model(deployment: Deployment) -> dict[str, Any]:
     source, layers = deployment.source, deployment.skeleton
     used = {layer.device for layer in deployment.layers}
-    name = torch.cuda.get_device_name(source.device) if source.device.type == "cuda" else "cpu"
+    name = device_name(source.device)
     return {
         "revision": source.revision,
         "architecture": source.config.model_type,

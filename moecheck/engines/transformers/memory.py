@@ -16,9 +16,10 @@ CGROUP_V2 = "memory.max", "memory.current", ("active_file", "inactive_file")
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+    module = torch.get_device_module(device)
+    if hasattr(module, "mem_get_info"):  # a CPU has none, nor has Apple's GPU, which shares its memory
+        cached = module.memory_reserved(device) - module.memory_allocated(device)
+        return module.mem_get_info(device)[0] + cached
     return min([psutil.virtual_memory().available, *_room_in_cgroups()])
 
 

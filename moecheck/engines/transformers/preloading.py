@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from moecheck.config.target import Target
+from moecheck.engines.transformers.devices import choose_devices
 from moecheck.engines.transformers.source import ModelSource
 
 _held: dict[tuple, tuple[int, Any]] = {}  # at most one model, with the process that loaded it
@@ -13,7 +14,7 @@ _held: dict[tuple, tuple[int, Any]] = {}  # at most one model, with the process 
 
 def preload(target: Target) -> None:
     """Does nothing on a GPU, with ranks, or for a quantized checkpoint, whose loading is part of what is checked."""
-    if target.tp > 1 or target.ep > 1 or (target.device != "cpu" and torch.cuda.device_count()):
+    if target.tp > 1 or target.ep > 1 or choose_devices(target.device)[0].type != "cpu":
         return
     source = ModelSource(target)
     if source.is_quantized or not source.has_transformers_loader or _key(source) in _held:

@@ -130,8 +130,16 @@ def listed(numbers: list[int]) -> str:
     return ", ".join(map(str, numbers[:MAX_LISTED])) + more or "none"
 
 
+def default_device() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type == "mps":  # which has no float64
+        return "cpu"
+    return accelerator.type
+
+
 @torch.no_grad()
-def main(backend: str | None = None, device: str = "cuda" if torch.cuda.is_available() else "cpu") -> int:
+def main(backend: str | None = None, device: str | None = None) -> int:
+    device = device or default_device()
     with safe_open(Path(__file__).with_name("failing_call.safetensors"), "pt", device) as file:
         about, names = file.metadata(), file.keys()
         saved = {name: file.get_tensor(name) for name in names}

@@ -23,12 +23,12 @@ from moecheck.progress import Advance
 # these against `generate`; any other architecture is decoded plainly.
 PACKABLE = ("deepseek_v3", "glm4_moe", "gpt_oss", "granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
 
-# By device type. Past these sizes a step gains little speed and its memory keeps growing.
-MAX_SLOTS = {"cpu": 256, "cuda": 512}
-PREFILL_TOKENS = {"cpu": 2048, "cuda": 8192}
+# By the kind of device. Past these sizes a step gains little speed and its memory keeps growing.
+MAX_SLOTS = {"cpu": 256, "accelerator": 512}
+PREFILL_TOKENS = {"cpu": 2048, "accelerator": 8192}
 # A GPU's matrix kernels are several times slower on lengths that are no multiple of this.
-ALIGNMENT = {"cpu": 1, "cuda": 8}
-SHARE_OF_FREE_MEMORY = {"cpu": 0.7, "cuda": 0.6}
+ALIGNMENT = {"cpu": 1, "accelerator": 8}
+SHARE_OF_FREE_MEMORY = {"cpu": 0.7, "accelerator": 0.6}
 REFILL_PARTS = 8  # waiting requests are let in once one slot in so many is free
 ATTENTION = "moecheck_packed"
 
@@ -52,7 +52,8 @@ class PackedDecoder:
         AttentionInterface.register(ATTENTION, attend)
         self._model, self._start = model, start
         self._dense = linears_for_onednn(model)
-        self._budget = PREFILL_TOKENS[model.device.type]
+        self._device_kind = "cpu" if model.device.type == "cpu" else "accelerator"
+        self._budget = PREFILL_TOKENS[self._device_kind]
         self._rows: list[Row] = []  # row i is in slot i
         self._cache = self._build_cache(requests, room)
         self._waiting = _in_order_of_admission(requests, self._cache.slots - self._cache.slots // REFILL_PARTS)
@@ -73,15 +74,15 @@ class PackedDecoder:
 
     def _build_cache(self, requests: Sequence[GenerateRequest], room: int) -> SlotCache:
         shared = list(commonprefix([request.prompt[:-1] for request in requests]))
-        alignment = ALIGNMENT[self._model.device.type]
+        alignment = ALIGNMENT[self._device_kind]
         shared = shared[: len(shared) - len(shared) % alignment]
         # With nothing shared, one token still shows how large the cache is for each.
         filled = SlotCache(1, len(shared) or 1)
         self._prefill_alone(filled, 0, shared or requests[0].prompt[:1])
         capacity = max(len(request.prompt) + request.max_tokens for request in requests) - len(shared)
         capacity += -capacity % alignment
-        fit = int(room * SHARE_OF_FREE_MEMORY[self._model.device.type]) // (capacity * filled.bytes_per_token)
-        slots = max(1, min(fit, len(requests), MAX_SLOTS[self._model.device.type]))
+        fit = int(room * SHARE_OF_FREE_MEMORY[self._device_kind]) // (capacity * filled.bytes_per_token)
+        slots = max(1, min(fit, len(requests), MAX_SLOTS[self._device_kind]))
         return SlotCache(slots, capacity, filled if shared else None)
 
     def _admit(self) -> None:

@@ -32,9 +32,9 @@ def join(device: torch.device) -> None:
     if int(os.environ["LOCAL_WORLD_SIZE"]) == size:  # else gloo and NCCL listen on the machine's public address
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device)
+    backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, os.environ.get(RENDEZVOUS, "env://"), world_size=size, rank=rank)
     _control = dist.new_group(backend="gloo", timeout=IDLE)
 

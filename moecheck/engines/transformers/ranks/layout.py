@@ -51,8 +51,8 @@ def require_splittable(deployment: Deployment) -> None:
 
 
 def _require_devices(target: Target, device: torch.device, size: int) -> None:
-    if target.device not in (None, "cpu", "cuda"):
-        raise UsageError(f"Ranks take one device each, so --device is cpu or cuda, not '{target.device}'.")
+    if target.device not in (None, device.type):
+        raise UsageError(f"Ranks take one device each, so use --device {device.type}, not '{target.device}'.")
     needed = int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else size
-    if device.type == "cuda" and (count := torch.cuda.device_count()) < needed:
+    if device.type != "cpu" and (count := torch.accelerator.device_count()) < needed:
         raise NoVerdict(f"{needed} ranks need a GPU each, and torch sees {count}. Use --device cpu.")

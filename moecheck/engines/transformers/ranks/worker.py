@@ -30,7 +30,8 @@ class Command:
 
 def serve(target: Target, proxy: Connection) -> None:
     device = choose_devices(target.device)[0]
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if device.type == "cuda" else device
+    if device.type != "cpu":
+        device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
     group.join(device)
     target = target.model_copy(update={"device": str(device)})
     loaded = LoadedCode()
