@@ -200,6 +200,7 @@ def test_a_night_of_servers_needs_no_torch_and_keeps_no_secret(night, model, tmp
     assert [check["status"] for check in json.loads(found.stdout)["checks"]] == ["pass", "error"], found.stdout
     stored = [path for name in ("history", "out") for path in (tmp_path / name).rglob("*") if path.is_file()]
     assert sum(path.name == "server.log" for path in stored) == 2
+    assert all("moecheck" in cell.versions and "torch" not in cell.versions for cell in read_history(Path("history")))
     assert "hunter2" not in found.stdout + found.stderr and not any(b"hunter2" in path.read_bytes() for path in stored)
 
 

@@ -45,6 +45,11 @@ def hostile_report():
     tables = [Table(HOSTILE, [HOSTILE], [[piece] for piece in [*PIECES, "::error::first in its line"]])]
     check = CheckResult(HOSTILE, HOSTILE, {}, [Finding(HOSTILE)], ["::warning::x", HOSTILE], tables, texts)
     ran = {"model": HOSTILE, "backend": HOSTILE, "evidence": [HOSTILE], "unverified": [HOSTILE]}
+    kernel = {"name": HOSTILE, "distribution": HOSTILE, "device_kernels": [HOSTILE, "```", "</details><img src=x>"]}
+    kernel |= {"layers": [0], "weights": None, "activations": None, "from_tokens": 1}
+    server = {"libraries": {HOSTILE: HOSTILE}, "plugins": {HOSTILE: HOSTILE}, "driver": "<img src=x> @all"}
+    server |= {"devices": [HOSTILE], "variables": [HOSTILE]}
+    ran |= {"engine": "vllm", "kernels": [kernel], "server": server}
     return RunReport(Verdict(ran, Ran(**ran), [check], ["::notice::x", HOSTILE], HOSTILE), HOSTILE, commit=HOSTILE)
 
 

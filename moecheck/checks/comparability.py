@@ -11,6 +11,7 @@ from moecheck.compare.precision import differ_in_dense_layers, gap_between, has_
 from moecheck.errors import UsageError
 from moecheck.store.ran import Ran
 from moecheck.store.snapshot import CheckHeader, Manifest, Snapshot
+from moecheck.store.versions import is_server, own_versions, server_versions
 
 MODEL_SHAPE = ("architecture", "moe_layers", "experts", "hidden_size")
 STACK = ("engine", "engine_version", "backend", "device", "tp", "ep")
@@ -111,15 +112,21 @@ def is_same_stack(baseline: Manifest, run: Manifest) -> bool:
 
 
 def changed_libraries(baseline: Manifest, run: Manifest) -> dict[str, list[str | None]]:
-    """Of those that the baseline lists: an older one lists fewer, and lm-eval's samples none."""
     before, after = _versions(baseline), _versions(run)
-    return {name: [before[name], after.get(name)] for name in before if after and before[name] != after.get(name)}
+    if baseline.ran.server and run.ran.server:
+        names = list(before | after)
+    elif after and not (is_server(baseline.ran.engine) or is_server(run.ran.engine)):
+        names = list(before)  # an older baseline lists fewer, and lm-eval's samples none
+    else:
+        names = [name for name in before if name in after]  # what one side does not list, it may still have
+    return {name: [before.get(name), after.get(name)] for name in names if before.get(name) != after.get(name)}
 
 
 def _versions(manifest: Manifest) -> dict[str, str]:
-    """A server has an environment of its own, so its word counts for more than what is installed here."""
     ran, installed = manifest.ran, manifest.environment.get("libraries")
-    versions = dict(installed) if isinstance(installed, dict) else {}
+    versions = own_versions(ran.engine, installed) if isinstance(installed, dict) else {}
+    if ran.server:
+        versions = server_versions(ran.server) | versions
     if ran.engine and ran.engine_version:
         versions[ran.engine] = ran.engine_version
     return {name: str(version) for name, version in versions.items() if version}

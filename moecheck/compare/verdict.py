@@ -89,7 +89,7 @@ class Verdict:
     baseline: str | None = None
     snapshot: str | None = None
     reference: str | None = None
-    # The baseline's version and the run's. None: the run has no such library.
+    # The baseline's version and the run's. None: that one has no such library.
     changed_libraries: dict[str, list[str | None]] = field(default_factory=dict)
 
     @property

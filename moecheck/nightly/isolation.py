@@ -14,6 +14,7 @@ from moecheck.nightly.work import Outcome, with_all_files
 from moecheck.reports.history.kinds import CANNOT_RUN, KERNEL_RAISED
 from moecheck.store.environment import describe_environment
 from moecheck.store.folder import is_snapshot
+from moecheck.store.versions import own_versions
 from moecheck.supervision.scratch import scratch_folder
 from moecheck.supervision.supervisor import Supervisor
 
@@ -33,7 +34,7 @@ def run_isolated(work: Work, cell: Cell, fork: bool) -> Outcome:
             outcome = Outcome(without_verdict(code, KERNEL_RAISED if code == 1 else CANNOT_RUN, message))
             outcome.snapshot = with_all_files(out) if is_snapshot(out) else None  # with a server's log
     environment = describe_environment()
-    versions = environment["libraries"] | outcome.fields.get("versions", {})
+    versions = own_versions(cell.recipe.target.engine, environment["libraries"]) | outcome.fields.get("versions", {})
     seconds = round(time.monotonic() - started, 1)
     outcome.fields |= {"versions": versions, "seconds": seconds}
     return with_commit(outcome, environment)

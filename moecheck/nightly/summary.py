@@ -25,6 +25,7 @@ from moecheck.reports.history.kinds import (
 from moecheck.reports.text import inert
 from moecheck.store.history import Figure, Problem
 from moecheck.store.snapshot import Snapshot
+from moecheck.store.versions import for_history
 
 MAX_REASON_LENGTH = 600
 WORST_STATISTIC = "worst statistic / its limit"
@@ -47,6 +48,8 @@ QUALITY_CAUSES = {
 def summarize(verdict: Verdict) -> dict[str, Any]:
     ran = verdict.ran
     versions = {"engine": ran.engine_version, "model revision": ran.revision, "device": ran.device}
+    if ran.server:
+        versions |= for_history(ran.server)
     fields: dict[str, Any] = {
         "status": verdict.outcome,
         "exit_code": verdict.exit_code,

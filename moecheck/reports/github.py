@@ -19,7 +19,7 @@ Annotation = tuple[str, str, str]  # level, title, message
 
 
 def announce(verdict: Verdict, log: TextIO) -> None:
-    _publish(verdict_markdown(for_sharing(verdict)), _annotations(verdict), log)
+    _publish(verdict_markdown(for_sharing(verdict), MAX_SUMMARY), _annotations(verdict), log)
 
 
 def announce_giving_up(outcome: str, message: str, log: TextIO) -> None:

@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 from moecheck.compare.verdict import CheckResult, Verdict
 from moecheck.reports.advice import lead, what_it_is
+from moecheck.reports.environment import server_facts
 from moecheck.reports.text import inert
 from moecheck.reports.wording import excerpts, facts
 
@@ -22,7 +23,8 @@ def junit(verdict: Verdict) -> bytes:
     suites = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(suites, "testsuite", {"name": name, **counts})
     properties = ElementTree.SubElement(suite, "properties")
-    for key, fact in [*lead(verdict), *facts(verdict), *(("note", note) for note in verdict.notes)]:
+    notes = [("note", note) for note in verdict.notes]
+    for key, fact in [*lead(verdict), *facts(verdict), *server_facts(verdict.ran), *notes]:
         ElementTree.SubElement(properties, "property", name=key, value=inert(fact))
     for check in verdict.checks:
         _fill(ElementTree.SubElement(suite, "testcase", classname=name, name=inert(check.name)), check)

@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from moecheck.reports import advice, heat_map, wording
+from moecheck.reports import advice, environment, heat_map, wording
 from moecheck.reports.run_report import RunReport
 from moecheck.reports.text import inert_lines
 
@@ -20,12 +20,12 @@ def run_page(report: RunReport) -> str:
 
 
 def render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(values)
+    return _jinja().get_template(template).render(values)
 
 
 @cache
-def _environment() -> Environment:
-    environment = Environment(
+def _jinja() -> Environment:
+    jinja = Environment(
         loader=FileSystemLoader(TEMPLATES),
         autoescape=True,
         finalize=_as_text,
@@ -36,10 +36,10 @@ def _environment() -> Environment:
     edges = [f"{edge * 100:g}%" for edge in heat_map.EDGES]
     levels = [f"under {edges[0]}", *(f"{edge} or more" for edge in edges)]
     names = {str(number): level for number, level in enumerate(levels)}
-    environment.globals.update(advice=advice, wording=wording, zip=zip, EDGES=edges, LEVELS=names)
-    environment.filters["with_commands"] = _with_commands
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment
+    jinja.globals.update(advice=advice, environment=environment, wording=wording, zip=zip, EDGES=edges, LEVELS=names)
+    jinja.filters["with_commands"] = _with_commands
+    jinja.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return jinja
 
 
 def _with_commands(text: str) -> Markup:

@@ -3,17 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from moecheck.compare.verdict import INCONCLUSIVE, SideBySide, Verdict, named
+from moecheck.compare.verdict import INCONCLUSIVE, SideBySide, Verdict
 from moecheck.reports.command import PLACEHOLDER
+from moecheck.reports.environment import kernel_title
+from moecheck.reports.run_report import RunReport
 from moecheck.store.ran import Kernel, Ran
 
-if TYPE_CHECKING:
-    from moecheck.reports.run_report import RunReport
-
 STATUS_WORDS = {"pass": "pass", "fail": "fail", "error": "no verdict", "skipped": "skipped", "pending": "not run"}
-FINDINGS_SHOWN, TEXTS_SHOWN, CHARACTERS_SHOWN, COMMIT_SHOWN = 8, 12, 400, 10
+FINDINGS_SHOWN, TEXTS_SHOWN, CHARACTERS_SHOWN = 8, 12, 400
 DIVERGENCE_MARK = "»"
 
 
@@ -52,7 +51,7 @@ def facts(verdict: Verdict) -> list[tuple[str, str]]:
         ("engine", _engine(ran)),
         ("backend", _backend(ran, verdict.requested) if ran.engine or ran.backend else ""),
         ("file", ran.backend_file),
-        *(("kernel", _kernel(kernel)) for kernel in ran.kernels),
+        *(("kernel", _kernel(kernel, ran)) for kernel in ran.kernels),
         *(("evidence", line) for line in ran.evidence),
         ("unverified", f"no evidence of {', '.join(ran.unverified)}" if ran.unverified else ""),
         ("baseline", verdict.baseline),
@@ -63,14 +62,7 @@ def facts(verdict: Verdict) -> list[tuple[str, str]]:
     return [(name, fact) for name, fact in found if fact]
 
 
-def origin(report: "RunReport") -> list[tuple[str, str]]:
-    libraries = ", ".join(f"{name} {version}" for name, version in report.libraries.items() if version)
-    commit = (report.commit or "")[:COMMIT_SHOWN] + (", with uncommitted changes" if report.uncommitted else "")
-    found = [("commit", commit), ("libraries", libraries)]
-    return [(name, fact) for name, fact in found if fact]
-
-
-def placeholder_note(report: "RunReport") -> str:
+def placeholder_note(report: RunReport) -> str:
     places = report.command, report.verdict.baseline, report.verdict.reference, report.verdict.snapshot
     if any(place and f"{PLACEHOLDER}/" in place for place in places):
         return f"{PLACEHOLDER} stands for a folder that this report leaves out."
@@ -80,12 +72,12 @@ def placeholder_note(report: "RunReport") -> str:
 def excerpts(pair: SideBySide) -> list[Excerpt]:
     """The texts, cut to the place where they diverge. The one under test comes last."""
     if pair.other is None:
-        return [Excerpt("reply", _shortened(pair.text, CHARACTERS_SHOWN))]
+        return [Excerpt("reply", shortened(pair.text, CHARACTERS_SHOWN))]
     length = len(commonprefix([pair.other, pair.text]))
     start = max(0, length - CHARACTERS_SHOWN // 2)
     shared = f"...{pair.text[start:length]}" if start else pair.text[:length]
     return [
-        Excerpt(label, shared, _shortened(text[length:], CHARACTERS_SHOWN - (length - start)))
+        Excerpt(label, shared, shortened(text[length:], CHARACTERS_SHOWN - (length - start)))
         for label, text in zip(pair.labels, (pair.other, pair.text), strict=True)
     ]
 
@@ -94,13 +86,13 @@ def prompt_end(pair: SideBySide) -> str:
     return f"...{pair.prompt[-CHARACTERS_SHOWN:]}" if len(pair.prompt) > CHARACTERS_SHOWN else pair.prompt
 
 
-def _shortened(text: str, length: int) -> str:
+def shortened(text: str, length: int) -> str:
     return f"{text[:length]}..." if len(text) > length else text
 
 
 def _changed_libraries(verdict: Verdict) -> str:
     return ", ".join(
-        f"{name} {after or 'absent'} (baseline: {before})"
+        f"{name} {after or 'absent'} (baseline: {before or 'absent'})"
         for name, (before, after) in verdict.changed_libraries.items()
     )
 
@@ -128,10 +120,9 @@ def _engine(ran: Ran) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _kernel(kernel: Kernel) -> str:
-    sizes = f" from {kernel.from_tokens} tokens" if kernel.from_tokens > 1 else ""
+def _kernel(kernel: Kernel, ran: Ran) -> str:
     formats = f"{kernel.weights or 'unquantized'} weights, {kernel.activations or 'unquantized'} activations"
-    return f"{kernel.name} in {named('layer', kernel.layers)}{sizes}: {formats}"
+    return f"{kernel_title(kernel, ran)}: {formats}"
 
 
 def _backend(ran: Ran, requested: Mapping[str, Any]) -> str:

@@ -83,7 +83,7 @@ class Result(BaseModel):
     finished: AwareDatetime | None = None
     seconds: float = 0
     commit: str | None = None
-    versions: dict[str, str] = {}  # of libraries, the engine, the model, the device and the baseline
+    versions: dict[str, str] = {}  # of libraries, the engine, the model, the device, the baseline and a server's own
     figures: dict[str, Figure] = {}
     # Nights of release 1 lack the rest.
     uncommitted: bool = False  # the code differed from `commit`

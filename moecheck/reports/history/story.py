@@ -5,11 +5,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from moecheck.config.matrix import AXES
+from moecheck.reports.environment import COMMIT_SHOWN
 from moecheck.reports.history.episodes import Episode
 from moecheck.reports.history.kinds import LOCATING_CHECKS, gravity
 from moecheck.reports.history.standing import FIXED, PASSING, UNAVAILABLE, Standing
+from moecheck.reports.history.versions import changed_versions
 from moecheck.reports.run_report import RunReport
-from moecheck.reports.wording import COMMIT_SHOWN
 from moecheck.store.history import Problem, Result
 
 REASONS_SHOWN = 3
@@ -102,15 +103,7 @@ def _reasons(problems: list[Problem]) -> list[str]:
 
 
 def _changes(before: Result, after: Result) -> Facts:
-    old, new = before.versions, after.versions
-    # A cell that measured nothing did not get to tell its model, device or baseline.
-    names = old.keys() | new.keys() if before.figures and after.figures else old.keys() & new.keys()
-    changed = [
-        f"{name} {old.get(name, 'none')} → {new.get(name, 'none')}"
-        for name in sorted(names)
-        if old.get(name) != new.get(name)
-    ]
-    facts = [*_commits(before, after), ("versions changed", "; ".join(changed) or "none")]
+    facts = [*_commits(before, after), ("versions changed", "; ".join(changed_versions(before, after)) or "none")]
     if before.command and after.command and before.command != after.command:
         facts.append(("command changed", f"{before.command} → {after.command}"))
     return facts
