@@ -2,16 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from moecheck.compare.verdict import named
-from moecheck.reports.run_report import RunReport
 from moecheck.store.ran import Kernel, Ran
 from moecheck.store.versions import counted_devices, is_server
+
+if TYPE_CHECKING:
+    from moecheck.reports.run_report import RunReport
 
 COMMIT_SHOWN = 10
 
 
-def origin(report: RunReport) -> list[tuple[str, str]]:
+def origin(report: "RunReport") -> list[tuple[str, str]]:
     """The commit, and the environment of the process that ran the model."""
     ran = report.verdict.ran
     commit = (report.commit or "")[:COMMIT_SHOWN] + (", with uncommitted changes" if report.uncommitted else "")

@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os.path import commonprefix
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moecheck.compare.verdict import INCONCLUSIVE, SideBySide, Verdict
 from moecheck.reports.command import PLACEHOLDER
 from moecheck.reports.environment import kernel_title
-from moecheck.reports.run_report import RunReport
 from moecheck.store.ran import Kernel, Ran
+
+if TYPE_CHECKING:
+    from moecheck.reports.run_report import RunReport
 
 STATUS_WORDS = {"pass": "pass", "fail": "fail", "error": "no verdict", "skipped": "skipped", "pending": "not run"}
 FINDINGS_SHOWN, TEXTS_SHOWN, CHARACTERS_SHOWN = 8, 12, 400
@@ -62,7 +64,7 @@ def facts(verdict: Verdict) -> list[tuple[str, str]]:
     return [(name, fact) for name, fact in found if fact]
 
 
-def placeholder_note(report: RunReport) -> str:
+def placeholder_note(report: "RunReport") -> str:
     places = report.command, report.verdict.baseline, report.verdict.reference, report.verdict.snapshot
     if any(place and f"{PLACEHOLDER}/" in place for place in places):
         return f"{PLACEHOLDER} stands for a folder that this report leaves out."
