@@ -134,8 +134,8 @@ def time_audit(args: argparse.Namespace, scratch: Path) -> None:
 
 def audit(target: dict) -> tuple[str, Counter]:
     import moecheck
+    from moecheck.agent_client.transport import Ranks
     from moecheck.auditor.audit import Auditor
-    from moecheck.engines.server.agent.ranks import Ranks
     from moecheck.engines.server.agent.seeding import SeededModel
     from moecheck.engines.server.connection import Connection
 
@@ -156,7 +156,7 @@ def audit(target: dict) -> tuple[str, Counter]:
     count("writing", SeededModel, "write")
     count("audit", Auditor, "audit_layer")
     count("stopping", ServerProcess, "stop")
-    count("kernel", Ranks, "ask", lambda replies, _: replies[0][0].get("seconds", 0))
+    count("kernel", Ranks, "ask_each", lambda replies, _: replies[0][0].get("seconds", 0))
     return str(moecheck.audit({"target": target}, random_weights=True)), spent
 
 

@@ -25,6 +25,10 @@ SHAPES = {
     "qwen3": ("qwen3_moe", EXPERTS | {"num_experts": 128}),
     "qwen3-30b": ("qwen3_moe", EXPERTS | {"num_experts": 128, "hidden_size": 2048, "num_hidden_layers": 4}),
     "glm": ("glm4_moe", EXPERTS | SHARED | {"first_k_dense_replace": 0, "intermediate_size": 1024}),
+    "glm-mtp": (
+        "glm4_moe",
+        EXPERTS | SHARED | {"first_k_dense_replace": 0, "intermediate_size": 1024, "num_hidden_layers": 1},
+    ),
     # The real one's widths on two ranks, which are no multiple of the kernels' tiles.
     "gpt-oss": ("gpt_oss", {"hidden_size": 2880, "intermediate_size": 1440, "num_local_experts": 32, "head_dim": 64}),
 }
@@ -54,6 +58,28 @@ def write_random(shape: str, tokenizer: Path, folder: Path) -> None:
             tensor.normal_(std=0.03)[..., OUTLIERS_IN] /= 30
     model.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    if shape.endswith("mtp"):
+        add_drafter(folder)
+
+
+def add_drafter(folder: Path) -> None:
+    """To a GLM of one layer. Its MTP layer is that layer with the experts in reverse order, so its drafts are good."""
+    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    last, norm = config["n_routed_experts"] - 1, tensors["model.norm.weight"]
+    drafter = {
+        "embed_tokens.weight": tensors["model.embed_tokens.weight"],
+        "enorm.weight": torch.ones_like(norm),
+        "hnorm.weight": torch.ones_like(norm),
+        "eh_proj.weight": torch.eye(len(norm), 2 * len(norm), dtype=norm.dtype),  # it takes the embedding alone
+        "shared_head.norm.weight": norm,
+        "shared_head.head.weight": tensors["lm_head.weight"],
+    }
+    for key in (key for key in tensors if key.startswith("model.layers.0.")):
+        name = re.sub(r"(?<=\.experts\.)\d+", lambda expert: str(last - int(expert[0])), key.split(".", 3)[3])
+        drafter[name] = tensors[key].flip(0) if name.startswith("mlp.gate.") else tensors[key]
+    tensors |= {f"model.layers.1.{name}": tensor.clone() for name, tensor in drafter.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
 
 
 @torch.compiler.set_stance("force_eager")

@@ -85,6 +85,9 @@ class Layer:
     def real_calls(self):
         return []
 
+    def placement(self):
+        return None
+
     def loaded_experts(self):
         return None
 

@@ -9,13 +9,13 @@ from unittest.mock import patch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from moecheck.agent_client.description import Description
+from moecheck.agent_client.model import LiveModel
+from moecheck.agent_client.transport import CPU, Rank, Ranks
 from moecheck.agents.tap import HEAD
 from moecheck.checks import trace
 from moecheck.config.target import Target
 from moecheck.engines.model_files import ModelFiles
-from moecheck.engines.server.agent.description import Description
-from moecheck.engines.server.agent.model import LiveModel
-from moecheck.engines.server.agent.ranks import CPU, Rank, Ranks
 from moecheck.engines.transformers.following.follower import Follower
 from moecheck.engines.transformers.following.precision import Precision
 from moecheck.store.snapshot import CheckHeader, Measurement
@@ -28,14 +28,14 @@ PLAIN_FIELDS = ("graph_sizes", "max_requests", "max_position", "has_nan_reply")
 @contextmanager
 def saving_taps(engine, path):
     """Of each trace that this engine makes meanwhile."""
-    record = engine.record_taps
+    record = engine.tracing.record_taps
 
     def saving(*arguments):
         recording = record(*arguments)
-        save(path, recording, engine._reached_ranks().all[0].description)
+        save(path, recording, engine.agent.ranks.all[0].description)
         return recording
 
-    with patch.object(engine, "record_taps", saving):
+    with patch.object(engine.tracing, "record_taps", saving):
         yield
 
 

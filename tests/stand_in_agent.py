@@ -1,4 +1,4 @@
-"""An agent for the stand-in server, as a vendor would write one for its own engine: on the door that moecheck brings.
+"""An agent for the stand-in server, as a vendor would write one for its own engine: on the server that moecheck brings.
 
 AGENT in the environment says how it behaves. With several ranks, each is a process with its share of the experts.
 """
@@ -8,12 +8,12 @@ import os
 import signal
 import sys
 import time
-from contextlib import nullcontext
 from importlib.metadata import entry_points
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from moecheck_agent import model, server, session
 
 AGENT = os.environ["AGENT"]
 MAX_TOKENS, HANDOVER = 600, 77
@@ -33,15 +33,13 @@ class Experts:
         return output
 
 
-class Layer:
+class Layer(model.Layer):
     def __init__(self, network, number, rank, ranks):
-        from moecheck_agent.model import LayerFacts
-
         block, self._ranks = f"model.layers.{number}.block_sparse_moe", ranks
         self._gate = torch.tensor(network.weights[f"{block}.gate.weight"])
         self._experts = Experts(network.weights, f"{block}.experts", range(rank, len(self._gate), ranks))
         self._top_k = network.config["num_experts_per_tok"]
-        self.facts = LayerFacts(
+        self._facts = model.LayerFacts(
             number=number,
             kernels=[(1, "TritonExperts"), (HANDOVER, "CutlassExpertsFp8")],
             weights={"quantizes at load": "int3"}.get(AGENT),
@@ -51,6 +49,13 @@ class Layer:
             experts_are_reduced=False,
             block_is_reduced=True,
         )
+
+    @property
+    def facts(self):
+        return self._facts
+
+    def held_experts(self):
+        return list(self._experts.matrices)
 
     def run_experts(self, call):
         output, tokens = self._experts(call), len(call["hidden_states"])
@@ -82,9 +87,7 @@ class Layer:
         return output
 
     def intercepted(self, interceptor):
-        from moecheck_agent.model import patched
-
-        return patched(self, "kernel", lambda call: interceptor(call, lambda: self.run_experts(call)))
+        return model.patched(self, "kernel", lambda call: interceptor(call, lambda: self.run_experts(call)))
 
     def output_factors(self, expert):
         down = [matrices[2] for owned, matrices in self._experts.matrices.items() if owned == expert]
@@ -103,13 +106,11 @@ class Worker:
         return torch.cat([self.layers[number].run_block(part) for part in parts]).numpy()
 
     def model(self):
-        from moecheck_agent.model import Model, Unsupported
-
         if AGENT == "unsupported":
-            raise Unsupported("balances its experts' load")
+            raise model.Unsupported("has --moe-dp-size")
         layers = {"finds no layers": [], "misses a layer": self.layers[:-1]}.get(AGENT, self.layers)
         ranks = self._ranks + (AGENT == "has a rank elsewhere")
-        return Model(layers, torch.device("cpu"), torch.float32, ranks, MAX_TOKENS, True, lambda _: nullcontext())
+        return model.Model(layers, torch.device("cpu"), torch.float32, model.Layout(ranks), MAX_TOKENS, True)
 
 
 def load(network, ranks):
@@ -118,14 +119,12 @@ def load(network, ranks):
     if AGENT == "moecheck's own":
         plugin.load()()
         return
-    from moecheck_agent import door
-
-    door.PROTOCOL += AGENT == "of a later protocol"
-    meeting_place = door.FOLDER / "ranks"
+    session.PROTOCOL += AGENT == "of a later protocol"
+    meeting_place = server.FOLDER / "ranks"
 
     def start(rank):
-        with door.loading():
-            door.guard_steps(Worker, "step", Worker.model)
+        with server.loading():
+            server.start(Worker.model).guard_step(Worker, "step")
         return Worker(network, rank, ranks, meeting_place)
 
     def follow(rank, pipe):

@@ -15,11 +15,11 @@ import recorded_taps
 import torch
 from transformers import AutoModelForCausalLM
 
+from moecheck.agent_client.description import Description, LayerFacts
+from moecheck.agent_client.transport import Rank
 from moecheck.agents.tap import HEAD, Batch, Tap, TapFacts
 from moecheck.agents.wire import dtype_name
 from moecheck.engines.protocol import Logprobs
-from moecheck.engines.server.agent.description import Description, LayerFacts
-from moecheck.engines.server.agent.ranks import Rank
 from moecheck.engines.server.agent.tapping import Recorder
 from moecheck.engines.server.replies import Completion
 from moecheck.engines.transformers.following.model import norms_of
@@ -48,7 +48,7 @@ class TappedModel:
         self.layers = {layer.number: layer for layer in find_moe_layers(self.network)}
         blank_row = torch.zeros(self.network.config.hidden_size, dtype=dtype)
         self._taps = [Tap([], [], blank_row, 0, TapFacts([], LIMITS.max_requests, None)) for _ in range(ranks)]
-        self.all = [Rank(None, self._description(rank, ranks, formats)) for rank in range(ranks)]
+        self.all = [Rank(None, self._description(rank, ranks, formats), rank) for rank in range(ranks)]
         self.on_last_rank = lambda number, rows: rows  # what that rank takes for a block's input
         self.sample = lambda logprobs: logprobs.argmax(dim=1)
         self.step, self.cache_salt = None, None
@@ -135,7 +135,7 @@ class TappedModel:
         replies = []
         for tap in self._taps:
             if operation == "tap":
-                tap.select(**fields)
+                tap.select(fields["pattern"], fields["edge"])
             messages = tap.take() if operation == "tapped" else []
             tensors = {f"{n}.{name}": part for n, (_, parts) in enumerate(messages) for name, part in parts.items()}
             replies.append(({"messages": [message for message, _ in messages]}, tensors))

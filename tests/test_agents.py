@@ -17,11 +17,11 @@ from marks import slow_cases
 from safetensors.torch import load_file
 from serving import STAND_IN, WITHOUT_SERVING, journal, survivors, target, wait_for
 
+from moecheck.agent_client.transport import CPU, Ranks
 from moecheck.agents.wire import DTYPES, Channel
 from moecheck.config.target import Target
 from moecheck.engines import open_engine
 from moecheck.engines.protocol import ScoreRequest
-from moecheck.engines.server.agent.ranks import CPU, Ranks
 from moecheck.engines.server.process import free_port
 
 QUICK = {"golden": {"batch_sizes": [2], "max_tokens": 2}}
@@ -175,7 +175,7 @@ def test_a_kernel_that_hangs_gives_no_verdict(served):
             ("finds no layers", "no experts in layer 0-2"),
             ("misses a layer", "no experts in layer 2"),
             ("has a rank elsewhere", "only 1 of its 2 ranks"),
-            ("of a later protocol", "protocol 2"),
+            ("of a later protocol", "protocol 3"),
         ),
     ],
 )
@@ -190,7 +190,7 @@ def test_an_agent_that_does_not_work_is_never_a_pass_and_stops_no_other_check(se
 def test_a_refused_set_up_has_no_verdict_unless_the_audit_is_left_out(served, moecheck, baseline):
     flags, checks = ["--baseline", baseline(), "--out", "run"], ["audit", "replay"]
     refused = served("run", *flags, agent="unsupported", checks=checks)
-    assert refused.code == 125 and "balances its experts' load" in refused.check("audit")["summary"]
+    assert refused.code == 125 and "has --moe-dp-size" in refused.check("audit")["summary"]
     not_taken = moecheck("accept", "run", "--dry-run")
     assert "no verdict on audit" in not_taken.out + not_taken.err
     assert served("run", *flags, agent=None, server={"agent": False}, checks=checks).code == 0
@@ -200,7 +200,7 @@ def test_a_refused_set_up_has_no_verdict_unless_the_audit_is_left_out(served, mo
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"agent": "unsupported"}, "balances its experts' load"),
+        ({"agent": "unsupported"}, "has --moe-dp-size"),
         ({"agent": "quantizes at load"}, "int3"),
         ({"agent": None, "server": {"agent": False}}, "target.server.agent"),
     ],
@@ -273,9 +273,9 @@ def test_the_folder_is_private_and_goes_with_the_run(model, moecheck):
     engine = open_engine(Target(**target("vllm", model(), {"AGENT": "healthy"})))
     with closing(engine):
         engine.prepare_audit()
-        (door,) = engine._connection.agent_folder.sockets()
-        assert door.is_socket() and door.parent.stat().st_mode & 0o777 == 0o700
-    assert not door.parent.exists()
+        (path,) = engine._connection.agent_folder.sockets()
+        assert path.is_socket() and path.parent.stat().st_mode & 0o777 == 0o700
+    assert not path.parent.exists()
 
 
 @pytest.mark.slow

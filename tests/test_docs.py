@@ -5,9 +5,9 @@ import re
 import pytest
 from hints import FLAGS, flags_in
 
+from moecheck.agent_client.step_faults import STEP_FAULTS
 from moecheck.auditor.faults.catalogue import FAULTS
 from moecheck.config.files import PACKAGE
-from moecheck.engines.server.agent.step_faults import STEP_FAULTS
 
 ROOT = PACKAGE.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

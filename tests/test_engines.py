@@ -12,12 +12,12 @@ import pytest
 import tiny
 import torch
 
+from moecheck.agent_client.transport import Refusal
 from moecheck.auditor.report import Change
 from moecheck.checks.judging import judge
 from moecheck.config.recipe import Recipe, TraceSettings
 from moecheck.config.target import ServerSettings, Target
 from moecheck.engines import open_engine
-from moecheck.engines.server.agent.ranks import Refusal
 from moecheck.errors import Unsupported
 from moecheck.pipeline import runner
 from moecheck.pipeline.planning import plan_checks
@@ -135,10 +135,10 @@ def test_a_routed_scale_that_is_applied_twice_is_named(server):
 def test_a_kernel_that_raises_beside_a_shared_expert_leaves_vllm_usable(program, server):
     if program != "vllm":
         pytest.skip("only vLLM keeps the shared expert's output between calls")
-    ranks = server.engine._ranks
+    ranks = server.engine.agent.ranks
     rows = torch.ones(RAISING_SIZE, SHAPE["hidden_size"], dtype=getattr(torch, ranks.all[0].description.dtype))
     with ranks.paused(), pytest.raises(Refusal, match="no such tile"):
-        ranks.ask(ranks.all, "block", {"hidden_states": rows}, layer=LAYER)
+        ranks.ask(ranks.all, "block", {"hidden_states": rows}, layer=LAYER, row_counts=[RAISING_SIZE])
     assert server.run()["replay"].metrics["identical"]
 
 

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from moecheck.agent_client.memory import bytes_for_experts
 from moecheck.auditor.stored import CheckpointLayer
 from moecheck.config.target import Target
 from moecheck.engines import open_engine
-from moecheck.engines.server.agent.memory import bytes_for_experts
 from moecheck.formats.experts import find_experts
 from moecheck.formats.seeded import Layout, SeededCheckpoint
 

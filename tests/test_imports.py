@@ -16,6 +16,7 @@ LEVELS = [
     {"formats"},
     {"auditor"},
     {"tracer"},
+    {"agent_client"},
     {"engines"},
     {"compare"},
     {"checks"},
@@ -50,14 +51,25 @@ def test_imports_point_one_way():
 @pytest.mark.parametrize(
     ("prefix", "allowed"),
     [
-        ("torch", ("engines/transformers/", "auditor/", "tracer/", "formats/", "agents/", "engines/server/agent/")),
+        (
+            "torch",
+            (
+                "engines/transformers/",
+                "auditor/",
+                "tracer/",
+                "formats/",
+                "agents/",
+                "agent_client/",
+                "engines/server/agent/",
+            ),
+        ),
         (
             "moecheck.auditor.faults",
             (
                 "auditor/faults/",
                 "engines/changing.py",
-                "engines/server/agent/live_faults.py",
-                "engines/server/agent/step_faults.py",
+                "agent_client/live_faults.py",
+                "agent_client/step_faults.py",
                 "engines/transformers/faults/",
                 "engines/transformers/engine.py",
             ),

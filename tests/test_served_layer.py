@@ -3,7 +3,6 @@
 import shutil
 from collections import Counter
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,14 +10,14 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from moecheck.agent_client.description import Description, LayerFacts
+from moecheck.agent_client.layer import ServedLayer
+from moecheck.agent_client.transport import Rank, Refusal
 from moecheck.auditor.audit import audit
 from moecheck.auditor.report import AuditOptions
 from moecheck.auditor.stored import CheckpointLayer
 from moecheck.causes import Cause
 from moecheck.engines.model_files import ModelFiles
-from moecheck.engines.server.agent.description import LayerFacts
-from moecheck.engines.server.agent.layer import ServedLayer
-from moecheck.engines.server.agent.ranks import Refusal
 
 LAYER, CPU = 2, torch.device("cpu")
 FACTS = LayerFacts(
@@ -35,6 +34,11 @@ WITH_IDS = FACTS.model_copy(update={"takes_logits": False})
 WITH_CHOICE = FACTS.model_copy(update={"shows_choice": True})
 
 
+def rank_of(number):
+    description = Description(dtype="bfloat16", gpu=None, ranks=1, max_tokens=300, has_graphs=False, layers=[FACTS])
+    return Rank(None, description, number)
+
+
 class OneRank:
     """In the place of `Ranks`. The logits are fp32 in calls of up to `exact_tokens`, and bf16 beyond."""
 
@@ -45,13 +49,13 @@ class OneRank:
         self._config, self._block, self._exact_tokens = model.config, model.model.layers[LAYER].mlp, exact_tokens
 
     def of_layer(self, _):
-        return [SimpleNamespace(description=SimpleNamespace(max_tokens=300, has_graphs=False, rank=0))]
+        return [rank_of(0)]
 
-    def ask(self, _, operation, tensors=None, device=None, layer=None):
-        return [({}, getattr(self, operation)(**tensors or {}))]
+    def ask(self, ranks, operation, layer):
+        return [({"held": list(range(self._config.n_routed_experts)), "physical_ids": None}, {})] * len(ranks)
 
-    def recorded(self):
-        return {}
+    def ask_each(self, calls, operation, *_):
+        return [({}, getattr(self, operation)(**next(iter(calls.values()))))]
 
     def router(self, hidden_states):
         logits = F.linear(hidden_states.float(), self._block.gate.weight)
@@ -106,12 +110,12 @@ class ShowingChoice(OneRank):
         self._change, self.asked = change, Counter()
 
     def of_layer(self, number):
-        return 2 * super().of_layer(number)
+        return [rank_of(0), rank_of(1)]
 
-    def ask(self, ranks, operation, *others, **named):
-        assert len(ranks) == 2
+    def ask_each(self, calls, operation, *others):
+        assert len(calls) == 2
         self.asked[operation] += 1
-        (reply,) = super().ask(ranks, operation, *others, **named)
+        (reply,) = super().ask_each(calls, operation, *others)
         return [reply, ({}, {"topk_ids": self._change(reply[1]["topk_ids"])}) if operation == "choice" else reply]
 
     def choice(self, hidden_states, router_logits):
@@ -191,7 +195,7 @@ def folder(model):
 
 def audited(folder, rank, facts):
     (experts,) = (each for each in ModelFiles(str(folder), None).checkpoint()[1] if each.number == LAYER)
-    layer = ServedLayer(rank, facts, CheckpointLayer(experts, torch.bfloat16, CPU), 2**29)
+    layer = ServedLayer(rank, facts, LAYER, CheckpointLayer(experts, torch.bfloat16, CPU), 2**29)
     return audit([layer], AuditOptions())
 
 

@@ -42,6 +42,9 @@ class FromFiles:
     def __getattr__(self, name):
         return getattr(self._layer, name)
 
+    def placement(self):
+        return None
+
     def loaded_experts(self):
         return None
 

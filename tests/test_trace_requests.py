@@ -11,7 +11,8 @@ from moecheck.checks import trace
 from moecheck.config.loading import parse_recipe
 from moecheck.engines.auditing import TraceRequest
 from moecheck.engines.model_files import ModelFiles
-from moecheck.engines.server.agent.tracing import TraceableServer
+from moecheck.engines.server.agent.engine import ServerWithAgent
+from moecheck.engines.server.agent.tracing import Tracing
 from moecheck.engines.server.tokenizer import FileTokenizer
 from moecheck.store.snapshot import Measurement
 
@@ -28,7 +29,7 @@ def planned(folder, *rows):
     def traced(request):
         raise Asked(request)
 
-    engine = Mock(spec=TraceableServer, tokenizer=FileTokenizer(ModelFiles(str(folder), None)), traced=traced)
+    engine = Mock(spec=ServerWithAgent, tokenizer=FileTokenizer(ModelFiles(str(folder), None)), traced=traced)
     recipe = parse_recipe({"trace": {"max_position": 320}, "serving": {"requests": write_log(*rows)}})
     plan = trace.plan("trace", recipe, engine)
     with pytest.raises(Asked) as asked:
@@ -57,7 +58,7 @@ def test_a_fault_that_only_a_logged_prompt_triggers_is_placed(model, tmp_path):
     server.spoil(f"model.layers.{LAYER}.mlp", after_the_rare_token)
     assert server.traced().status == "pass"
     request = TraceRequest(range(1, 999), [], max_position=320, logged=[[*range(5, 45), *[RARE_TOKEN] * 12]])
-    engine = MagicMock(_reached_ranks=lambda: server, _dialect=server, context_length=320)
+    tracing = Tracing(None, Mock(context_length=320), MagicMock(dialect=server), MagicMock(ranks=server))
     with ThreadPoolExecutor(1) as server.client:
-        result = server.judged(TraceableServer.record_taps(engine, request, tmp_path))
+        result = server.judged(tracing.record_taps(request, tmp_path))
     assert result.status == "fail" and {tuple(finding.layers) for finding in result.findings} == {(LAYER,)}

@@ -67,6 +67,9 @@ class ToyLayer:
     def real_calls(self):
         return []
 
+    def placement(self):
+        return None
+
     def loaded_experts(self):
         return None
 

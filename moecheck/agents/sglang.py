@@ -1,169 +1,144 @@
-"""The agent for SGLang, loaded as a plugin."""
+"""The agent for SGLang, loaded as a plugin.
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+Settings come from the runtime context, since `server_args` holds them before their defaults are resolved.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from . import door, sglang_tap, tap
+from . import server, sglang_tap, tap
 from .dither import norm_weights
-from .model import Interceptor, LayerFacts, Model, Unsupported, patched
-from .sglang_formats import formats_of
-from .wire import Tensors
-
-OUTPUT_FACTORS = ("g2_alphas", "w2_weight_scale_2", "w2_weight_scale_inv", "w2_weight_scale", "w2_scales", "w2_weight")
-DATA_PARALLEL_SIZES = ("dp_size", "attn_dp_size", "moe_dp_size", "dwdp_size")
+from .model import Layout, Model, Unsupported
+from .sglang_layer import ENGINE, SglangLayer, has_all_to_all, has_dp_attention, in_scope
 
 
+@cache
 def load() -> None:
-    with door.loading():
+    with server.loading():
         from sglang.srt.managers.scheduler import Scheduler
         from sglang.srt.model_executor.model_runner import ModelRunner
 
-        agent = door.guard_steps(ModelRunner, "forward", find_model)
-        agent.guard_other_work(Scheduler, "run_batch")  # a drafter's graphs are replayed outside `forward`
-        agent.guard_polling(Scheduler, "process_input_requests")
-        if tap.is_asked_for():
-            door.call_after(ModelRunner, "load_model", _install_tap)
+        runners: list[Any] = []  # the model's, and then its drafter's
+        agent = server.start(lambda _: find_model(runners))
+        server.call_after(ModelRunner, "load_model", partial(_note_runner, runners))
+        server.call_after(Scheduler, "__init__", partial(_tap_drafters_steps, runners))
+        server.wrap(Scheduler, "process_input_requests", partial(_between_steps, agent))
+        agent.guard_step(Scheduler, "run_batch")
 
 
-def _install_tap(runner: Any) -> None:
+def _between_steps(
+    agent: server.AgentServer, run: Callable[..., Any], scheduler: Any, *others: Any, **named: Any
+) -> Any:
+    """The scheduler never rests, and its ranks talk even when idle. So it has the lock but here, once in each round."""
+    agent.open(scheduler)
+    agent.step_lock.release()
+    agent.step_lock.acquire()
+    return run(scheduler, *others, **named)
+
+
+def _note_runner(runners: list[Any], runner: Any) -> None:
+    if runner in runners:
+        return
+    runners.append(runner)
+    if not tap.is_asked_for() or _why_untraceable():
+        return
+    blocks = {number: block for number, owner, _, block in _sites(runners) if owner is runner}
     if not runner.is_draft_worker:
-        blocks = {experts.layer_id: block for experts, block in _experts_and_blocks(runner.model)}
         runner.moecheck_tap = sglang_tap.install(runner, blocks)
+    elif blocks:
+        runner.moecheck_tap = sglang_tap.tap_in(runner, blocks)
 
 
-def _experts_and_blocks(model: torch.nn.Module) -> list[tuple[Any, Any]]:
+def _tap_drafters_steps(runners: Sequence[Any], scheduler: Any) -> None:
+    if taps := _drafter_taps(runners):
+        sglang_tap.tap_drafters_steps(scheduler.draft_worker, taps, next(runners[0].model.parameters()).device)
+
+
+def _drafter_taps(runners: Sequence[Any]) -> list[tap.Tap]:
+    return [runner.moecheck_tap for runner in runners[1:] if hasattr(runner, "moecheck_tap")]
+
+
+def _sites(runners: Sequence[Any]) -> Iterator[tuple[int, Any, Any, Any]]:
+    """Each MoE layer's number, model runner, experts and block."""
     from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 
-    found = [(name, module) for name, module in model.named_modules() if isinstance(module, FusedMoE)]
-    return [(experts, model.get_submodule(name.rpartition(".")[0])) for name, experts in found]
+    next_of_drafter = runners[0].model_config.hf_text_config.num_hidden_layers
+    for runner in runners:
+        for name, experts in runner.model.named_modules():
+            if not isinstance(experts, FusedMoE):
+                continue
+            number = next_of_drafter if runner.is_draft_worker else experts.layer_id
+            next_of_drafter += runner.is_draft_worker
+            yield number, runner, experts, runner.model.get_submodule(name.rpartition(".")[0])
 
 
-def find_model(runner: Any) -> Model | None:
-    """Settings come from the runtime context, since `server_args` holds them before their defaults are resolved."""
-    from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule
+def find_model(runners: Sequence[Any]) -> Model:
+    from sglang.srt.runtime_context import get_exec
 
-    if runner.is_draft_worker:
-        return None
-    with _calling(runner, tokens=1):
+    runner, *drafters = runners
+    with in_scope(runner):
         _require_known_layout()
-    model = runner.model
-    device = next(model.parameters()).device
-    layers = [SglangLayer(runner, experts, block, device) for experts, block in _experts_and_blocks(model)]
-    chunk = get_schedule().chunked_prefill_size
+    device = next(runner.model.parameters()).device
     graphs = get_exec().graph.cuda_graph_config
+    checkpoints = [each.model_config.model_path for each in drafters]
     return Model(
-        layers=layers,
+        layers=[SglangLayer(*site) for site in _sites(runners)],
         device=device,
         dtype=runner.dtype,
-        ranks=get_parallel().tp_size * get_parallel().pp_size,
-        max_tokens=chunk if chunk and chunk > 0 else get_schedule().max_prefill_tokens,
+        layout=_layout(),
+        max_tokens=_max_tokens(),
         has_graphs={graphs.decode.backend, graphs.prefill.backend} != {"disabled"},
-        calling=partial(_calling, runner),
-        norm_weights=norm_weights(model),
+        engine=ENGINE,
+        drafter=next((path for path in checkpoints if path != runner.model_config.model_path), None),
+        norm_weights=norm_weights(runner.model),
         tap=getattr(runner, "moecheck_tap", None),
-        module=model,
+        drafter_taps=_drafter_taps(runners),
+        untraceable=_why_untraceable(),
+        module=runner.model,
         kv_cache=lambda layer: [runner.token_to_kv_pool.get_key_buffer(layer)],
     )
 
 
-def _require_known_layout() -> None:
-    from sglang.srt.layers.moe.utils import get_moe_a2a_backend
+def _layout() -> Layout:
+    """With DP attention alone, the rows are gathered before the block. With all-to-all, each rank has its own."""
     from sglang.srt.runtime_context import get_exec, get_parallel
 
-    if any(getattr(get_parallel(), name, 1) > 1 for name in DATA_PARALLEL_SIZES):
-        raise Unsupported("has data parallelism")
-    if not (backend := get_moe_a2a_backend()).is_none():
-        raise Unsupported(f"has the all-to-all backend {backend.value}")
-    settings = get_exec().moe
-    if settings.enable_eplb or settings.ep_num_redundant_experts or settings.init_expert_location != "trivial":
-        raise Unsupported("balances its experts' load, or places them by a table")
+    parallel, moe = get_parallel(), get_exec().moe
+    replicas = getattr(parallel, "dp_size", 1)
+    if has_dp_attention() and not hasattr(parallel, "num_dp_ranks"):  # before 1.0, dp_size counted attention's groups
+        replicas = 1
+    return Layout(
+        ranks=parallel.tp_size * parallel.pp_size,
+        data_rank=parallel.tp_rank if has_all_to_all() else 0,
+        replica=(getattr(parallel, "dp_rank", None) or 0) if replicas > 1 else 0,
+        replicas=replicas,
+        rebalance_interval=moe.eplb_rebalance_num_iterations if moe.enable_eplb else None,
+    )
 
 
-@contextmanager
-def _calling(runner: Any, tokens: int) -> Iterator[None]:
-    """From 1.0, a layer reads its backend from the scope of its model."""
-    with torch.no_grad(), getattr(runner, "model_context", nullcontext)():
-        yield
+def _max_tokens() -> int:
+    from sglang.srt.runtime_context import get_parallel, get_schedule
+
+    chunk, parallel = get_schedule().chunked_prefill_size, get_parallel()
+    of_attention_group = chunk if chunk and chunk > 0 else get_schedule().max_prefill_tokens
+    if has_all_to_all():
+        return of_attention_group // parallel.attn_tp_size
+    return of_attention_group * getattr(parallel, "attn_dp_size", 1)
 
 
-def _every_block_reduces() -> bool:
-    """From 0.5.23, most models leave the reduction to the decoder layer."""
-    from sglang.version import __version__
-
-    release = tuple(map(int, re.findall(r"\d+", __version__)[:3]))
-    return (0, 5, 0) <= release < (0, 5, 23)
+def _why_untraceable() -> str | None:
+    if has_dp_attention() or has_all_to_all():
+        return "has DP attention or all-to-all, and so a block's rows are not those of its rank's requests"
+    return None
 
 
-class SglangLayer:
-    def __init__(self, runner: Any, experts: Any, block: Any, device: torch.device) -> None:
-        self._runner, self._experts, self._block, self._device = runner, experts, block, device
+def _require_known_layout() -> None:
+    from sglang.srt.layers.moe import utils
+    from sglang.srt.runtime_context import get_parallel
 
-    @cached_property
-    def facts(self) -> LayerFacts:
-        experts = self._experts
-        method = getattr(experts, "scheme", None) or experts.quant_method
-        backend = getattr(getattr(method, "runner", None) or experts, "runner_backend", None)
-        kernel = type(method).__name__ + (f" on {backend.value}" if backend else "")
-        weights, activations = formats_of(kernel, method, experts)
-        rows = torch.zeros(1, experts.hidden_size, dtype=experts.params_dtype, device=self._device)
-        logits = rows.new_zeros(1, experts.num_experts - experts.num_fused_shared_experts)
-        with _calling(self._runner, tokens=1):
-            routing = self._block.topk(rows, logits)
-        return LayerFacts(
-            number=experts.layer_id,
-            kernels=[(1, kernel)],
-            weights=weights,
-            activations=activations,
-            takes_logits=not hasattr(routing, "topk_ids"),
-            shards=experts.moe_tp_size,
-            experts_are_reduced=experts.reduce_results,
-            block_is_reduced=True if experts.reduce_results or _every_block_reduces() else None,
-        )
-
-    def run_experts(self, call: Tensors) -> Tensor:
-        from sglang.srt.layers.moe.topk import StandardTopKOutput
-
-        hidden_states = call["hidden_states"]
-        if self.facts.takes_logits:
-            return self._experts(hidden_states, self._block.topk(hidden_states, call["router_logits"]))
-        # Some kernels check the shape of the logits, and none reads them.
-        logits = hidden_states.new_zeros(len(hidden_states), self._experts.num_experts)
-        return self._experts(hidden_states, StandardTopKOutput(call["topk_weights"], call["topk_ids"], logits))
-
-    def run_choice(self, call: Tensors) -> Tensor:
-        raise Unsupported("does not show the experts that its kernel chooses")
-
-    def run_block(self, hidden_states: Tensor) -> Tensor:
-        return self._block(hidden_states)
-
-    @contextmanager
-    def intercepted(self, interceptor: Interceptor) -> Iterator[None]:
-        route, run = self._block.topk.forward, self._experts.forward
-        logits: Tensors = {}
-
-        def keep_logits(hidden_states: Tensor, router_logits: Tensor, **others: Any) -> Any:
-            logits["router_logits"] = router_logits
-            return route(hidden_states, router_logits, **others)
-
-        def replacement(hidden_states: Tensor, topk_output: Any, **others: Any) -> Tensor:
-            routing = logits
-            if not self.facts.takes_logits:
-                routing = {"topk_ids": topk_output.topk_ids, "topk_weights": topk_output.topk_weights}
-            call = {"hidden_states": hidden_states, **routing}
-            return interceptor(call, partial(run, hidden_states, topk_output, **others))
-
-        with patched(self._block.topk, "forward", keep_logits), patched(self._experts, "forward", replacement):
-            yield
-
-    def output_factors(self, expert: int) -> list[Tensor]:
-        if (local := self._experts._map_global_expert_id_to_local_expert_id(expert)) < 0:
-            return []
-        factors = [tensor for name in OUTPUT_FACTORS if (tensor := getattr(self._experts, name, None)) is not None]
-        bias = getattr(self._experts, "w2_weight_bias", None)
-        return [part[local] for part in (*factors[:1], bias) if part is not None]
+    for size in ("moe_dp_size", "dwdp_size"):
+        if getattr(get_parallel(), size, 1) > 1:
+            raise Unsupported(f"has --{size.replace('_', '-')}")
+    if utils.should_use_flashinfer_cutlass_moe_fp4_allgather():
+        raise Unsupported("gathers its rows in fp4, inside the experts' call")

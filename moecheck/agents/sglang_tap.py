@@ -1,6 +1,7 @@
 """Where the tap sits in SGLang: around each MoE block, since nothing is compiled by default, and before the head."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,17 +12,36 @@ from .tap import HEAD, Batch, Tap, TapFacts
 
 def install(runner: Any, blocks: Mapping[int, Any]) -> Tap:
     """After the model is loaded and before the KV cache is sized, which then leaves room for the buffers."""
-    device = next(runner.model.parameters()).device
-    blank_row = torch.zeros(runner.model_config.hidden_size, dtype=runner.dtype, device=device)
-    # moecheck reads the KV cache's format and the number of slots from /server_info.
-    tap = Tap([*blocks, HEAD], ["input", "output"], blank_row, _largest_graph(runner), TapFacts([], 0, None))
-    for number, block in blocks.items():
-        block.forward = _tapped_block(tap, number, block.forward)
+    tap = tap_in(runner, blocks, HEAD)
     for module in runner.model.modules():
         if type(module).__name__ == "LogitsProcessor":
             module.forward = _tapped_head(tap, module.forward)
     runner._forward_raw = _tapped_step(tap, runner._forward_raw)
     return tap
+
+
+def tap_in(runner: Any, blocks: Mapping[int, Any], *later_sites: int) -> Tap:
+    device = next(runner.model.parameters()).device
+    blank_row = torch.zeros(runner.model_config.hidden_size, dtype=runner.dtype, device=device)
+    # moecheck reads the KV cache's format and the number of slots from /server_info.
+    tap = Tap([*blocks, *later_sites], ["input", "output"], blank_row, _largest_graph(runner), TapFacts([], 0, None))
+    for number, block in blocks.items():
+        block.forward = _tapped_block(tap, number, block.forward)
+    return tap
+
+
+def tap_drafters_steps(worker: Any, taps: Sequence[Tap], device: torch.device) -> None:
+    """A drafter's graphs are replayed outside its runner, but inside this method and on its stream."""
+    run = worker.forward_batch_generation
+
+    def tapped(batch: Any, *others: Any, **named: Any) -> Any:
+        requests = [request.rid for request in batch.reqs]
+        with ExitStack() as steps:
+            for tap in taps:
+                steps.enter_context(tap.step(lambda: Batch.of_drafter(requests, device)))
+            return run(batch, *others, **named)
+
+    worker.forward_batch_generation = tapped
 
 
 def _largest_graph(runner: Any) -> int:

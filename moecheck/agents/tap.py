@@ -34,6 +34,13 @@ class Batch:
     requests: Sequence[tuple[str, int]]  # each one's id and number of rows, in the rows' order
     tokens: Tensor
     positions: Tensor
+    is_indivisible: bool = False  # any row may be any request's, so none is kept unless all are selected
+
+    @staticmethod
+    def of_drafter(requests: Sequence[str], device: torch.device) -> "Batch":
+        """A drafter's passes differ in their rows, but each has as many as there are requests, before any padding."""
+        unknown = torch.zeros(len(requests), dtype=torch.long, device=device)
+        return Batch([(name, 1) for name in requests], unknown, unknown, is_indivisible=True)
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,6 @@ class TapFacts:
     graph_sizes: list[int]  # that were captured with the tap in them, in tokens
     max_requests: int  # in one step
     kv_cache: str | None  # its format, if the server was given one
-    replica: int = 0  # the data-parallel rank
 
 
 def is_asked_for() -> bool:
@@ -103,7 +109,7 @@ class Tap:
             result = run()
             self._note_capture(site, len(rows), parts | self._to_buffers(site, outputs(result)))
             return result
-        if (step := self._step) is None:
+        if (step := self._step) is None or site in step.sites_sent:
             return run()
         copies = step.copy({"input": rows})
         result = run()
@@ -142,7 +148,8 @@ class Tap:
 
 
 def is_capturing(rows: Tensor) -> bool:
-    return rows.is_cuda and torch.cuda.is_current_stream_capturing()
+    is_stream_capturing = getattr(torch.get_device_module(rows.device), "is_current_stream_capturing", bool)
+    return is_stream_capturing()
 
 
 @dataclass(frozen=True)
@@ -186,6 +193,8 @@ class Step:
                 rows = rows[:edge] + rows[-edge:]
             kept.rows += rows
             kept.requests.append((match[0], len(rows)))
+        if self.batch.is_indivisible and len(kept.requests) < len(self.batch.requests):
+            return Kept()
         return kept
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -12,19 +13,40 @@ from .wire import Tensors
 
 
 def install(worker: Any, runners: Mapping[int, Any]) -> Tap:
-    """`runners` are the model's MoE runners, by layer. A drafter's are not among them."""
+    """`runners` are the model's MoE runners, by layer."""
+    tap = _tap_in(worker, runners)
+    worker.execute_model = _tapped_step(tap, worker.model_runner, worker.execute_model)
+    return tap
+
+
+def install_in_drafter(worker: Any, runners: Mapping[int, Any]) -> Tap:
+    """A drafter runs in `sample_tokens`, for the requests of the `execute_model` before."""
+    tap, execute_model, sample_tokens = _tap_in(worker, runners), worker.execute_model, worker.sample_tokens
+    requests: list[str] = []
+
+    def note_requests(_: Any, scheduler_output: Any, *others: Any, **named: Any) -> Any:
+        requests[:] = scheduler_output.num_scheduled_tokens
+        return execute_model(scheduler_output, *others, **named)
+
+    def tapped(_: Any, *arguments: Any, **named: Any) -> Any:
+        with tap.step(partial(Batch.of_drafter, requests, worker.model_runner.device)):
+            return sample_tokens(*arguments, **named)
+
+    worker.execute_model, worker.sample_tokens = MethodType(note_requests, worker), MethodType(tapped, worker)
+    return tap
+
+
+def _tap_in(worker: Any, runners: Mapping[int, Any]) -> Tap:
     config = worker.vllm_config
     parts = ["input", "output"]
     if any(runner.shared_experts is not None for runner in runners.values()):
         parts.append("shared")
     device = next(worker.get_model().parameters()).device
     blank_row = torch.zeros(config.model_config.get_hidden_size(), dtype=config.model_config.dtype, device=device)
-    max_requests, replica = config.scheduler_config.max_num_seqs, config.parallel_config.data_parallel_rank
-    facts = TapFacts([], max_requests, config.cache_config.cache_dtype, replica)
+    facts = TapFacts([], config.scheduler_config.max_num_seqs, config.cache_config.cache_dtype)
     tap = Tap(list(runners), parts, blank_row, config.compilation_config.max_cudagraph_capture_size or 0, facts)
     for number, runner in runners.items():
         runner._forward_impl = _tapped_operator(tap, number, runner._forward_impl)
-    worker.execute_model = _tapped_step(tap, worker.model_runner, worker.execute_model)
     return tap
 
 

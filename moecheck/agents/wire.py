@@ -3,13 +3,14 @@
 import json
 import math
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-PROTOCOL = 1
+PROTOCOL = 2
 DTYPES = {
     name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "int64", "int32", "uint32", "int16")
 }
@@ -26,7 +27,7 @@ class Channel:
         listed = {name: [dtype_name(tensor.dtype), list(tensor.shape)] for name, tensor in tensors.items()}
         self.socket.sendall(json.dumps({**fields, "tensors": listed}).encode() + b"\n")
         for tensor in tensors.values():
-            staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+            staged = _staging(tensor.shape, tensor.dtype, tensor.device)
             self.socket.sendall(_bytes_of(staged.copy_(tensor)))
 
     def receive(self, device: torch.device) -> tuple[dict[str, Any], Tensors]:
@@ -35,7 +36,7 @@ class Channel:
             raise EOFError
         fields, tensors = json.loads(line), {}
         for name, (dtype, shape) in fields.pop("tensors").items():
-            staged = torch.empty(shape, dtype=DTYPES[dtype], device="cpu", pin_memory=device.type == "cuda")
+            staged = _staging(shape, DTYPES[dtype], device)
             if self._reader.readinto(_bytes_of(staged)) != math.prod(shape) * staged.itemsize:
                 raise EOFError
             tensors[name] = staged.to(device)
@@ -46,8 +47,31 @@ class Channel:
         self.socket.close()
 
 
+def listen(path: Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    listener.listen()
+    return listener
+
+
+def connect(path: Path, timeout: float | None = None) -> socket.socket | None:
+    """None: no one listens there, as when it is left from an earlier server."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(timeout)
+    try:
+        connection.connect(str(path))
+    except OSError:
+        connection.close()
+        return None
+    return connection
+
+
 def dtype_name(dtype: torch.dtype | str) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _staging(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type != "cpu")
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:

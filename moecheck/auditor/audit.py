@@ -14,6 +14,7 @@ from moecheck.auditor.experts import ExpertsAudit, Test, cheap_tests, costly_tes
 from moecheck.auditor.fitting import Fit
 from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.oracle import Oracle
+from moecheck.auditor.placement import Placement
 from moecheck.auditor.protocol import EngineLayer, LayerSpec, OutOfMemory
 from moecheck.auditor.report import AuditOptions, AuditReport, Deviation, add_once, short_ranges
 from moecheck.auditor.routers import Router
@@ -48,7 +49,7 @@ class Auditor:
         """Yields each layer's deviations. The report can be judged at each of them, and is whole at the end."""
         for position, layer in enumerate(self._layers):
             with torch.no_grad(), layer.opened() as stored:
-                deviations = self.audit_layer(position, stored)
+                deviations = _of_model(layer.spec, self.audit_layer(position, stored))
             self.report.deviations += deviations
             yield deviations
         with torch.no_grad():
@@ -93,7 +94,7 @@ class Auditor:
                 deviations = self._run_on_experts(experts, tests)
                 if not deviations and (block := self._open_block(experts, self._audit_router(position, experts)[0])):
                     deviations = self._run_on_block(block, tests)
-                self.report.deviations += deviations
+                self.report.deviations += _of_model(layer.spec, deviations)
 
     def _within_limit(self, options: AuditOptions, limit: int | None) -> AuditOptions:
         if limit is None:
@@ -140,8 +141,10 @@ class Auditor:
         self._note_fit(bench)
         if judge.has_wrong_scales(fit):
             return [explain_loss(bench)]
-        survey = experts.survey()
-        failure = survey.failure or next((trial for trial in experts.real_trials() if trial.failed), None)
+        survey, deviations = self._survey_replicas(experts)
+        if deviations:
+            return deviations
+        failure = next((trial for trial in experts.real_trials() if trial.failed), None)
         failure = failure or experts.one_token_trial(survey.first.case, not self._is_round_robin)
         if failure.failed:
             return self._diagnosis.explain(bench, maker, failure)
@@ -153,6 +156,21 @@ class Auditor:
             return [explain_loss(bench)]
         self._claim_experts(experts, survey)
         return []
+
+    def _survey_replicas(self, experts: ExpertsAudit, enough_gain: float = 0.0) -> tuple[Survey, list[Deviation]]:
+        """Each expert alone, in each of its replicas. The survey is the first replica's, with the weakest claim."""
+        placement = experts.bench.layer.placement() or Placement()
+        surveys: list[Survey] = []
+        deviations: list[Deviation] = []
+        for replica in range(placement.replicas):
+            with placement.calling(replica):
+                surveys.append(survey := experts.survey(enough_gain))
+                found = self._diagnosis.explain(experts.bench, experts.maker, survey.failure) if survey.failure else []
+            if not replica or not deviations:
+                deviations = found
+            else:  # an expert with fewer replicas has been called again
+                deviations += [each for each in found if any(placement.count(e) > replica for e in each.experts)]
+        return replace(surveys[0], smallest_gain=max(survey.smallest_gain for survey in surveys)), deviations
 
     def _note_fit(self, bench: Bench) -> None:
         coverage, self._fit = self.report.coverage, bench.tolerance.fit
@@ -291,6 +309,10 @@ def audit(layers: Sequence[EngineLayer], options: AuditOptions) -> AuditReport:
 
 def read_once(stored: StoredLayer, spec: LayerSpec) -> StoredLayer:
     return replace(stored, read_expert=Oracle.of(stored, spec.expert_count).read_expert)
+
+
+def _of_model(spec: LayerSpec, deviations: list[Deviation]) -> list[Deviation]:
+    return [replace(deviation, is_drafter=spec.is_drafter) for deviation in deviations]
 
 
 def _not_due_to(weights: Sequence[Deviation], kernel: list[Deviation], spec: LayerSpec) -> list[Deviation]:

@@ -19,6 +19,8 @@ ENOUGH_GAIN = 0.1  # an expert that is surely within this gets no more rows
 class BriefAuditor(Auditor):
     """The same oracle and judge, without the weights, the sweep of sizes and the unusual calls."""
 
+    _enough_gain = ENOUGH_GAIN
+
     def audit_layer(self, position: int, stored: StoredLayer) -> list[Deviation]:
         layer, coverage = self._layers[position], self.report.coverage
         spec = layer.spec
@@ -38,12 +40,9 @@ class BriefAuditor(Auditor):
         return self._run_on_block(block, tests)
 
     def _audit_experts(self, experts: ExpertsAudit, tests: Sequence[Test]) -> list[Deviation]:
-        bench, maker = experts.bench, experts.maker
-        self._note_fit(bench)
-        survey = experts.survey(ENOUGH_GAIN)
-        if survey.failure:
-            return self._diagnosis.explain(bench, maker, survey.failure)
-        if deviations := self._run_on_experts(experts, tests):
+        self._note_fit(experts.bench)
+        survey, deviations = self._survey_replicas(experts, self._enough_gain)
+        if deviations := deviations or self._run_on_experts(experts, tests):
             return deviations
         self._claim_experts(experts, survey)
         return []
@@ -59,3 +58,9 @@ class BriefAuditor(Auditor):
 
     def _sizes(self) -> list[int]:
         return [DECODE_SIZE, min(PREFILL_SIZE, self._options.max_tokens or PREFILL_SIZE)]
+
+
+class RebalancedAuditor(BriefAuditor):
+    """A rebalancing copies experts from rank to rank, so each replica is surveyed as finely as before."""
+
+    _enough_gain = 0.0

@@ -204,9 +204,12 @@ class CallMaker:
         return self.draw(count, self._rows(call))
 
     def padded(self, count: int, padding: int) -> Case:
-        """Filled up as for a captured graph, with NaN. Some of those rows have PADDING_ID, and some were routed."""
+        """Filled up as for a captured graph: as the engine does it, or else with rows of NaN, some of them routed."""
         case = self.draw(count, occasion="with padding rows")
         filler = case.call[self.random.picks(count, padding)]
+        if self.spec.marks_padding:
+            filler.topk_ids[:] = PADDING_ID
+            return replace(case, padding=filler)
         filler.hidden_states[:] = torch.nan
         filler.topk_ids[1::2], filler.topk_weights[1::4] = PADDING_ID, torch.nan
         if filler.router_logits is not None:

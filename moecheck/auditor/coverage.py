@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-Part = Literal["weights", "experts", "router", "block", "attention", "head", "steps"]  # the last three are the trace's
+# The last four are the trace's.
+Part = Literal["weights", "experts", "router", "block", "attention", "head", "steps", "drafter"]
 
 
 @dataclass

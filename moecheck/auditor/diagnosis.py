@@ -10,6 +10,7 @@ from moecheck.auditor.explanations import WrongRows
 from moecheck.auditor.judge import loses_too_little
 from moecheck.auditor.limits import TWIN_FLOOR_FACTOR, loss_ceiling
 from moecheck.auditor.protocol import Call, FailingCall, OutOfMemory
+from moecheck.auditor.ranks import with_its_ranks, wrong_expert_map
 from moecheck.auditor.report import AuditReport, Deviation
 from moecheck.auditor.tolerance import Case
 from moecheck.auditor.trial import Bench, Trial
@@ -44,7 +45,10 @@ class Diagnosis:
 
     def explain(self, bench: Bench, maker: CallMaker, trial: Trial) -> list[Deviation]:
         trial = _sharpened(bench, maker, _with_ordinary_logits(bench, maker, trial))
-        return [self.timed(bench, maker, trial, deviation) for deviation in _deviations(bench, maker, trial)]
+        if wrong_map := wrong_expert_map(bench, maker, trial):
+            return [wrong_map]
+        deviations = [self.timed(bench, maker, trial, deviation) for deviation in _deviations(bench, maker, trial)]
+        return [with_its_ranks(bench, trial, deviation) for deviation in deviations]
 
     def timed(self, bench: Bench, maker: CallMaker, trial: Trial, deviation: Deviation) -> Deviation:
         """With the sizes and the ranks at which it shows."""
@@ -60,6 +64,7 @@ class Diagnosis:
         overflowing = [count for count in self.token_counts if count * top_k > INT16_ROWS]
         if overflowing and timing.token_counts == overflowing:
             occasion = f"above {INT16_ROWS:,} rows of tokens times top-k"
+        occasion = ", ".join(filter(None, [occasion, trial.split]))
         return replace(deviation, token_counts=timing.token_counts, occasion=occasion)
 
     def _find_timing(self, bench: Bench, maker: CallMaker, trial: Trial, experts: list[int]) -> Timing:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from moecheck.auditor.model import Expert, StoredLayer
+from moecheck.auditor.placement import Placement
 from moecheck.errors import KernelError, NoVerdict
 from moecheck.formats.activations import ActivationFormat
 
@@ -67,7 +68,7 @@ def join_by_rank(results: Sequence[Tensor]) -> Tensor:
 
 def stack_if_unequal(copies: Sequence[Tensor]) -> Tensor:
     """The ranks' copies of one result. Equal ones need to be judged only once."""
-    if all(torch.equal(copy, copies[0]) for copy in copies[1:]):
+    if all(copy is copies[0] or torch.equal(copy, copies[0]) for copy in copies[1:]):
         return copies[0]
     return torch.stack(list(copies))
 
@@ -111,7 +112,11 @@ class LayerSpec:
     max_tokens: int | None = None  # the most that the engine puts into one call
     handovers: tuple[int, ...] = ()  # token counts from which another kernel runs
     shows_choice: bool = False  # it takes logits, and has `run_choice`
-    first_rank: int = 0  # of those that hold the layer
+    marks_padding: bool = False  # each padding row has PADDING_ID, and what an earlier step left there
+    copies: tuple[
+        int | str, ...
+    ] = ()  # what the stacked copies of a result are: ranks, and then ways to split the rows
+    is_drafter: bool = False
 
 
 class EngineLayer(Protocol):
@@ -141,6 +146,9 @@ class EngineLayer(Protocol):
 
     def run_block(self, hidden_states: Tensor) -> Tensor:
         """Router, routed experts, routed scale, shared expert and reduction, [T, H]."""
+
+    def placement(self) -> Placement | None:
+        """Which ranks have each expert. None: that is out of sight."""
 
     def real_calls(self) -> Sequence[RealCall]:
         """Without any, the audit seeds its own rows."""

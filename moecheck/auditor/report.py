@@ -37,6 +37,7 @@ class Deviation:
     occasion: str = ""  # what else it takes, such as "on large inputs"
     ranks: list[int] = field(default_factory=list)  # empty: on all of them, or in their sum
     conditions: list[str] = field(default_factory=list)  # of a trace's: what sets the wrong rows apart
+    is_drafter: bool = False
 
 
 @dataclass

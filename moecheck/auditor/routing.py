@@ -50,7 +50,8 @@ def audit_router(layer: EngineLayer, router: Router, by_rank: Sequence[Call], co
     if len(failing_counts) < len(counts):
         deviation.token_counts = failing_counts
     if len(failing_ranks) < len(by_rank):
-        deviation.ranks = [layer.spec.first_rank + rank for rank in failing_ranks]
+        copies = layer.spec.copies or range(len(by_rank))
+        deviation.ranks = [int(copies[rank]) for rank in failing_ranks]
     return [deviation]
 
 

@@ -1,6 +1,6 @@
 """Making one call to a layer, and comparing each row of its output with the oracle's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -36,6 +36,7 @@ class Trial:
     call_size: int | None = None  # if the rows were gathered from several calls, the size of each
     is_systematic: bool = False  # the fault shows only over many rows
     ranks: tuple[int, ...] = ()  # whose copies are wrong, if not all are
+    split: str = ""  # of the rows among data ranks, if it takes that
 
     @property
     def failed(self) -> bool:
@@ -107,8 +108,9 @@ class Bench:
         failing = [rank for rank, trial in enumerate(trials) if trial.failed]
         candidates = [trials[rank] for rank in failing] or trials
         trial = candidates[0] if len(candidates) == 1 else max(candidates, key=_total_error)
-        if len(failing) < len(trials):
-            trial = replace(trial, ranks=tuple(self.layer.spec.first_rank + rank for rank in failing))
+        copies = self.layer.spec.copies or range(len(trials))
+        if 0 < len(failing) < len(trials) == len(copies):
+            trial = _with_place(trial, [copies[index] for index in failing], copies)
         if not case.occasion:
             self.judged_sizes.add(call_size or len(case))
         return replace(trial, contract_violation=violation)
@@ -140,6 +142,16 @@ class Bench:
         worst = float(errors.masked_fill(wrong | errors.isinf(), 0).max())
         self.caller.coverage.worst_error = max(self.caller.coverage.worst_error, worst)
         return Trial(case, output, errors, wrong, call_size=call_size)
+
+
+def _with_place(trial: Trial, failing: Sequence[int | str], copies: Sequence[int | str]) -> Trial:
+    """A rank's fault also spoils its share of each split, so a split is named only if every rank's copy is right."""
+    ranks = [copy for copy in failing if isinstance(copy, int)]
+    if not ranks:
+        return replace(trial, split=" and ".join(dict.fromkeys(map(str, failing))))
+    if len(ranks) < sum(isinstance(copy, int) for copy in copies):
+        return replace(trial, ranks=tuple(ranks))
+    return trial
 
 
 def _total_error(trial: Trial) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moecheck.auditor.coverage import Claim, Gap, Part, joined
 from moecheck.auditor.report import AuditOptions, AuditReport, Deviation, describe_gap
@@ -14,13 +14,18 @@ from moecheck.checks.probes import TOP_K, probe_batches, requests, short_window
 from moecheck.checks.protocol import JudgeContext
 from moecheck.compare.verdict import CheckResult, named, percent
 from moecheck.config.recipe import Recipe
-from moecheck.engines.auditing import Auditable, AuditRequest, HasAgent
+from moecheck.engines.auditing import Auditable, AuditRequest, Balancing, HasAgent
 from moecheck.engines.protocol import Engine
 from moecheck.errors import Unsupported
 from moecheck.progress import progress, say
 from moecheck.store.ran import Ran
 from moecheck.store.snapshot import CheckHeader, Measurement
 from moecheck.store.validation import Stored
+
+if TYPE_CHECKING:  # it imports torch
+    from moecheck.auditor.protocol import EngineLayer
+
+AFTER_REBALANCING = "after a rebalancing"
 
 
 class StoredClaim(Stored):
@@ -90,9 +95,26 @@ class AuditPlan:
                 _store(auditor.report, into)
                 if deviations:  # so that they outlive whatever ends the audit
                     yield
+            if not (self.header.repeats or auditor.report.deviations):
+                self._audit_after_rebalancing(layers, auditor.report)
             _store(auditor.report, into)
         into.header.complete = True
         yield
+
+    def _audit_after_rebalancing(self, layers: Sequence["EngineLayer"], report: AuditReport) -> None:
+        from moecheck.auditor.brief import RebalancedAuditor
+
+        if not (isinstance(self._engine, Balancing) and self._engine.balances_load()):
+            return
+        if reason := self._engine.rebalance():
+            report.gaps.append(Gap("experts", f"none was called after a rebalancing: {reason}", is_known=True))
+            return
+        again = RebalancedAuditor(layers, self._options)
+        for deviations in again.run():
+            report.deviations += [replace(each, conditions=[AFTER_REBALANCING]) for each in deviations]
+        report.gaps += again.report.gaps
+        report.coverage.calls += again.report.coverage.calls
+        report.notes.append("Every replica of each expert was called, before and after a rebalancing.")
 
     def measure_noise(self, measured: Measurement) -> None:
         """The audit needs no baseline."""

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -65,6 +66,7 @@ def _manner(deviation: Deviation, factors: list[float]) -> tuple:
         factor,
         tuple(deviation.token_counts),
         deviation.occasion,
+        deviation.is_drafter,
         *deviation.conditions,
         *deviation.ranks,
     )
@@ -77,10 +79,11 @@ def _finding(group: list[Deviation]) -> Finding:
     factor = median(d.factor or 0.0 for d in group) if first.factor is not None else None
     error = max((d.error for d in group if d.error is not None), default=None)
 
-    where = [
-        named("Layer", layers) if layers else "Outside the layers",
-        *([named("expert", experts)] if experts else []),
-    ]
+    where = [named("Layer", layers) if layers else "Outside the layers"]
+    if first.is_drafter:
+        where[0] += " (the drafter's)"
+    if experts:
+        where.append(named("expert", experts))
     if first.source in SOURCES:
         where.append(SOURCES[first.source])
     if first.ranks:
@@ -96,6 +99,5 @@ def _finding(group: list[Deviation]) -> Finding:
     message = f"{', '.join(where)}: {cause}{f' ({details})' if details else ''}."
     if error is not None and error != float("inf"):
         message += f" Error {percent(error, 3)} of the correct value, limit {percent(first.limit or 0)}."
-    return Finding(
-        message, cause, layers, experts, first.token_counts, factor, error, first.source, first.ranks, first.conditions
-    )
+    finding = Finding(message, cause, layers, experts, first.token_counts, factor, error, first.source, first.ranks)
+    return replace(finding, conditions=first.conditions, model="drafter" if first.is_drafter else None)

@@ -29,6 +29,11 @@ from moecheck.tracer.report import ErrorMap, TraceClaim, TraceCoverage, TraceRep
 COVERAGE = TypeAdapter(TraceCoverage)
 ERROR_MAP = TypeAdapter(ErrorMap)
 MAX_LOGGED_PROMPTS = 32
+SUBJECTS = {
+    "block": ("The MoE blocks", "A block"),
+    "attention": ("Between them", "Attention"),
+    "drafter": ("The drafter's MoE blocks", "A block"),
+}
 
 
 class TraceAbout(Stored):
@@ -141,7 +146,7 @@ def _reach(coverage: TraceCoverage) -> str:
 def _claim(part: str, claim: TraceClaim) -> str:
     if part == "head":
         return f"The head: a logprob off by {median(claim.row_limits):.2g} nats would have shown, in a typical row."
-    subject, scaled = ("The MoE blocks", "A block") if part == "block" else ("Between them", "Attention")
+    subject, scaled = SUBJECTS[part]
     shown = [f"a few rows off by {_in_layers(claim.row_limits)}"]
     if claim.smallest_factors:
         shown.append(f"{scaled.lower()}'s output off by a factor of {_in_layers(claim.smallest_factors)}")

@@ -27,6 +27,7 @@ class Finding:
     source: str | None = None  # of an audit's, a trace's or a scan's: the part that is wrong
     ranks: list[int] | None = None  # whose copies are wrong, if not all are
     conditions: list[str] | None = None  # what sets the wrong rows or requests apart from the right ones
+    model: str | None = None  # "drafter", if the layers are a drafter's
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
@@ -25,6 +25,7 @@ class ServerSettings(Settings):
     options: dict[str, Any] = {}  # TensorRT-LLM's --config file
     agent: bool = True  # in vLLM and SGLang
     tokenizer: str | None = None
+    kernels: list[Annotated[str, Field(min_length=1)]] = []  # each is part of the name of one that must run
     log_has: list[str] = []
     log_lacks: list[str] = []
     api_key_env: str | None = None

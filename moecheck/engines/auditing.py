@@ -56,6 +56,16 @@ class HasAgent(Protocol):
 
 
 @runtime_checkable
+class Balancing(Protocol):
+    """A server that may move its experts from rank to rank while it runs."""
+
+    def balances_load(self) -> bool: ...
+
+    def rebalance(self) -> str | None:
+        """Sends traffic until it has moved some. Or else returns why it has not."""
+
+
+@runtime_checkable
 class Traceable(HasAgent, Protocol):
     """A server whose agent can tap its own steps."""
 

@@ -1,7 +1,8 @@
 """Finding a checkpoint's routed experts by their names: one tensor each, or a layer's in one stack."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -22,8 +23,9 @@ PROJECTIONS = {
 }
 ONE_EXPERT = re.compile(rf"(.+)\.experts\.(\d+)\.({'|'.join(PROJECTIONS)})\.weight")
 STACK = re.compile(r"(.+?)\.(?:experts\.|moe\.|(?<=_moe\.)(?=\w+_linear))(\w+_proj|\w+_linear)(?:\.weight)?")
-# Towers for other media, and heads that only draft tokens.
-NOT_THE_TEXT_MODEL = re.compile(r"(^|[._])(vision|visual|audio|projector|mtp)[._]")
+OTHER_MEDIA = re.compile(r"(^|[._])(vision|visual|audio|projector)[._]")
+DRAFTING_HEAD = re.compile(r"(^|[._])mtp[._]")
+NOT_THE_TEXT_MODEL = re.compile(f"{OTHER_MEDIA.pattern}|{DRAFTING_HEAD.pattern}")
 LAYER_NUMBER = re.compile(r"(?:^|\.)(\d+)\.")
 ROUTERS = ("gate.weight", "router.weight", "router.layer.weight", "gate.wg.weight")
 ALTERNATING_ROWS = ("gpt_oss",)  # of gate and up
@@ -137,6 +139,19 @@ class StoredExperts:
 
 def find_experts(checkpoint: StoredCheckpoint, config: Mapping[str, Any]) -> list[StoredExperts]:
     """Of the text model, by layer. `config` is that model's."""
+    return _find(checkpoint, config, lambda block: not NOT_THE_TEXT_MODEL.search(block))
+
+
+def find_drafting_experts(checkpoint: StoredCheckpoint, config: Mapping[str, Any]) -> list[StoredExperts]:
+    """Of its MTP layers. DeepSeek's and GLM's go on from the model's depth, and Qwen's have a name of their own."""
+    depth = config.get("num_hidden_layers") or math.inf
+    after_the_last = [layer for layer in find_experts(checkpoint, config) if layer.number >= depth]
+    return after_the_last + _find(checkpoint, config, lambda block: bool(DRAFTING_HEAD.search(block)))
+
+
+def _find(
+    checkpoint: StoredCheckpoint, config: Mapping[str, Any], is_wanted: Callable[[str], bool]
+) -> list[StoredExperts]:
     layers: dict[str, StoredExperts] = {}
     for key in checkpoint.keys:
         if match := ONE_EXPERT.fullmatch(key):
@@ -146,7 +161,7 @@ def find_experts(checkpoint: StoredCheckpoint, config: Mapping[str, Any]) -> lis
         else:
             continue
         if block not in layers:
-            if NOT_THE_TEXT_MODEL.search(block) or (number := layer_number(key)) is None:
+            if not is_wanted(block) or (number := layer_number(key)) is None:
                 continue
             layers[block] = StoredExperts(checkpoint, config, number, block)
         layers[block].keys[expert, PROJECTIONS[name]] = key

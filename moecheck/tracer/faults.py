@@ -56,8 +56,9 @@ def _with_rare_rows(deviation: Deviation, fault: Fault, facts: RowFacts) -> Devi
     count, judged = int(fault.wrong.sum()), int(fault.is_judged.sum())
     if count > RARE_SHARE * judged:
         return deviation
-    positions = short_ranges(facts.position[fault.wrong].unique().tolist())
-    rows = f"in {count:,} of {judged:,} rows, at positions {positions}"
+    rows = f"in {count:,} of {judged:,} rows"
+    if not deviation.is_drafter:
+        rows += f", at positions {short_ranges(facts.position[fault.wrong].unique().tolist())}"
     return replace(deviation, detail=", ".join(filter(None, [deviation.detail, rows])))
 
 

@@ -65,3 +65,4 @@ class Recording:
     max_requests: int
     max_position: int  # that the traffic went to
     has_nan_reply: bool = False
+    drafter: "Recording | None" = None  # a few rows of each step, with no tokens or positions

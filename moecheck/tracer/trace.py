@@ -16,6 +16,7 @@ from moecheck.causes import Cause
 from moecheck.errors import Unsupported
 from moecheck.tracer import conditions, figures, judge, reach
 from moecheck.tracer.blocks import BlockTrace
+from moecheck.tracer.drafter import trace_drafter
 from moecheck.tracer.faults import Fault, deviations_of
 from moecheck.tracer.head import HeadTrace
 from moecheck.tracer.judge import Judged
@@ -36,7 +37,8 @@ class Tracer:
         open_reference: Callable[[Sequence[TappedSequence]], Reference],
         seed: int = 0,
     ) -> None:
-        self._layers = {layer.site: layer for layer in layers}
+        self._layers = {layer.site: layer for layer in layers if not layer.spec.is_drafter}
+        self._drafters_layers = [layer for layer in layers if layer.spec.is_drafter]
         self._recording, self._facts, self._seed = recording, recording.facts, seed
         self._dtype, self._device = layers[0].spec.dtype, layers[0].spec.device
         self._population = conditions.population(recording.facts)
@@ -54,7 +56,7 @@ class Tracer:
 
     @property
     def site_count(self) -> int:
-        return len(self._layers) + 1
+        return len(self._layers) + 1 + len(self._drafters_layers)
 
     def run(self) -> Iterator[None]:
         """Yields after each layer, and after the head. The report can be judged at each of them."""
@@ -64,6 +66,10 @@ class Tracer:
                 self._trace_site(site, self._recording.read(site))
             if len(self._faults) > known:
                 self.report.deviations = deviations_of(self._faults, self._facts, len(self._layers))
+            yield
+        for layer in self._drafters_layers:
+            with torch.no_grad(), full_precision():
+                trace_drafter(layer, self._recording.drafter, self.report, self._seed)
             yield
 
     def _trace_site(self, site: int, tapped: Tapped) -> None:

@@ -12,6 +12,7 @@ from moecheck.auditor.faults.in_kernel import HARMLESS, Kernel
 from moecheck.auditor.faults.injection import Injection
 from moecheck.auditor.model import Expert, StoredLayer
 from moecheck.auditor.oracle import Oracle, shared_output
+from moecheck.auditor.placement import Placement
 from moecheck.auditor.protocol import Call, EngineLayer, FailingCall, RealCall, by_rank
 
 
@@ -64,6 +65,9 @@ class ChangedLayer:
         if block.shared and (injection := self._triggered("shared expert", len(hidden_states))):
             output = output + (injection.trigger.factor - 1) * shared_output(block.shared, hidden_states)
         return output.to(hidden_states.dtype)
+
+    def placement(self) -> Placement | None:
+        return self._layer.placement()
 
     def real_calls(self) -> Sequence[RealCall]:
         return self._layer.real_calls()

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from moecheck.agent_client.folder import AgentFolder
 from moecheck.config.target import OPENAI_ENGINE, Target
 from moecheck.engines.server import crashes, failures
-from moecheck.engines.server.agent.folder import AgentFolder
 from moecheck.engines.server.client import Client, Missing, NotJson, Rejected
 from moecheck.engines.server.dialect import TRY_OPENAI, Dialect, ServedModel
 from moecheck.engines.server.launch import plan_launch

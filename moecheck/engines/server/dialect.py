@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
+from moecheck.agent_client.folder import Plugin
 from moecheck.config.target import SERVED_MODEL, Target
 from moecheck.engines.model_files import ModelFiles
 from moecheck.engines.protocol import GenerateRequest, Logprobs, ScoreRequest, Tokenizer
-from moecheck.engines.server.agent.folder import Plugin
 from moecheck.engines.server.client import Client
 from moecheck.engines.server.facts import Facts
 from moecheck.engines.server.replies import Completion

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from moecheck.agent_client.description import LayerFacts
 from moecheck.config.target import Target
 from moecheck.engines.protocol import GenerateRequest, Generation, Logprobs, ScoreRequest, Scores, Speculated, Tokenizer
 from moecheck.engines.server import sending
-from moecheck.engines.server.agent.description import LayerFacts
 from moecheck.engines.server.client import Rejected
 from moecheck.engines.server.connection import Connection
 from moecheck.engines.server.dialect import Dialect
@@ -111,7 +111,7 @@ class ServerEngine:
             return list(map(self._without_paths, sending.send(self._dialect, requests, in_flight, top_k, advance)))
 
     def rescore(self, batch: Sequence[ScoreRequest], top_k: int) -> list[Logprobs]:
-        with self._own_prefix_cache():
+        with self.own_prefix_cache():
             return [scores.logprobs for scores in self.score(batch, top_k)]
 
     def speculate(self, request: GenerateRequest) -> Speculated:
@@ -128,6 +128,16 @@ class ServerEngine:
             yield "one request at a time"
         finally:
             self._one_at_a_time = False
+
+    @contextmanager
+    def own_prefix_cache(self) -> Iterator[None]:
+        """Nothing that was computed before is used again."""
+        dialect = self._dialect
+        before, dialect.cache_salt = dialect.cache_salt, uuid.uuid4().hex
+        try:
+            yield
+        finally:
+            dialect.cache_salt = before
 
     def ran(self) -> Ran:
         dialect, connection, kernels = self._dialect, self._connection, self._kernels()
@@ -169,19 +179,9 @@ class ServerEngine:
     def _without_paths(self, reply: Reply) -> Reply:
         return replace(reply, refusal=self._connection.redactor.portable(reply.refusal)) if reply.refusal else reply
 
-    @contextmanager
-    def _own_prefix_cache(self) -> Iterator[None]:
-        """Nothing that was computed before is used again."""
-        dialect = self._dialect
-        before, dialect.cache_salt = dialect.cache_salt, uuid.uuid4().hex
-        try:
-            yield
-        finally:
-            dialect.cache_salt = before
-
-    def _kernels(self) -> dict[int, LayerFacts]:
-        """By layer, where an agent tells."""
-        return {}
+    def _kernels(self) -> list[tuple[int, LayerFacts]]:
+        """Of each layer on each rank, where an agent tells."""
+        return []
 
     def _parts(self, batch: Sequence[Any]) -> list[Sequence[Any]]:
         return [[request] for request in batch] if self._one_at_a_time else [batch]

@@ -1,14 +1,14 @@
 """What ran on a server: its own words, compared with what was asked for."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path, PurePath
 from typing import Any
 
+from moecheck.agent_client.description import LayerFacts
 from moecheck.causes import Cause
 from moecheck.config.target import DTYPES, SERVED_MODEL
-from moecheck.engines.server.agent.description import LayerFacts
 from moecheck.engines.server.agent.kernels import kernels_that_ran, read_kernels
 from moecheck.engines.server.dialect import Dialect
 from moecheck.engines.server.log import Start
@@ -23,14 +23,14 @@ MAX_LINES, MAX_LINE_LENGTH = 8, 300
 
 class Evidence:
     def __init__(
-        self, dialect: Dialect, log: Start | None, kernels: Mapping[int, LayerFacts], redactor: Redactor
+        self, dialect: Dialect, log: Start | None, kernels: Sequence[tuple[int, LayerFacts]], redactor: Redactor
     ) -> None:
         self._dialect, self._target, self._log, self._redactor = dialect, dialect.target, log, redactor
         self._facts = deepcopy(dialect.facts)
         if log:
             dialect.read_log("\n".join(log.lines), self._facts)
         if kernels:
-            read_kernels(kernels, dialect, self._facts)
+            read_kernels([layer for _, layer in kernels], dialect, self._facts)
         self._kernels = kernels
         self._mismatches: list[Mismatch] = []
         self._unverified: list[str] = []
@@ -52,7 +52,8 @@ class Evidence:
             "speculative": facts.speculative,
         }
         if self._kernels:
-            stated |= {"moe_layers": list(self._kernels), "kernels": kernels_that_ran(self._kernels)}
+            numbers = sorted({number for number, layer in self._kernels if not layer.is_drafter})
+            stated |= {"moe_layers": numbers, "kernels": kernels_that_ran(self._kernels)}
             if counts := [config[key] for key in EXPERTS if isinstance(config.get(key), int)]:
                 stated["experts"] = counts[0]
         self._look_for_phrases()

@@ -55,5 +55,7 @@ def require_usable(target: Target, dialect: type[Dialect]) -> None:
     for name in sorted(target.model_dump(exclude_defaults=True).keys() - EVERY_SERVER_TAKES - dialect.takes):
         way_out = WAYS_OUT.get(name, "Give the server's own flags with --server-arg, or under target.server.args.")
         raise UsageError(f"--{name.replace('_', '-')} does not apply to {target.engine}. {way_out}")
+    if target.server.kernels and not (dialect.plugin and target.server.agent):
+        raise UsageError("Only an agent sees kernels: target.server.kernels needs vLLM or SGLang, and agent: true.")
     if target.server_log and not target.url:
         raise UsageError("--server-log goes with --url. The log of a server that moecheck starts is kept anyway.")

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from moecheck.agent_client.folder import Plugin
 from moecheck.config.target import Target
 from moecheck.engines.protocol import GenerateRequest, Logprobs, ScoreRequest
 from moecheck.engines.server import sglang_log
-from moecheck.engines.server.agent.folder import Plugin
-from moecheck.engines.server.agent.injection import InjectableServer
+from moecheck.engines.server.agent.engine import ServerWithAgent
 from moecheck.engines.server.dialect import (
     NO_PENALTIES,
     WITH_AN_AGENT,
@@ -25,8 +25,8 @@ from moecheck.engines.server.replies import Completion, NoLogprobs, Position, as
 DTYPES = {"half": "float16", "float": "float32", "auto": None}
 
 
-def open_engine(target: Target) -> InjectableServer:
-    return InjectableServer(target, Sglang)
+def open_engine(target: Target) -> ServerWithAgent:
+    return ServerWithAgent(target, Sglang)
 
 
 class Sglang(Dialect):

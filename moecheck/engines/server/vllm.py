@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from moecheck.agent_client.folder import Plugin
 from moecheck.config.target import Target
 from moecheck.engines.protocol import GenerateRequest, Logprobs, ScoreRequest
 from moecheck.engines.server import vllm_backends, vllm_log
-from moecheck.engines.server.agent.folder import Plugin
-from moecheck.engines.server.agent.injection import InjectableServer
+from moecheck.engines.server.agent.engine import ServerWithAgent
 from moecheck.engines.server.dialect import (
     NO_PENALTIES,
     WITH_AN_AGENT,
@@ -28,8 +28,8 @@ ACCEPTED = re.compile(r"^vllm:spec_decode_num_accepted_tokens_total(?:\{.*\})? (
 CACHE_CONFIG = re.compile(r"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
 
 
-def open_engine(target: Target) -> InjectableServer:
-    return InjectableServer(target, Vllm)
+def open_engine(target: Target) -> ServerWithAgent:
+    return ServerWithAgent(target, Vllm)
 
 
 class Vllm(Dialect):

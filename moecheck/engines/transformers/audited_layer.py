@@ -50,6 +50,9 @@ class AuditedLayer:
         calls = self._agent.real_calls(self._number)
         return [replace(real, call=real.call.map(lambda part: part.to(self._device))) for real in calls]
 
+    def placement(self) -> None:
+        """Its ranks answer as one."""
+
     def loaded_experts(self) -> Sequence[Expert] | None:
         if (tensors := self._agent.loaded_tensors(self._number)) is None:
             return None

@@ -1,1 +1,1 @@
-"""moecheck's side of the agents, which `moecheck/agents` has. docs/agents.md has the protocol."""
+"""A server that has an agent. docs/agents.md has the protocol, and `moecheck/agent_client` speaks it."""

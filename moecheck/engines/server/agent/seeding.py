@@ -57,7 +57,8 @@ class SeededModel:
         require_moe_numbers(numbers, self.moe_layers)
         layers = self._layers(numbers)
         write_layers(layers[0].checkpoint, layers, numbers, self._source.files.path, folder)
-        torch.cuda.empty_cache()  # a server takes its share of what is free
+        if self._source.device.type != "cpu":
+            torch.accelerator.empty_cache()  # a server takes its share of what is free
         return layers
 
     def _layers(self, numbers: Sequence[int]) -> list[StoredExperts]:

@@ -3,15 +3,16 @@
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from moecheck.agent_client.transport import Rank, Ranks, unnumbered
 from moecheck.agents.tap import HEAD
 from moecheck.agents.wire import Tensors
 from moecheck.engines.protocol import GenerateRequest
-from moecheck.engines.server.agent.ranks import Rank, Ranks
 from moecheck.engines.server.dialect import Dialect
 from moecheck.engines.server.replies import Completion
 from moecheck.errors import AgentError, NonFiniteReply
@@ -28,13 +29,13 @@ def limits_of(ranks: Ranks, dialect: Dialect, max_position: int) -> ServerLimits
     taps = [rank.description.tap for rank in ranks.all if rank.description.tap]
     graph_sizes = sorted({size for tap in taps for size in tap.graph_sizes})
     max_requests = taps[0].max_requests or dialect.facts.slots or 1
-    return ServerLimits(max_position, max_requests, graph_sizes, replicas=len({tap.replica for tap in taps}))
+    return ServerLimits(max_position, max_requests, graph_sizes, replicas=len(_groups(ranks.all)))
 
 
 class Recorder:
     def __init__(self, ranks: Ranks, dialect: Dialect, folder: Path) -> None:
         self._ranks, self._dialect, self._spool = ranks, dialect, Spool(folder)
-        self._by_rank = sorted(ranks.all, key=lambda rank: rank.description.rank)
+        self._drafters_spool, self._groups = Spool(folder), _groups(ranks.all)
         self._waiting: dict[tuple[StepKey, int], dict[int, Tensors]] = defaultdict(dict)  # for their other ranks
         self._has_nan_reply = False
 
@@ -51,7 +52,10 @@ class Recorder:
         if not len(facts):
             raise AgentError("its tap saw none of the trace's requests")
         reach = list(limits.graph_sizes), limits.max_requests, limits.max_position
-        return Recording(facts, sequences, written, self._spool.read, *reach, has_nan_reply=self._has_nan_reply)
+        recording = Recording(facts, sequences, written, self._spool.read, *reach, has_nan_reply=self._has_nan_reply)
+        return replace(
+            recording, drafter=Recording(*self._drafters_spool.assemble(), self._drafters_spool.read, *reach)
+        )
 
     def _send(self, wave: Wave) -> None:
         self._dialect.cache_salt = key = uuid.uuid4().hex
@@ -60,9 +64,13 @@ class Recorder:
         for name, batch in zip(names, wave.batches, strict=True):
             followed.append({index: f"{name}-{index}" for index in batch.followed})
             self._spool.requests |= {id: Request(batch.prompts[index], key) for index, id in followed[-1].items()}
+            self._drafters_spool.requests |= {
+                f"{name}-{index}": Request([], key) for index in range(len(batch.prompts))
+            }
         # An engine may put more before and after the id that it was given.
         pattern = f"(?:{'|'.join(id for ids in followed for id in ids.values())})(?![0-9])"
-        self._ranks.ask(self._by_rank, "tap", pattern=pattern, edge=wave.edge)
+        any_own = f"moecheck-{key}-[0-9]+-[0-9]+"
+        self._ranks.ask(self._ranks.all, "tap", pattern=pattern, edge=wave.edge, drafters_pattern=any_own)
         replies: list[Future[list[Completion]]] = []
         try:
             for name, batch, ids in zip(names, wave.batches, followed, strict=True):
@@ -108,12 +116,9 @@ class Recorder:
 
     def _poll(self) -> bool:
         """Whether anything came."""
-        replies = self._ranks.ask(self._by_rank, "tapped")
-        for rank, (fields, tensors) in zip(self._by_rank, replies, strict=True):
-            parts: dict[int, Tensors] = defaultdict(dict)
-            for key, tensor in tensors.items():
-                index, _, name = key.partition(".")
-                parts[int(index)][name] = tensor
+        replies = self._ranks.ask(self._ranks.all, "tapped")
+        for rank, (fields, tensors) in zip(self._ranks.all, replies, strict=True):
+            parts = unnumbered(tensors)
             for number, message in enumerate(fields["messages"]):
                 self._receive(rank, message, parts[number])
         has_come = any(fields["messages"] for fields, _ in replies)
@@ -124,26 +129,31 @@ class Recorder:
     def _receive(self, rank: Rank, message: dict[str, Any], tensors: Tensors) -> None:
         if problem := message.get("problem"):
             raise AgentError(f"its tap failed ({problem})")
-        replica = [other for other in self._by_rank if _replica_of(other) == _replica_of(rank)]
-        step = _replica_of(rank), message["step"]
+        number, group = next((number, group) for number, group in enumerate(self._groups) if rank in group)
+        step, spool = (number, message["step"]), self._drafters_spool if message.get("is_drafter") else self._spool
         if "site" not in message:
-            if rank is replica[0]:  # later stages of a pipeline may not have the tokens
+            # Later stages of a pipeline may not have the tokens, and only the last has the drafter.
+            if rank is group[0 if spool is self._spool else -1]:
                 tokens, positions = tensors["tokens"].tolist(), tensors["positions"].tolist()
                 summary = StepSummary(
                     message["requests"], tokens, positions, message["row_counts"], message["graph_size"]
                 )
-                self._spool.add_summary(step, summary)
+                spool.add_summary(step, summary)
             return
         site = message["site"]
-        layer = max(layer.number for other in replica for layer in other.description.layers) if site == HEAD else site
-        holders = [other for other in replica if any(each.number == layer for each in other.description.layers)]
+        own_layers = [layer.number for other in group for layer in other.description.layers if not layer.is_drafter]
+        holders = [other for other in group if other.facts(max(own_layers) if site == HEAD else site)]
         arrived = self._waiting[step, site]
-        arrived[rank.description.rank] = tensors
+        arrived[rank.number] = tensors
         if len(arrived) == len(holders):
             del self._waiting[step, site]
             by_rank = [arrived[number] for number in sorted(arrived)]
-            self._spool.add_rows(step, site, by_rank, needs="input" if site == HEAD else "output")
+            spool.add_rows(step, site, by_rank, needs="input" if site == HEAD else "output")
 
 
-def _replica_of(rank: Rank) -> int:
-    return rank.description.tap.replica if rank.description.tap else 0
+def _groups(ranks: Sequence[Rank]) -> list[list[Rank]]:
+    """Each has requests of its own."""
+    groups: dict[tuple[int, int], list[Rank]] = defaultdict(list)
+    for rank in ranks:
+        groups[rank.replica, rank.description.data_rank].append(rank)
+    return list(groups.values())

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
+from moecheck.agent_client.layer import ServedLayer
+from moecheck.agent_client.model import LiveModel
+from moecheck.agent_client.transport import Refusal
 from moecheck.auditor.faults.changed_layer import subject_of
 from moecheck.auditor.faults.injection import Injection
 from moecheck.auditor.rounding import Random
 from moecheck.auditor.settling import lone_experts
-from moecheck.engines.server.agent.layer import ServedLayer
-from moecheck.engines.server.agent.model import LiveModel
-from moecheck.engines.server.agent.ranks import Refusal
 
 FACTORS = ("scale", "routed-scale", "double-allreduce")
 ZEROS = ("dead-expert",)

@@ -1,20 +1,24 @@
 """One live layer of a server, behind the auditor's protocol."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save
 from torch import Tensor
 
+from moecheck.agent_client.description import LayerFacts
+from moecheck.agent_client.topology import Topology
+from moecheck.agent_client.transport import Lost, Ranks, Refusal, unnumbered
 from moecheck.agents.wire import Tensors
 from moecheck.auditor.conversions import conversions
 from moecheck.auditor.coverage import Gap
 from moecheck.auditor.model import StoredLayer
+from moecheck.auditor.placement import Placement
 from moecheck.auditor.protocol import (
     PADDING_ID,
     Call,
@@ -28,8 +32,6 @@ from moecheck.auditor.protocol import (
 from moecheck.auditor.rounding import dtype_name
 from moecheck.auditor.settling import ROUTER_ROWS, Readers, settle
 from moecheck.auditor.stored import CheckpointLayer
-from moecheck.engines.server.agent.description import LayerFacts
-from moecheck.engines.server.agent.ranks import Lost, Ranks, Refusal
 from moecheck.errors import AgentError, KernelError, Unsupported
 from moecheck.formats.activations import ACTIVATION_FORMATS
 from moecheck.formats.weights import WEIGHT_FORMATS
@@ -40,10 +42,12 @@ MIN_COSINE_IF_REDUCED = 0.99  # between the ranks' outputs. Their parts of a sum
 
 
 class ServedLayer:
-    def __init__(self, ranks: Ranks, facts: LayerFacts, source: CheckpointLayer, bytes_held: int) -> None:
-        """`facts` has the server's number for the layer, and `source` the checkpoint's: they differ under --layers."""
-        self._all, self._facts, self._source = ranks, facts, source
-        self._ranks = sorted(ranks.of_layer(facts.number), key=lambda rank: rank.description.rank)
+    def __init__(self, ranks: Ranks, facts: LayerFacts, number: int, source: CheckpointLayer, bytes_held: int) -> None:
+        """`number` is the layer's in the verdict. `facts` has the server's, which is another under --layers."""
+        self._all, self._facts, self._number, self._source = ranks, facts, number, source
+        self._topology = Topology(ranks, facts, source.device)
+        self._ranks = self._topology.ranks
+        self._placement: Placement | None = None
         self._bytes_held = bytes_held
         self._routing: Tensors = {}  # one row as the block hands it to the kernel, for its dtypes and widths
         self._block_problem: str | None = None
@@ -57,7 +61,7 @@ class ServedLayer:
         if activations and activations not in ACTIVATION_FORMATS:
             raise Unsupported(f"the kernel quantizes activations to {activations}, which the oracle cannot follow")
         return LayerSpec(
-            number=source.experts.number,
+            number=self._number,
             expert_count=source.experts.count,
             top_k=source.top_k,
             hidden_size=source.example.columns,
@@ -72,13 +76,17 @@ class ServedLayer:
             max_tokens=self._ranks[0].description.max_tokens,
             handovers=tuple(tokens for tokens, _ in facts.kernels[1:]),
             shows_choice=facts.shows_choice,
-            first_rank=self._ranks[0].description.rank,
+            padding=facts.marks_padding,
+            marks_padding=facts.marks_padding,
+            copies=self._topology.copies,
+            is_drafter=facts.is_drafter,
         )
 
     @contextmanager
     def opened(self) -> Iterator[StoredLayer]:
         with self._all.paused():
             try:
+                self._placement = self.read_placement()
                 yield self._settled()
             finally:
                 self._real = []
@@ -102,13 +110,14 @@ class ServedLayer:
                 raise AgentError(f"its call of the experts {error}") from error
 
     def run_experts(self, call: Call) -> Tensor:
-        outputs = [reply["output"] for reply in self._call("experts", self._as_given(call))]
-        return self._whole(outputs, self._facts.experts_are_reduced, len(call)) / self._kernel_scale
+        replica = self._placement.replica if self._placement else 0
+        output = self._output("experts", self._as_given(call), self._facts.experts_are_reduced, replica=replica)
+        return output / self._kernel_scale
 
     def run_router(self, hidden_states: Tensor) -> tuple[Tensor, Tensor] | None:
         if "topk_ids" not in self._routing:
             return None
-        routings = map(self._own_slots, self._call("router", {"hidden_states": hidden_states}))
+        routings = map(self._own_slots, self._routings(hidden_states))
         topk_ids, topk_weights = map(stack_if_unequal, zip(*routings, strict=True))
         return topk_ids, topk_weights
 
@@ -116,9 +125,9 @@ class ServedLayer:
         if "router_logits" not in self._routing:
             return None
         call = {"hidden_states": hidden_states}
-        call["router_logits"] = self._call("router", call)[0]["router_logits"]
+        call["router_logits"] = self._routings(hidden_states)[0]["router_logits"]
         try:
-            topk_ids = stack_if_unequal([reply["topk_ids"].long() for reply in self._call("choice", call)])
+            topk_ids = stack_if_unequal([reply["topk_ids"].long() for reply in self._replies("choice", call)])
         except DeviceCrashed:
             raise
         except (KernelError, Refusal):  # writing them out may take a path that the server never does
@@ -126,8 +135,17 @@ class ServedLayer:
         return None if (topk_ids == PADDING_ID).all() else topk_ids
 
     def run_block(self, hidden_states: Tensor) -> Tensor:
-        outputs = [reply["output"] for reply in self._call("block", {"hidden_states": hidden_states})]
-        return self._whole(outputs, self._block_is_reduced, len(hidden_states))
+        return self._output("block", {"hidden_states": hidden_states}, self._block_is_reduced)
+
+    def placement(self) -> Placement | None:
+        return self._placement
+
+    def read_placement(self) -> Placement:
+        """As it is now. The ranks must be paused."""
+        replies = self._all.ask(self._ranks, "placement", layer=self._facts.number)
+        on_ranks = {rank.number: reply for rank, (reply, _) in zip(self._ranks, replies, strict=True)}
+        shards = {rank.number: facts.shard for rank in self._ranks if (facts := rank.facts(self._facts.number))}
+        return placement_of(on_ranks, shards, self.spec.expert_count)
 
     def real_calls(self) -> Sequence[RealCall]:
         return self._real
@@ -197,15 +215,17 @@ class ServedLayer:
     def _gaps(self, stored: StoredLayer) -> Iterator[Gap]:
         if self._block_problem:
             yield Gap("block", f"the agent cannot call it ({self._block_problem})", is_known=False, is_whole=True)
-        elif len(self._ranks) > 1 and stored.block and not self._block_is_reduced:
+        elif len(self._topology.groups[0]) > 1 and stored.block and not self._block_is_reduced:
             yield Gap("block", "the reduction over the ranks happens outside it", is_known=True)
+        if self.spec.takes_logits and self._placement and self._placement.replicas > 1:
+            yield Gap("experts", "the kernel chooses among an expert's replicas by itself", is_known=True)
         if self._ranks[0].description.has_graphs:
             yield Gap("experts", "the audit calls each kernel directly, and replays no captured graphs", is_known=True)
 
     def _try_block(self) -> None:
         """Some blocks need more than rows, such as the state of a batch."""
         try:
-            self._routing = self._call("router", {"hidden_states": self._one_row()})[0]
+            self._routing = self._routings(self._one_row())[0]
         except DeviceCrashed:
             raise
         except (KernelError, Refusal) as error:
@@ -216,36 +236,41 @@ class ServedLayer:
         """Where the engine does not say, it is if all ranks give the same output."""
         if self._facts.block_is_reduced is not None:
             return self._facts.block_is_reduced
-        if len(self._ranks) == 1:
+        if (size := len(self._topology.groups[0])) == 1:
             return True
-        first, *others = (reply["output"].float() for reply in self._call("block", {"hidden_states": self._one_row()}))
+        replies = self._replies("block", {"hidden_states": self._one_row()})[:size]
+        first, *others = (reply["output"].float() for reply in replies)
         return not any(F.cosine_similarity(other, first) < MIN_COSINE_IF_REDUCED for other in others)
 
     def _logits_in_a_large_call(self) -> Tensor:
         """vLLM 0.26 has a router for up to 16 tokens of DeepSeek-V3's shape, which gives fp32 where others get bf16."""
         rows = self._one_row().repeat(min(ROUTER_ROWS, self.spec.max_tokens or ROUTER_ROWS), 1)
-        return self._call("router", {"hidden_states": rows})[0]["router_logits"]
+        return self._routings(rows)[0]["router_logits"]
 
     def _one_row(self) -> Tensor:
         return torch.ones(1, self.spec.hidden_size, dtype=self.spec.dtype)
 
     @cached_property
     def _recorded(self) -> list[list[Tensors]]:
-        """For each call of a forward pass, each rank's tensors."""
-        calls: dict[str, list[Tensors]] = defaultdict(lambda: [{} for _ in self._ranks])
-        for rank, (_, tensors) in enumerate(self._all.ask(self._ranks, "recorded", layer=self._facts.number)):
-            for key, tensor in tensors.items():
-                index, _, name = key.partition(".")
-                calls[index][rank][name] = tensor
-        return [by_rank for by_rank in calls.values() if all(by_rank)]
+        """For each call of a forward pass, the tensors of each rank that had its rows."""
+        calls: list[list[Tensors]] = []
+        for group in self._topology.groups:
+            by_rank = [unnumbered(tensors) for _, tensors in self._all.ask(group, "recorded", layer=self._facts.number)]
+            if self._facts.is_sequence_parallel:
+                calls += [[call] for own in by_rank for call in own.values()]
+            else:
+                calls += [
+                    [own[index] for own in by_rank] for index in by_rank[0] if all(index in own for own in by_rank)
+                ]
+        return calls
 
     def _real_calls(self) -> list[RealCall]:
         calls = []
         for by_rank in self._recorded:
             tensors = {name: tensor.to(self.spec.device) for name, tensor in by_rank[0].items()}
             hidden_states = tensors["hidden_states"][:, : self.spec.hidden_size]
-            outputs = [of_rank["output"].to(self.spec.device) for of_rank in by_rank]
-            output = self._whole(outputs, self._facts.experts_are_reduced, len(hidden_states)) / self._kernel_scale
+            copies = self._whole(self._facts.experts_are_reduced, by_rank, len(hidden_states))
+            output = stack_if_unequal([copy["output"] for copy in copies]).to(self.spec.device) / self._kernel_scale
             if self.spec.takes_logits:
                 logits = tensors["router_logits"]
                 call = Call(hidden_states, logits.topk(self.spec.top_k).indices, logits[:, : self.spec.top_k], logits)
@@ -281,22 +306,39 @@ class ServedLayer:
         dtypes |= {name: tensor.dtype for name, tensor in self._routing.items()}
         return tensors | {"topk_ids": ids.to(dtypes["topk_ids"]), "topk_weights": weights.to(dtypes["topk_weights"])}
 
-    def _whole(self, outputs: list[Tensor], is_reduced: bool, tokens: int) -> Tensor:
-        """In fp32, and without the columns that a kernel pads its rows with."""
-        width = self.spec.hidden_size
-        if wrong := [
-            list(part.shape) for part in outputs if part.ndim != 2 or len(part) != tokens or part.shape[1] < width
-        ]:
-            raise KernelError(f"returned the shape {wrong[0]}, and not {[tokens, width]}", self.spec.number, tokens)
-        if len(outputs) == 1:
-            return outputs[0][:, :width].float()
-        by_rank = [part[:, :width].float() for part in outputs]
-        return stack_if_unequal(by_rank) if is_reduced else torch.stack(by_rank).sum(dim=0)
+    def _output(self, operation: str, call: Tensors, is_reduced: bool, **fields: Any) -> Tensor:
+        with self._as_kernels_errors(call):
+            copies = self._topology.in_every_way(operation, call, partial(self._whole, is_reduced), **fields)
+        return stack_if_unequal([copy["output"] for copy in copies])
 
-    def _call(self, operation: str, tensors: Tensors) -> list[Tensors]:
-        number, tokens = self.spec.number, len(tensors["hidden_states"])
+    def _routings(self, hidden_states: Tensor) -> list[Tensors]:
+        call = {"hidden_states": hidden_states}
+        if not self._facts.is_sequence_parallel:
+            return self._replies("router", call)
+        with self._as_kernels_errors(call):
+            return self._topology.on_every_rank("router", call, _joined_chunks)
+
+    def _replies(self, operation: str, call: Tensors) -> list[Tensors]:
+        with self._as_kernels_errors(call):
+            return self._topology.on_every_rank(operation, call, lambda replies, _: replies)
+
+    def _whole(self, is_reduced: bool, replies: list[Tensors], tokens: int) -> list[Tensors]:
+        """Each rank's output in fp32, and without the columns that a kernel pads its rows with."""
+        width, outputs = self.spec.hidden_size, [reply["output"] for reply in replies]
+        for output in outputs:
+            if output.ndim != 2 or len(output) != tokens or output.shape[1] < width:
+                message = f"returned the shape {list(output.shape)}, and not {[tokens, width]}"
+                raise KernelError(message, self.spec.number, tokens)
+        outputs = [output[:, :width].float() for output in outputs]
+        if not is_reduced:
+            outputs = [sum(outputs[1:], start=outputs[0])] * len(outputs)
+        return [{"output": output} for output in outputs]
+
+    @contextmanager
+    def _as_kernels_errors(self, call: Tensors) -> Iterator[None]:
+        number, tokens = self.spec.number, len(call["hidden_states"])
         try:
-            replies = self._all.ask(self._ranks, operation, tensors, self.spec.device, layer=self._facts.number)
+            yield
         except Lost as error:
             raise DeviceCrashed("killed its worker", number, tokens) from error
         except Refusal as refusal:
@@ -307,4 +349,27 @@ class ServedLayer:
             if refusal.kind == "out of memory":
                 raise OutOfMemory(f"The server ran out of memory in layer {number}, on {tokens} tokens.") from refusal
             raise
-        return [tensors for _, tensors in replies]
+
+
+def placement_of(replies: Mapping[int, Mapping[str, Any]], shards: dict[int, int], expert_count: int) -> Placement:
+    """From each rank's reply to `placement`."""
+    tables = {rank: reply["physical_ids"] or [[e] for e in range(expert_count)] for rank, reply in replies.items()}
+    held = {rank: set(reply["held"]) for rank, reply in replies.items()}
+    for table in tables.values():
+        if len(table) != expert_count or not all(table):
+            raise AgentError(f"its table of physical experts does not have each of the {expert_count} experts")
+
+    def holders(expert: int, replica: int) -> tuple[int, ...]:
+        ids = {rank: table[expert][replica % len(table[expert])] for rank, table in tables.items()}
+        return tuple(rank for rank, physical_id in ids.items() if physical_id in held[rank])
+
+    counts = [max(len(table[expert]) for table in tables.values()) for expert in range(expert_count)]
+    by_expert = [[holders(expert, replica) for replica in range(count)] for expert, count in enumerate(counts)]
+    is_balanced = any(reply["physical_ids"] for reply in replies.values())
+    return Placement(by_expert, shards, next(iter(tables.values())) if is_balanced else None)
+
+
+def _joined_chunks(replies: list[Tensors], tokens: int) -> list[Tensors]:
+    """Under sequence parallelism each rank routes one chunk of the rows."""
+    joined = {name: torch.cat([reply[name] for reply in replies])[:tokens] for name in replies[0]}
+    return [joined] * len(replies)

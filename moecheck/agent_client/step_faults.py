@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from moecheck.agent_client.description import LayerFacts
+from moecheck.agent_client.transport import Ranks, Refusal
 from moecheck.auditor.faults.trigger import Trigger
 from moecheck.auditor.report import Change
-from moecheck.engines.server.agent.description import LayerFacts
-from moecheck.engines.server.agent.ranks import Ranks, Refusal
 from moecheck.errors import NoVerdict, UsageError
 
 

@@ -5,12 +5,12 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from moecheck.agent_client.description import LayerFacts
+from moecheck.agent_client.layer import ServedLayer
+from moecheck.agent_client.memory import bytes_for_experts, bytes_for_trace, oracles_place, reporting_full_gpu
+from moecheck.agent_client.transport import Ranks
 from moecheck.auditor.report import short_ranges
 from moecheck.auditor.stored import CheckpointLayer
-from moecheck.engines.server.agent.description import LayerFacts
-from moecheck.engines.server.agent.layer import ServedLayer
-from moecheck.engines.server.agent.memory import bytes_for_experts, bytes_for_trace, oracles_place, reporting_full_gpu
-from moecheck.engines.server.agent.ranks import Ranks, Refusal
 from moecheck.errors import AgentError, NoVerdict, UsageError
 from moecheck.formats.experts import StoredExperts
 
@@ -23,15 +23,17 @@ class LiveModel:
         layers: Sequence[StoredExperts],
         numbers: Sequence[int],
         traced_rows: int = 0,
+        drafter: Sequence[StoredExperts] = (),
     ) -> None:
-        """`facts` are by the checkpoint's numbers. `numbers`: only these layers; empty: all."""
+        """`facts` are by the checkpoint's numbers. `numbers`: only these layers; empty: all, with the drafter's."""
         self._ranks, self._facts = ranks, facts
         descriptions = [rank.description for rank in ranks.all]
-        stored = {experts.number: experts for experts in layers}
+        drafted = [number for number, layer in facts.items() if layer.is_drafter]
+        stored = {experts.number: experts for experts in layers} | dict(zip(drafted, drafter, strict=False))
         if unknown := sorted(set(numbers) - set(stored)):
             raise UsageError(f"Layer {unknown[0]} has no routed experts. These have: {short_ranges(stored)}.")
         depth = layers[0].config.get("num_hidden_layers") or max(stored) + 1  # the layers after it only draft tokens
-        wanted = numbers or [number for number in stored if number < depth]
+        wanted = numbers or [number for number in stored if number < depth] + drafted
         if missing := [number for number in wanted if number not in facts]:
             raise AgentError(f"it finds no experts in layer {short_ranges(missing)}, where the checkpoint has them")
         reserved = bytes_for_trace(traced_rows, layers[0].config.get("hidden_size") or 0)
@@ -39,15 +41,13 @@ class LiveModel:
         dtype = getattr(torch, descriptions[0].dtype)
         sources = {number: CheckpointLayer(stored[number], dtype, self._device) for number in wanted}
         self.layers = {
-            number: ServedLayer(ranks, facts[number], source, bytes_for_experts(source, free_bytes))
+            number: ServedLayer(ranks, facts[number], number, source, bytes_for_experts(source, free_bytes))
             for number, source in sources.items()
         }
 
     def try_out(self) -> None:
         """One layer of each kind."""
-        if reason := self._ranks.uncallable:
-            raise Refusal(reason, kind="unsupported")
-        kinds = {self._facts[number].model_dump_json(exclude={"number"}): number for number in self.layers}
+        kinds = {self._facts[number].kind: number for number in self.layers}
         for number in kinds.values():
             self.layers[number].try_out()
 
@@ -68,8 +68,14 @@ class LiveModel:
             with reporting_full_gpu():
                 yield list(layers.values())
         finally:
-            if self._device.type == "cuda":
-                torch.cuda.empty_cache()
+            if self._device.type != "cpu":
+                torch.accelerator.empty_cache()
+
+    def physical_ids(self) -> list[list[list[int]]]:
+        """Of each layer whose load is balanced."""
+        with self._ranks.paused():
+            placements = [layer.read_placement() for layer in self.layers.values()]
+        return [placement.physical_ids for placement in placements if placement.physical_ids]
 
     def _record(self, numbers: Sequence[int]) -> None:
         wanted = {self._facts[number].number for number in numbers}

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, Field, PositiveInt, field_validator
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, field_validator
 
 from moecheck.formats.names import format_name
 
@@ -17,6 +17,16 @@ class LayerFacts(BaseModel):
     experts_are_reduced: bool
     block_is_reduced: bool | None
     shows_choice: bool = False
+    distribution: str | None = None
+    shard: NonNegativeInt = 0
+    is_sequence_parallel: bool = False
+    marks_padding: bool = False
+    is_drafter: bool = False
+
+    @property
+    def kind(self) -> str:
+        """Layers of one kind run the same code."""
+        return self.model_dump_json(exclude={"number", "shard"})
 
     @field_validator("weights", "activations")
     @classmethod
@@ -33,7 +43,14 @@ class TapFacts(BaseModel):
     graph_sizes: list[PositiveInt]
     max_requests: int
     kv_cache: str | None
-    replica: int = 0
+
+
+class Environment(BaseModel):
+    libraries: dict[str, str] = {}
+    plugins: dict[str, str] = {}
+    device: str | None = None
+    driver: str | None = None
+    variables: list[str] = []
 
 
 class Description(BaseModel):
@@ -41,9 +58,17 @@ class Description(BaseModel):
     gpu: Gpu | None
     ranks: PositiveInt
     rank: int = 0
+    process: int | None = None
+    data_rank: NonNegativeInt = 0
+    replica: NonNegativeInt = 0
+    replicas: PositiveInt = 1
+    replica_id: str = ""
+    rebalance_interval: PositiveInt | None = None
+    drafter: str | None = None
+    environment: Environment = Environment()
     max_tokens: PositiveInt
     has_graphs: bool
     can_dither: bool = False
-    uncallable: str | None = None
+    untraceable: str | None = None
     tap: TapFacts | None = None
     layers: list[LayerFacts]

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
+from moecheck.agent_client.description import Gpu
+from moecheck.agent_client.transport import CPU
 from moecheck.auditor.model import StoredLayer
 from moecheck.auditor.stored import CheckpointLayer
 from moecheck.auditor.systematic import MAX_ROWS
-from moecheck.engines.server.agent.description import Gpu
-from moecheck.engines.server.agent.ranks import CPU
 from moecheck.errors import NoVerdict
 
 MIN_FREE_BYTES, CONTEXT_BYTES = 3 * 2**30, 2**29
@@ -21,7 +22,7 @@ WORKING_BYTES = 16 * 2**30  # a server's, for activations, graphs and a KV cache
 
 def share_for_server(weight_bytes: int) -> float | None:
     """Of each GPU, for a server that only the audit uses. None: its default, which is nearly all, for a KV cache."""
-    sizes = [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
+    sizes = [properties.total_memory for properties in _own_devices().values()]
     if not sizes or 2 * weight_bytes > MAX_SHARE_FOR_A_FEW_LAYERS * min(sizes):
         return None
     needed = weight_bytes + max(weight_bytes, WORKING_BYTES)
@@ -36,12 +37,23 @@ def oracles_place(gpus: Sequence[Gpu], reserved: int = 0) -> tuple[torch.device,
     """The server's GPU with the most room, and its free bytes beside the reserved ones; or else the CPU."""
     roomy = [gpu for gpu in gpus if gpu.free_bytes - reserved >= MIN_FREE_BYTES]
     roomy.sort(key=lambda gpu: -gpu.free_bytes)
-    count = torch.cuda.device_count() if roomy and torch.cuda.is_available() else 0
-    indices = {str(torch.cuda.get_device_properties(index).uuid): index for index in range(count)}
+    own = _own_devices() if roomy else {}
+    by_uuid = {str(getattr(properties, "uuid", None)): device for device, properties in own.items()}
     for gpu in roomy:
-        if gpu.uuid in indices:
-            return torch.device("cuda", indices[gpu.uuid]), gpu.free_bytes - reserved
+        if gpu.uuid in by_uuid:
+            return by_uuid[gpu.uuid], gpu.free_bytes - reserved
     return CPU, None
+
+
+def _own_devices() -> dict[torch.device, Any]:
+    """Each with its properties, where its vendor's module gives them."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    properties = getattr(torch.get_device_module(accelerator or CPU), "get_device_properties", None)
+    if not (accelerator and properties):
+        return {}
+    return {
+        torch.device(accelerator.type, index): properties(index) for index in range(torch.accelerator.device_count())
+    }
 
 
 def bytes_for_experts(layer: CheckpointLayer, free_bytes: int | None) -> int:
