@@ -21,7 +21,9 @@ from pathlib import Path
 from in_servers import write_checkpoint
 from shared_gpu import engine_of, server_settings
 
-from moecheck.agent_client.folder import AgentFolder
+from moecheck.agent_client.conformance import test_agent
+from moecheck.agent_client.folder import PLUGINS, AgentFolder
+from moecheck.agent_client.transport import Ranks
 from moecheck.auditor.report import Change
 from moecheck.checks.judging import judge
 from moecheck.config.recipe import Recipe, TraceSettings
@@ -35,10 +37,11 @@ from moecheck.pipeline import runner
 from moecheck.pipeline.planning import plan_checks
 
 LAYER, FACTOR, SLOT = 1, 1.03, 3
+BACKEND = "triton"  # which compiles in seconds
 EAGER, NO_PREFILL_GRAPHS = "--max-num-seqs 16 --enforce-eager", "--disable-prefill-cuda-graph"
 DP, EP = "--data-parallel-size 2", "--enable-expert-parallel"
-BALANCED = '"communicator":"torch_gloo","use_async":false,"num_redundant_experts":4,"step_interval":150'
-EPLB = f'--enable-eplb --eplb-config {{{BALANCED},"window_size":50}}'
+EPLB = '--enable-eplb --eplb-config {"communicator":"torch_gloo","use_async":false,"num_redundant_experts":4,'
+EPLB += '"window_size":50,"step_interval":150}'
 SGLANG_EPLB = "--enable-eplb --ep-num-redundant-experts 4 --eplb-rebalance-num-iterations 150"
 MTP = '--max-num-seqs 16 --speculative-config {"method":"mtp","num_speculative_tokens":2}'
 NEXTN = "--speculative-algorithm NEXTN --speculative-num-steps 2 --speculative-eagle-topk 1"
@@ -65,6 +68,7 @@ class SetUp:
 SET_UPS = {
     "dp-ep": SetUp("vllm36", "glm", f"{DP} {EP} --max-num-seqs 16"),
     "dp-ep-balanced": SetUp("vllm36", "glm", f"{DP} {EP} {EPLB} {EAGER}"),
+    "dp-ep-fp8": SetUp("vllm36", "glm", f"{DP} {EP} {EAGER}", {"quant": "fp8"}),
     "dp-tp": SetUp("vllm36", "glm", f"{DP} {EAGER}", {"tp": 2}),
     "dp-tp-ep": SetUp("vllm36", "qwen3", f"{DP} {EP} {EAGER}", {"tp": 2}),  # with sequence parallelism
     "nodes": SetUp("vllm36", "glm", EAGER, {"tp": 2}, has_nodes=True),
@@ -81,15 +85,14 @@ def target_of(set_up: SetUp, parent: Path, fault_file: Path, node: str) -> Targe
     server = server_settings(set_up.program, f"{set_up.args} {node}")
     path = os.pathsep.join([str(Path(__file__).resolve().with_name("rank_fault")), os.environ.get("PYTHONPATH", "")])
     server = server.model_copy(update={"env": {"FAULT_FILE": str(fault_file), "PYTHONPATH": path}})
-    return Target(
-        engine=engine_of(set_up.program), model=str(parent / set_up.checkpoint), server=server, **set_up.target
-    )
+    model = str(parent / set_up.checkpoint)
+    return Target(engine=engine_of(set_up.program), model=model, backend=BACKEND, server=server, **set_up.target)
 
 
 def start_second_node(target: Target, folder: Path, log: Path) -> ServerProcess:
     """With a folder of its own, as on another machine."""
     dialect = Vllm if target.engine == "vllm" else Sglang
-    (agent := AgentFolder(folder, dialect.plugin)).install()
+    (agent := AgentFolder(folder, PLUGINS[target.engine])).install()
     launch = plan_launch(target, dialect)
     command = launch.command + (["--headless"] if target.engine == "vllm" else [])
     return ServerProcess(command, launch.env | agent.settings(launch.env), log)
@@ -145,11 +148,19 @@ def try_out(name: str, parent: Path, out: Path) -> dict:
             if set_up.has_drafter:  # a trace sees only a larger fault of one expert than the audit does
                 with engine.changed(Change(f"dead-expert:layer={LAYER},expert={SLOT + 1}", "", harmless=False)):
                     run("dead", ["trace"])
+            found["broken"] = broken_rules(engine)
         except Exception:
             found["error"] = traceback.format_exc()
             print(f"{name}: {found['error']}", file=sys.stderr)
     (out / f"{name}.log").write_bytes(engine.logs().get("server.log", b""))
     return found
+
+
+def broken_rules(engine) -> list[str]:
+    """An agent serves one at a time, so this comes last."""
+    engine.agent.ranks.close()
+    rules = test_agent(lambda: Ranks(engine._connection.agent_folder.sockets(), timeout=60))
+    return [f"{rule}: {problem}" for rule, problem in rules if problem]
 
 
 def named(verdict: dict, due: dict) -> str:
@@ -166,6 +177,7 @@ def row(name: str, found: dict) -> tuple[bool, str]:
         return "not on PATH" in reason, f"| {name} | | not run: {reason} | |"
     healthy, ran = found["healthy"], found["healthy"]["target"]["ran"]
     state = "pass" if healthy["verdict"] == "pass" else f"WRONG: {healthy['verdict']}"
+    state += "".join(f"; WRONG: {rule}" for rule in found["broken"])
     faulty = named(found["faulty"], found["due"])
     if "dead" in found:
         faulty += " Traced, with a dead one: " + named(found["dead"], found["due"] | {"experts": [SLOT + 1]})

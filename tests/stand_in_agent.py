@@ -98,7 +98,7 @@ class Worker:
     def __init__(self, network, rank, ranks, meeting_place):
         if ranks > 1:
             dist.init_process_group("gloo", f"file://{meeting_place}", rank=rank, world_size=ranks)
-        self._ranks = ranks
+        self._ranks, self._width = ranks, network.config["hidden_size"]
         self.layers = [Layer(network, number, rank, ranks) for number in range(network.config["num_hidden_layers"])]
 
     def step(self, number, rows):
@@ -110,7 +110,9 @@ class Worker:
             raise model.Unsupported("has --moe-dp-size")
         layers = {"finds no layers": [], "misses a layer": self.layers[:-1]}.get(AGENT, self.layers)
         ranks = self._ranks + (AGENT == "has a rank elsewhere")
-        return model.Model(layers, torch.device("cpu"), torch.float32, model.Layout(ranks), MAX_TOKENS, True)
+        return model.Model(
+            layers, torch.device("cpu"), torch.float32, self._width, model.Layout(ranks), MAX_TOKENS, True
+        )
 
 
 def load(network, ranks):

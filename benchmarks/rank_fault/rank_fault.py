@@ -19,7 +19,8 @@ def make_fault(models, replica=0):
     if made or not (path := Path(os.environ["FAULT_FILE"])).exists():
         return
     made.append(fault := json.loads(path.read_text()))
-    weights = [part for model in models for name, part in model.named_parameters() if name.endswith("w2_weight")]
+    layers = [module for model in models for module in model.modules() if hasattr(module, "w2_weight")]
+    weights = [getattr(layer, "w2_weight_scale", layer.w2_weight) for layer in layers]
     if (fault["rank"], fault["replica"]) == (torch.distributed.get_rank(), replica):
         weights[fault["layer"]][fault["slot"]] *= fault["factor"]
 

@@ -57,6 +57,7 @@ class Description(BaseModel):
     dtype: Literal["float32", "bfloat16", "float16"]
     gpu: Gpu | None
     ranks: PositiveInt
+    hidden_size: PositiveInt | None = None
     rank: int = 0
     process: int | None = None
     data_rank: NonNegativeInt = 0

@@ -25,6 +25,12 @@ class Plugin:
     allow_list: str  # the variable that, if it is set, names the only plugins to load
 
 
+PLUGINS = {
+    "vllm": Plugin("vllm", "vllm.general_plugins", "VLLM_PLUGINS"),
+    "sglang": Plugin("sglang", "sglang.srt.plugins", "SGLANG_PLUGINS"),
+}
+
+
 @dataclass(frozen=True)
 class AgentFolder:
     path: Path

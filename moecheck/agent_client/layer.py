@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from moecheck.agent_client.description import LayerFacts
-from moecheck.agent_client.topology import Topology
+from moecheck.agent_client.topology import Topology, joined_chunks
 from moecheck.agent_client.transport import Lost, Ranks, Refusal, unnumbered
 from moecheck.agents.wire import Tensors
 from moecheck.auditor.conversions import conversions
@@ -316,7 +316,7 @@ class ServedLayer:
         if not self._facts.is_sequence_parallel:
             return self._replies("router", call)
         with self._as_kernels_errors(call):
-            return self._topology.on_every_rank("router", call, _joined_chunks)
+            return self._topology.on_every_rank("router", call, joined_chunks)
 
     def _replies(self, operation: str, call: Tensors) -> list[Tensors]:
         with self._as_kernels_errors(call):
@@ -367,9 +367,3 @@ def placement_of(replies: Mapping[int, Mapping[str, Any]], shards: dict[int, int
     by_expert = [[holders(expert, replica) for replica in range(count)] for expert, count in enumerate(counts)]
     is_balanced = any(reply["physical_ids"] for reply in replies.values())
     return Placement(by_expert, shards, next(iter(tables.values())) if is_balanced else None)
-
-
-def _joined_chunks(replies: list[Tensors], tokens: int) -> list[Tensors]:
-    """Under sequence parallelism each rank routes one chunk of the rows."""
-    joined = {name: torch.cat([reply[name] for reply in replies])[:tokens] for name in replies[0]}
-    return [joined] * len(replies)

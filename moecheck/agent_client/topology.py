@@ -103,5 +103,11 @@ class Topology:
         return dummy
 
 
+def joined_chunks(replies: list[Tensors], tokens: int) -> list[Tensors]:
+    """Under sequence parallelism each rank routes one chunk of the rows."""
+    joined = {name: torch.cat([reply[name] for reply in replies])[:tokens] for name in replies[0]}
+    return [joined] * len(replies)
+
+
 def _rolled(copy: Tensors, shift: int) -> Tensors:
     return {name: tensor.roll(shift, dims=0) for name, tensor in copy.items()} if shift else copy

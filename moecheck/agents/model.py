@@ -88,6 +88,7 @@ class Model:
     layers: Sequence[Layer]
     device: torch.device
     dtype: torch.dtype
+    hidden_size: int
     layout: Layout
     max_tokens: int  # of one data rank, in one forward pass
     has_graphs: bool

@@ -25,6 +25,7 @@ from .tap import Tap
 from .wire import PROTOCOL, Tensors, dtype_name
 
 SECONDS_TO_PAUSE = 0.25
+PLAIN_FACTS = ("hidden_size", "max_tokens", "has_graphs", "drafter", "untraceable")
 MAX_ROWS_RECORDED = 2048  # in each layer
 
 Reply = tuple[dict[str, Any], Tensors]
@@ -89,7 +90,7 @@ class Session:
             "process": os.getpid(),
             "replica_id": self._relay.replica_id(),
             **asdict(model.layout),
-            **{name: getattr(model, name) for name in ("max_tokens", "has_graphs", "drafter", "untraceable")},
+            **{name: getattr(model, name) for name in PLAIN_FACTS},
             "dtype": dtype_name(model.dtype),
             "gpu": environment.accelerator(model.device),
             "environment": environment.describe(model.engine, model.device),

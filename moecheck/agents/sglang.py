@@ -86,6 +86,7 @@ def find_model(runners: Sequence[Any]) -> Model:
         layers=[SglangLayer(*site) for site in _sites(runners)],
         device=device,
         dtype=runner.dtype,
+        hidden_size=runner.model_config.hidden_size,
         layout=_layout(),
         max_tokens=_max_tokens(),
         has_graphs={graphs.decode.backend, graphs.prefill.backend} != {"disabled"},

@@ -98,6 +98,7 @@ def find_model(worker: Any) -> Model:
         layers=[layer_of(site, context) for site in sites],
         device=device,
         dtype=config.model_config.dtype,
+        hidden_size=config.model_config.get_hidden_size(),
         layout=_layout(config.parallel_config),
         max_tokens=config.scheduler_config.max_num_batched_tokens,
         has_graphs=device.type != "cpu" and graphs.name != "NONE",

@@ -10,6 +10,7 @@ import typer
 
 from moecheck.cli import (
     accept,
+    agent,
     audit,
     backends,
     compare,
@@ -50,6 +51,7 @@ for module in (
     compare,
     garble,
     selftest,
+    agent,
     backends,
     nightly,
     report,

@@ -19,6 +19,7 @@ EXAMPLES = {
     "compare": ["Qwen/Qwen3-30B-A3B ./my-fp8 ./my-int4 --markdown"],
     "garble": ["replies.jsonl"],
     "selftest": ["--faults double-allreduce --only audit"],
+    "agent": ["--engine vllm --url http://127.0.0.1:8000", "--test ~/.cache/moecheck/agent-8000"],
     "backends": ["--json"],
     "nightly": ["matrix.yaml --history history --record-missing"],
     "report": ["history --out nights.html --out nights.md", "runs/today"],

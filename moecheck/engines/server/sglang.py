@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from moecheck.agent_client.folder import Plugin
+from moecheck.agent_client.folder import PLUGINS
 from moecheck.config.target import Target
 from moecheck.engines.protocol import GenerateRequest, Logprobs, ScoreRequest
 from moecheck.engines.server import sglang_log
@@ -35,7 +35,7 @@ class Sglang(Dialect):
     checked_version = "1.0.1"
     log_start, log_keywords = sglang_log.FIRST_LINE, sglang_log.KEYWORDS
     takes = WITH_AN_AGENT | {"revision", "backend", "quant", "dtype", "device", "tp", "ep", "trust_remote_code"}
-    plugin = Plugin("sglang", "sglang.srt.plugins", "SGLANG_PLUGINS")
+    plugin = PLUGINS["sglang"]
     memory_flag = "--mem-fraction-static"
     scores_in_one_request = True
     neutral = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} | NO_PENALTIES

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from moecheck.agent_client.folder import Plugin
+from moecheck.agent_client.folder import PLUGINS
 from moecheck.config.target import Target
 from moecheck.engines.protocol import GenerateRequest, Logprobs, ScoreRequest
 from moecheck.engines.server import vllm_backends, vllm_log
@@ -38,7 +38,7 @@ class Vllm(Dialect):
     checked_version = "0.36.0"
     log_start, log_keywords = vllm_log.FIRST_LINE, vllm_log.KEYWORDS
     takes = WITH_AN_AGENT | {"revision", "backend", "quant", "dtype", "tp", "ep", "trust_remote_code"}
-    plugin = Plugin("vllm", "vllm.general_plugins", "VLLM_PLUGINS")
+    plugin = PLUGINS["vllm"]
     memory_flag = "--gpu-memory-utilization"
     scores_in_one_request = True
     neutral = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} | NO_PENALTIES

@@ -37,7 +37,7 @@ class ServerWithAgent(ServerEngine):
         self._lifetime = ExitStack()
         self.agent = Agent(target, kind.plugin, self._connection, self._lifetime)
         self.tracing = Tracing(target, self, self._connection, self.agent)
-        self._sightings = Sightings(target, self.agent, self._connection)
+        self._sightings = Sightings(target, self.agent, self._connection.redactor)
         self._injector = Injector(target, self, self.agent, self.tracing, self._unchanged_layers)
 
     def ran(self) -> Ran:

@@ -10,7 +10,7 @@ from moecheck.causes import Cause
 from moecheck.config.target import Target
 from moecheck.engines.server.agent.agent import Agent
 from moecheck.engines.server.agent.kernels import deciding
-from moecheck.engines.server.connection import Connection
+from moecheck.engines.server.redaction import Redactor
 from moecheck.errors import AgentError, NoVerdict, Unsupported
 from moecheck.store.ran import Kernel, Mismatch, Ran, ServerEnvironment
 
@@ -21,8 +21,8 @@ PREFILL_TOKENS = 256
 
 
 class Sightings:
-    def __init__(self, target: Target, agent: Agent, connection: Connection) -> None:
-        self._target, self._agent, self._connection, self._redactor = target, agent, connection, connection.redactor
+    def __init__(self, target: Target, agent: Agent, redactor: Redactor) -> None:
+        self._target, self._agent, self._redactor = target, agent, redactor
         # By rank, kind of layer, and the size from which a class runs.
         self._device_kernels: dict[tuple[int, str, int], list[str]] = defaultdict(list)
         self._is_profiled, self._problem = False, ""
@@ -66,16 +66,11 @@ class Sightings:
         topology = Topology(self._agent.ranks, layer, CPU)
         description, starts = topology.ranks[0].description, [tokens for tokens, _ in layer.kernels]
         for tokens in sorted({*starts, min(PREFILL_TOKENS, description.max_tokens)}):
-            rows = torch.randn(tokens, self._hidden_size(), generator=torch.Generator().manual_seed(0))
+            rows = torch.randn(tokens, description.hidden_size or 0, generator=torch.Generator().manual_seed(0))
             start = max(first for first in starts if first <= tokens)
             for rank, names in topology.profile(rows.to(getattr(torch, description.dtype))).items():
                 own = rank.facts(layer.number) or layer
                 self._device_kernels[rank.number, own.kind, start] += map(self._redactor.portable, names)
-
-    def _hidden_size(self) -> int:
-        if not (size := self._connection.dialect.config.get("hidden_size")):
-            raise NoVerdict("the model's config has no hidden_size")
-        return size
 
     def _with_device_kernels(self, kernel: Kernel) -> Kernel:
         kinds = {
