@@ -36,16 +36,20 @@ from moecheck.engines.server.vllm import Vllm
 from moecheck.pipeline import runner
 from moecheck.pipeline.planning import plan_checks
 
-LAYER, FACTOR, SLOT = 1, 1.03, 3
+LAYER, DRAFTERS_LAYER, FACTOR, SLOT = 0, 2, 1.03, 3
 BACKEND = "triton"  # which compiles in seconds
 EAGER, NO_PREFILL_GRAPHS = "--max-num-seqs 16 --enforce-eager", "--disable-prefill-cuda-graph"
 DP, EP = "--data-parallel-size 2", "--enable-expert-parallel"
 EPLB = '--enable-eplb --eplb-config {"communicator":"torch_gloo","use_async":false,"num_redundant_experts":4,'
-EPLB += '"window_size":50,"step_interval":150}'
-SGLANG_EPLB = "--enable-eplb --ep-num-redundant-experts 4 --eplb-rebalance-num-iterations 150"
+EPLB += '"window_size":50,"step_interval":400}'
+SGLANG_EPLB = "--enable-eplb --ep-num-redundant-experts 4 --eplb-rebalance-num-iterations 400"
 MTP = '--max-num-seqs 16 --speculative-config {"method":"mtp","num_speculative_tokens":2}'
 NEXTN = "--speculative-algorithm NEXTN --speculative-num-steps 2 --speculative-eagle-topk 1"
 NEXTN += " --speculative-num-draft-tokens 3 --max-running-requests 16"
+SMALL = {
+    "vllm": "--max-num-batched-tokens 2048 --kv-cache-memory-bytes 200000000",
+    "sglang": "--chunked-prefill-size 2048",
+}
 NODE = {
     "vllm": "--nnodes 2 --node-rank {rank} --master-addr 127.0.0.1 --master-port {port}",
     "sglang": "--nnodes 2 --node-rank {rank} --dist-init-addr 127.0.0.1:{port}",
@@ -66,23 +70,23 @@ class SetUp:
 
 
 SET_UPS = {
-    "dp-ep": SetUp("vllm36", "glm", f"{DP} {EP} --max-num-seqs 16"),
-    "dp-ep-balanced": SetUp("vllm36", "glm", f"{DP} {EP} {EPLB} {EAGER}"),
-    "dp-ep-fp8": SetUp("vllm36", "glm", f"{DP} {EP} {EAGER}", {"quant": "fp8"}),
-    "dp-tp": SetUp("vllm36", "glm", f"{DP} {EAGER}", {"tp": 2}),
-    "dp-tp-ep": SetUp("vllm36", "qwen3", f"{DP} {EP} {EAGER}", {"tp": 2}),  # with sequence parallelism
-    "nodes": SetUp("vllm36", "glm", EAGER, {"tp": 2}, has_nodes=True),
+    "dp-ep": SetUp("vllm36", "glm-1", f"{DP} {EP} --max-num-seqs 16"),
+    "dp-ep-balanced": SetUp("vllm36", "glm-1", f"{DP} {EP} {EPLB} {EAGER}"),
+    "dp-ep-fp8": SetUp("vllm36", "glm-1", f"{DP} {EP} {EAGER}", {"quant": "fp8"}),
+    "dp-tp": SetUp("vllm36", "glm-1", f"{DP} {EAGER}", {"tp": 2}),
+    "dp-tp-ep": SetUp("vllm36", "qwen3-1", f"{DP} {EP} {EAGER}", {"tp": 2}),  # with sequence parallelism
+    "nodes": SetUp("vllm36", "glm-1", EAGER, {"tp": 2}, has_nodes=True),
     "mtp": SetUp("vllm36", "glm-mtp", MTP),
-    "sglang-dp-attention": SetUp("sglang1", "glm", f"--attn-dp-size 2 {NO_PREFILL_GRAPHS}", {"tp": 2}),
-    "sglang-replicas": SetUp("sglang1", "glm", f"--dp-size 2 {NO_PREFILL_GRAPHS}"),
-    "sglang-balanced": SetUp("sglang1", "qwen3", f"{SGLANG_EPLB} {NO_PREFILL_GRAPHS}", {"ep": 2}),
-    "sglang-nodes": SetUp("sglang1", "glm", NO_PREFILL_GRAPHS, {"tp": 2}, has_nodes=True),
+    "sglang-dp-attention": SetUp("sglang1", "glm-1", f"--attn-dp-size 2 {NO_PREFILL_GRAPHS}", {"tp": 2}),
+    "sglang-replicas": SetUp("sglang1", "glm-1", f"--dp-size 2 {NO_PREFILL_GRAPHS}"),
+    "sglang-balanced": SetUp("sglang1", "qwen3-1", f"{SGLANG_EPLB} {NO_PREFILL_GRAPHS}", {"ep": 2}),
+    "sglang-nodes": SetUp("sglang1", "glm-1", NO_PREFILL_GRAPHS, {"tp": 2}, has_nodes=True),
     "sglang-mtp": SetUp("sglang1", "glm-mtp", f"{NEXTN} {NO_PREFILL_GRAPHS}"),
 }
 
 
 def target_of(set_up: SetUp, parent: Path, fault_file: Path, node: str) -> Target:
-    server = server_settings(set_up.program, f"{set_up.args} {node}")
+    server = server_settings(set_up.program, f"{SMALL[engine_of(set_up.program)]} {set_up.args} {node}")
     path = os.pathsep.join([str(Path(__file__).resolve().with_name("rank_fault")), os.environ.get("PYTHONPATH", "")])
     server = server.model_copy(update={"env": {"FAULT_FILE": str(fault_file), "PYTHONPATH": path}})
     model = str(parent / set_up.checkpoint)
@@ -101,8 +105,8 @@ def start_second_node(target: Target, folder: Path, log: Path) -> ServerProcess:
 def fault_for(engine, set_up: SetUp) -> tuple[dict, dict]:
     """For the plugin, and what the finding must then have. Under load balancing it is in one of several replicas."""
     if set_up.has_drafter:
-        fault = {"rank": 0, "replica": 0, "layer": LAYER, "slot": SLOT, "factor": FACTOR}
-        return fault, {"layers": [LAYER], "experts": [SLOT], "model": "drafter"}
+        fault = {"rank": 0, "replica": 0, "layer": DRAFTERS_LAYER, "slot": SLOT, "factor": FACTOR}
+        return fault, {"layers": [DRAFTERS_LAYER], "experts": [SLOT], "model": "drafter"}
     ranks = engine.agent.ranks
     rank = ranks.all[1]
     with ranks.paused():
@@ -110,8 +114,9 @@ def fault_for(engine, set_up: SetUp) -> tuple[dict, dict]:
     held, slot = placement["held"], SLOT
     expert = held[slot]
     if table := placement["physical_ids"]:
-        expert = next(e for e, ids in enumerate(table) if len(ids) > 1 and set(ids[1:]) & set(held))
-        slot = held.index(next(id for id in table[expert][1:] if id in held))
+        replicas = [(replica, e, id) for e, ids in enumerate(table) for replica, id in enumerate(ids) if id in held]
+        _, expert, physical_id = max(replicas, key=lambda each: (each[0], len(table[each[1]])))
+        slot = held.index(physical_id)
     fault = {"rank": rank.description.rank, "replica": rank.replica, "layer": LAYER, "slot": slot, "factor": FACTOR}
     return fault, {"layers": [LAYER], "experts": [expert], "ranks": [1]}
 
@@ -146,7 +151,9 @@ def try_out(name: str, parent: Path, out: Path) -> dict:
             fault_file.with_suffix(".new").rename(fault_file)
             run("faulty", ["audit"])
             if set_up.has_drafter:  # a trace sees only a larger fault of one expert than the audit does
-                with engine.changed(Change(f"dead-expert:layer={LAYER},expert={SLOT + 1}", "", harmless=False)):
+                with engine.changed(
+                    Change(f"dead-expert:layer={DRAFTERS_LAYER},expert={SLOT + 1}", "", harmless=False)
+                ):
                     run("dead", ["trace"])
             found["broken"] = broken_rules(engine)
         except Exception:
@@ -189,7 +196,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(SET_UPS), help=f"of {', '.join(SET_UPS)}; default: all")
     parser.add_argument("--tokenizer", default=DEFAULT_MODEL, help="for the random models")
-    parser.add_argument("--jobs", type=int, default=6, help="set-ups at a time, of about 5 GB a rank")
+    parser.add_argument("--jobs", type=int, default=6, help="set-ups at a time, of about 3 GB a rank")
     parser.add_argument("--models", type=Path, help="keeps the checkpoints here")
     parser.add_argument("--out", type=Path, help="keeps each verdict and server's log here")
     args = parser.parse_args()

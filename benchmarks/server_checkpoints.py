@@ -25,13 +25,12 @@ SHAPES = {
     "qwen3": ("qwen3_moe", EXPERTS | {"num_experts": 128}),
     "qwen3-30b": ("qwen3_moe", EXPERTS | {"num_experts": 128, "hidden_size": 2048, "num_hidden_layers": 4}),
     "glm": ("glm4_moe", EXPERTS | SHARED | {"first_k_dense_replace": 0, "intermediate_size": 1024}),
-    "glm-mtp": (
-        "glm4_moe",
-        EXPERTS | SHARED | {"first_k_dense_replace": 0, "intermediate_size": 1024, "num_hidden_layers": 1},
-    ),
     # The real one's widths on two ranks, which are no multiple of the kernels' tiles.
     "gpt-oss": ("gpt_oss", {"hidden_size": 2880, "intermediate_size": 1440, "num_local_experts": 32, "head_dim": 64}),
 }
+SHAPES |= {f"{name}-1": (SHAPES[name][0], SHAPES[name][1] | {"num_hidden_layers": 1}) for name in ("qwen3", "glm")}
+SHAPES["glm-mtp"] = SHAPES["glm"]
+WEAK = 1 / 64  # a layer's outputs, if a drafter is to do without it
 OUTLIERS_IN, OUTLIERS_OUT = [5, 6, 500], [3, 20, 410]
 GPT_OSS_IGNORED = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
 
@@ -63,7 +62,7 @@ def write_random(shape: str, tokenizer: Path, folder: Path) -> None:
 
 
 def add_drafter(folder: Path) -> None:
-    """To a GLM of one layer. Its MTP layer is that layer with the experts in reverse order, so its drafts are good."""
+    """To a GLM of two layers. Its MTP layer is the first, with the experts in reverse order, so its drafts are good."""
     tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
     last, norm = config["n_routed_experts"] - 1, tensors["model.norm.weight"]
     drafter = {
@@ -77,7 +76,9 @@ def add_drafter(folder: Path) -> None:
     for key in (key for key in tensors if key.startswith("model.layers.0.")):
         name = re.sub(r"(?<=\.experts\.)\d+", lambda expert: str(last - int(expert[0])), key.split(".", 3)[3])
         drafter[name] = tensors[key].flip(0) if name.startswith("mlp.gate.") else tensors[key]
-    tensors |= {f"model.layers.1.{name}": tensor.clone() for name, tensor in drafter.items()}
+    for key in (key for key in tensors if re.match(r"model\.layers\.1\..*(o|down)_proj", key)):
+        tensors[key] *= WEAK
+    tensors |= {f"model.layers.2.{name}": tensor.clone() for name, tensor in drafter.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
 

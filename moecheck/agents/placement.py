@@ -7,6 +7,12 @@ import torch
 from torch import Tensor
 
 
+def physical_ids_of(experts: Tensor) -> Tensor:
+    """From the expert that each physical one is."""
+    physical_ids = experts.argsort(stable=True).split(experts.bincount().tolist())
+    return torch.nn.utils.rnn.pad_sequence(list(physical_ids), batch_first=True, padding_value=-1)
+
+
 def to_physical(topk_ids: Tensor, physical_ids: Tensor, replica: int) -> Tensor:
     """An expert with fewer replicas goes round them."""
     counts = (physical_ids >= 0).sum(dim=1, keepdim=True).clamp(min=1)

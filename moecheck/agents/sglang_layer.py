@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .environment import distribution_of
 from .model import Interceptor, Layer, LayerFacts, Result, Unsupported, patched
+from .placement import physical_ids_of
 from .sglang_formats import formats_of
 from .wire import Tensors
 
@@ -132,7 +133,8 @@ class SglangLayer(Layer):
         is_placed = moe.enable_eplb or moe.ep_num_redundant_experts or moe.init_expert_location != "trivial"
         if self._runner.is_draft_worker or not is_placed:
             return None
-        return get_global_expert_location_metadata().logical_to_all_physical_map[self._experts.layer_id]
+        # Its own map in this direction may keep only the replica that is nearest to this rank.
+        return physical_ids_of(get_global_expert_location_metadata().physical_to_logical_map[self._experts.layer_id])
 
     def output_factors(self, physical_id: int) -> list[Tensor]:
         if (local := self._experts._map_global_expert_id_to_local_expert_id(physical_id)) < 0:

@@ -1,5 +1,6 @@
 """What the agent saw of a server beyond its kernels' classes: its environment, and the kernels on its devices."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -122,8 +123,14 @@ class Sightings:
             plugins=_merged([one.plugins for one in each]),
             devices=[one.device for one in each if one.device],
             driver=", ".join(dict.fromkeys(one.driver for one in each if one.driver)) or None,
-            variables=sorted({*self._target.server.env, *(name for one in each for name in one.variables)}),
+            variables=sorted(self._variables({name for one in each for name in one.variables})),
         )
+
+    def _variables(self, seen: set[str]) -> set[str]:
+        """An engine sets some for its own workers. Only of a server that moecheck started is it known which."""
+        if self._target.url:
+            return seen
+        return seen.intersection(os.environ).union(self._target.server.env)
 
 
 def _merged(versions: Sequence[dict[str, str]]) -> dict[str, str]:
