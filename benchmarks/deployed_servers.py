@@ -72,7 +72,6 @@ class SetUp:
 SET_UPS = {
     "dp-ep": SetUp("vllm36", "glm-1", f"{DP} {EP} --max-num-seqs 16"),
     "dp-ep-balanced": SetUp("vllm36", "glm-1", f"{DP} {EP} {EPLB} {EAGER}"),
-    "dp-ep-fp8": SetUp("vllm36", "glm-1", f"{DP} {EP} {EAGER}", {"quant": "fp8"}),
     "dp-tp": SetUp("vllm36", "glm-1", f"{DP} {EAGER}", {"tp": 2}),
     "dp-tp-ep": SetUp("vllm36", "qwen3-1", f"{DP} {EP} {EAGER}", {"tp": 2}),  # with sequence parallelism
     "nodes": SetUp("vllm36", "glm-1", EAGER, {"tp": 2}, has_nodes=True),

@@ -53,6 +53,7 @@ PRINTED_BY = {
     **{f"cli/{name}.py": {name} for name in COMMANDS if name != "backends"},
 }
 OF_OTHER_PROGRAMS = {
+    "--enforce-eager",
     "--log_samples",
     "--config",
     "--set",

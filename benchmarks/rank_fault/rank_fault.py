@@ -20,9 +20,8 @@ def make_fault(models, replica=0):
         return
     made.append(fault := json.loads(path.read_text()))
     layers = [module for model in models for module in model.modules() if hasattr(module, "w2_weight")]
-    scale = getattr(layer := layers[fault["layer"]], "w2_weight_scale", None)
     if (fault["rank"], fault["replica"]) == (torch.distributed.get_rank(), replica):
-        (layer.w2_weight if scale is None else scale)[fault["slot"]] *= fault["factor"]
+        layers[fault["layer"]].w2_weight[fault["slot"]] *= fault["factor"]
 
 
 def before(owner, name, action):

@@ -89,12 +89,14 @@ class Conformance:
         """`placement` has every expert on some rank"""
         replies = self._ranks.ask(self._topology.ranks, "placement", layer=self._facts.number)
         held, table = {id for reply, _ in replies for id in reply["held"]}, replies[0][0]["physical_ids"]
-        due = {id for ids in table for id in ids} if table else set(range(max(held, default=0) + 1))
+        due = {id for ids in table for id in ids} if table else set(range(self._largest_id() + 1))
         require(due <= held, f"no rank holds physical expert {min(due - held, default=0)}")
 
     def closing(self, connect: Callable[[], Ranks]) -> None:
         """`scale` changes the experts' output, until the socket closes"""
         ranks, layer, call = self._topology.ranks, self._facts.number, self._call()
+        if "topk_ids" in call:
+            call["topk_weights"] = call["topk_weights"] * _is_routed(call["topk_ids"])
         replies = self._ranks.ask(ranks, "placement", layer=layer)
         if replies[0][0]["physical_ids"]:  # it is refused under load balancing
             return
@@ -104,6 +106,12 @@ class Conformance:
         self._ranks.close()
         with closing(connect()) as again, again.paused():
             require(_is_near(Conformance(again)._experts(call), before), "it stayed scaled")
+
+    def _largest_id(self) -> int:
+        call = self._call()
+        if "router_logits" in call:
+            return call["router_logits"].shape[1] - 1
+        return int((call["topk_ids"].long() * _is_routed(call["topk_ids"])).max())
 
     def _call(self) -> Tensors:
         join = joined_chunks if self._facts.is_sequence_parallel else lambda replies, _: replies
@@ -143,6 +151,11 @@ def _problem(rule: Callable[[], None]) -> str | None:
     except (KeyError, IndexError, TypeError, RuntimeError) as error:
         return f"its reply is not in the protocol's form ({type(error).__name__}: {error})"
     return None
+
+
+def _is_routed(topk_ids: Tensor) -> Tensor:
+    """By slot. SGLang can run a shared expert as a routed one, in a slot that is the same for every token."""
+    return (topk_ids != topk_ids[0]).any(dim=0)
 
 
 def _is_near(output: Tensor, expected: Tensor) -> bool:

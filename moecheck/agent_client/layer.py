@@ -344,6 +344,8 @@ class ServedLayer:
         except Refusal as refusal:
             if refusal.kind == "engine":
                 raise KernelError(f"raised {refusal}", number, tokens) from refusal
+            if refusal.kind == "stranded":
+                raise DeviceCrashed(f"raised {refusal}", number, tokens) from refusal
             if refusal.kind == "device crashed":
                 raise DeviceCrashed(f"crashed the device ({refusal})", number, tokens) from refusal
             if refusal.kind == "out of memory":

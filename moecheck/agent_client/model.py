@@ -11,7 +11,7 @@ from moecheck.agent_client.memory import bytes_for_experts, bytes_for_trace, ora
 from moecheck.agent_client.transport import Ranks
 from moecheck.auditor.report import short_ranges
 from moecheck.auditor.stored import CheckpointLayer
-from moecheck.errors import AgentError, NoVerdict, UsageError
+from moecheck.errors import AgentError, NoVerdict, Unsupported, UsageError
 from moecheck.formats.experts import StoredExperts
 
 
@@ -29,6 +29,8 @@ class LiveModel:
         self._ranks, self._facts = ranks, facts
         descriptions = [rank.description for rank in ranks.all]
         drafted = [number for number, layer in facts.items() if layer.is_drafter]
+        if len(drafter) < len(drafted):
+            raise Unsupported("the drafter's experts are not found in its checkpoint")
         stored = {experts.number: experts for experts in layers} | dict(zip(drafted, drafter, strict=False))
         if unknown := sorted(set(numbers) - set(stored)):
             raise UsageError(f"Layer {unknown[0]} has no routed experts. These have: {short_ranges(stored)}.")

@@ -102,4 +102,6 @@ def list_step_faults(ranks: Ranks, layer: int, expert: int, is_quantized: bool) 
 def _unsupported_reason(kind: Kind, ranks: Ranks) -> str | None:
     if kind.part == "experts in graphs" and not ranks.all[0].description.has_graphs:
         return "the server replays no graphs"
+    if kind.part == "experts in graphs" and ranks.all[0].description.rebalance_interval:
+        return "the server moves its experts, so that a change of their weights could not be undone"
     return None

@@ -1,5 +1,7 @@
 """The sockets of all of one server's ranks: asking them together, and pausing them."""
 
+import math
+import selectors
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,9 +15,11 @@ from pydantic import ValidationError
 
 from moecheck.agent_client.description import Description, LayerFacts
 from moecheck.agents.wire import PROTOCOL, Channel, Tensors, connect
+from moecheck.auditor.report import short_ranges
 from moecheck.errors import AgentError, NoVerdict
 
 CPU = torch.device("cpu")
+SECONDS_AFTER_AN_ERROR = 30
 NO_TENSORS: Tensors = {}
 
 Reply = tuple[dict[str, Any], Tensors]
@@ -57,7 +61,8 @@ class Ranks:
         self._channels = [Channel(connection) for path in sockets if (connection := connect(path, timeout))]
         try:
             replies = self._exchange(dict.fromkeys(self._channels, NO_TENSORS), {"operation": "describe"}, CPU)
-            self.all = _numbered(self._channels, [_described(fields) for fields, _ in replies])
+            answers = _without_errors(dict(enumerate(map(replies.get, self._channels))))
+            self.all = _numbered(self._channels, [_described(fields) for fields, _ in answers])
         except BaseException:
             self.close()
             raise
@@ -72,7 +77,8 @@ class Ranks:
         self, tensors: Mapping[Rank, Tensors], operation: str, device: torch.device, fields: Mapping[str, Any]
     ) -> list[Reply]:
         by_channel = {rank.channel: own for rank, own in tensors.items()}
-        return self._exchange(by_channel, {"operation": operation, **fields}, device)
+        replies = self._exchange(by_channel, {"operation": operation, **fields}, device)
+        return _without_errors({rank.number: replies.get(rank.channel) for rank in tensors})
 
     @contextmanager
     def paused(self) -> Iterator[int]:
@@ -131,13 +137,13 @@ class Ranks:
 
     def _exchange(
         self, tensors: Mapping[Channel, Tensors], fields: dict[str, Any], device: torch.device
-    ) -> list[Reply]:
+    ) -> dict[Channel, Reply]:
         """All are asked before any is heard, since a call may reduce over them."""
-        replies = None
+        replies: dict[Channel, Reply] = {}
         try:
             for channel, own in tensors.items():
                 channel.send(fields, own)
-            replies = [channel.receive(device) for channel in tensors]
+            self._hear(list(tensors), device, replies)
         except TimeoutError as error:
             way_out = "If it is only slow, raise target.server.request_timeout."
             raise NoVerdict(f"The server's agent did not answer within {self._timeout:g} s. {way_out}") from error
@@ -148,12 +154,39 @@ class Ranks:
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise AgentError("its reply is not in the protocol's form") from error
         finally:
-            if replies is None:  # a reply that is left unread would be taken for the next one
+            if len(replies) < len(tensors):  # a reply that is left unread would be taken for the next one
                 self.close()
-        for answer, _ in replies:
-            if "error" in answer:
-                raise Refusal(str(answer["error"]), str(answer.get("kind")))
         return replies
+
+    def _hear(self, channels: Sequence[Channel], device: torch.device, replies: dict[Channel, Reply]) -> None:
+        """Once one rank has failed, the others may wait for it for ever, and so get only a short time."""
+        with selectors.DefaultSelector() as waiting:
+            for channel in channels:
+                waiting.register(channel.socket, selectors.EVENT_READ, channel)
+            while waiting.get_map():
+                has_failed = any("error" in fields for fields, _ in replies.values())
+                if ready := waiting.select(min(self._timeout, SECONDS_AFTER_AN_ERROR if has_failed else math.inf)):
+                    for key, _ in ready:
+                        replies[key.data] = key.data.receive(device)
+                        waiting.unregister(key.fileobj)
+                elif has_failed:
+                    return
+                else:
+                    raise TimeoutError
+
+
+def _without_errors(replies: Mapping[int, Reply | None]) -> list[Reply]:
+    """By rank. None: it has not answered."""
+    answered = {rank: reply for rank, reply in replies.items() if reply}
+    if not (errors := {rank: fields for rank, (fields, _) in answered.items() if "error" in fields}):
+        return list(answered.values())
+    first = next(iter(errors.values()))
+    message, kind = str(first["error"]), str(first.get("kind"))
+    if kind == "engine" and len(errors) < len(replies):
+        message += f" on rank {short_ranges(errors)}"
+    if kind == "engine" and len(answered) < len(replies):
+        raise Refusal(f"{message}, and left the other ranks waiting", kind="stranded")
+    raise Refusal(message, kind)
 
 
 def unnumbered(tensors: Tensors) -> dict[int, Tensors]:

@@ -72,8 +72,7 @@ class Session:
 
     def end(self) -> None:
         self.tap(None)  # first, since a step may be waiting for its rows to be taken
-        self.resume()
-        with self._lock.stopped(), self._recording, self._scaling, self._dithering:
+        with self._pause, self._lock.stopped(), self._recording, self._scaling, self._dithering:
             self._recorded.clear()
 
     def describe(self) -> Reply:

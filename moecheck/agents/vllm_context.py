@@ -86,7 +86,7 @@ class ForwardContext:
             skip_all()
             _dummy_step(self.worker.model_runner, self._tokens(row_counts))
         if not done.done():
-            raise Unsupported("compiles the MoE layers of its plugin, unless it has --enforce-eager")
+            raise Unsupported("has no --enforce-eager, and so compiles the MoE layers of its plugin")
         return done.result()
 
 

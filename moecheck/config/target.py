@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
@@ -62,7 +63,7 @@ class Target(Settings):
     @field_validator("url")
     @classmethod
     def _is_http(cls, url: str | None) -> str | None:
-        if url is not None and not re.match(r"https?://[^\s/]+\S*$", url):
+        if url is not None and not (re.match(r"https?://[^\s/]+\S*$", url) and _has_valid_port(url)):
             raise UsageError("The server's URL should look like http://127.0.0.1:8000.")
         return url
 
@@ -85,6 +86,14 @@ class SeededTarget(Target):
     """Only its configuration is read. This is for the audit alone, so no recipe can name it."""
 
     random_weights: bool
+
+
+def _has_valid_port(url: str) -> bool:
+    try:
+        urlsplit(url).port  # noqa: B018
+    except ValueError:
+        return False
+    return True
 
 
 def without_credentials(url: str) -> str:

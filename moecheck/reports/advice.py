@@ -53,6 +53,10 @@ _STEPS = {
         Cause.EXPERT_DEAD,
         Cause.EXPERTS_SWAPPED,
     ),
+    "Look at the map from experts' ids to a rank's own, and at how the kernel applies it.": (Cause.WRONG_EXPERT_MAP,),
+    "Look at whether that kernel's library is installed and switched on. The report names those that ran.": (
+        Cause.KERNEL_DID_NOT_RUN,
+    ),
     "Look at the order in which the kernel reads the weights.": (Cause.GATE_UP_SWAPPED, Cause.WRONG_LAYOUT),
     "Compare the kernel's activation, clamp and biases with the model's config.json.": (
         Cause.WRONG_ACTIVATION,

@@ -13,6 +13,8 @@ from moecheck.errors import UsageError
 LOG_FILE = "server.log"
 END_BYTES = 4 * 2**20  # of a longer excerpt, this much of each end is kept
 MAX_LINE_BYTES = 2**20
+# torch logs it as an ERROR when a profiler starts outside the main thread, and then works.
+FROM_THE_AGENTS_PROFILER = "External init callback must run in same thread"
 COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -82,7 +84,8 @@ class ServerLog:
     def _keep(self, line: str, start: Start) -> None:
         if any(keyword in line for keyword in self._keywords):
             start.lines += line.splitlines()  # a progress bar shares its line, after a carriage return
-        start.phrases.update(phrase for phrase in self._phrases if phrase.lower() in line.lower())
+        if FROM_THE_AGENTS_PROFILER not in line:
+            start.phrases.update(phrase for phrase in self._phrases if phrase.lower() in line.lower())
 
     def _with_unfinished(self, line: str) -> Start:
         """The last line counts for now, and is read again once it is whole."""

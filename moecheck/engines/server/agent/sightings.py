@@ -92,6 +92,8 @@ class Sightings:
             ranks = self._agent.ranks.all
         except (Unsupported, AgentError) as error:
             raise NoVerdict(f"Only the agent can tell whether {required[0]} runs: {error}") from error
+        if not deciding([layer for _, layer in self._agent.layers_on_ranks()]):
+            raise NoVerdict(f"Cannot tell whether {required[0]} runs, since the agent finds no experts.")
         self.profile()
         missing = []
         for name in required:
