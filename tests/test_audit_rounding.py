@@ -45,6 +45,7 @@ def truncating(experts, hidden_states, topk_ids, topk_weights):
 
 one_percent_small = then(fp32_inside, lambda output: output * 0.989)
 small_at_9_tokens = then(fp8_with_a_margin, lambda output: output * (0.93 if len(output) == 9 else 1))
+margin_with_spoiled_rows = then(fp8_with_a_margin, spoil_rows)
 """
 
 
@@ -99,6 +100,18 @@ def test_a_correct_kernel_passes_and_its_rounding_is_named(audit, name, kind, wo
 def test_calls_are_judged_from_the_gain_that_a_margin_gives_all_experts(audit, tmp_path, name, kind, seed, code):
     """All rows are 3 to 5% small. With these seeds, a call of the experts or of the block is a little smaller yet."""
     model = outliers.save("deepseek_v3", tmp_path / "deepseek", kind)
+    result = audit(name, "--model", model, "--dtype", "fp16", "--seed", str(seed))
+    assert result.code == code, result.out
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "seed", "code"),
+    [("fp8_with_a_margin", 479, 0), ("fp8_with_a_margin", 1000, 0), ("margin_with_spoiled_rows", 1000, 1)],
+)
+def test_unknown_scales_may_flip_a_clamped_neuron_and_excuse_no_other_row(audit, tmp_path, name, seed, code):
+    """With the first seed one row flips at few scales. With the second, more than 8 rows of one call do."""
+    model = outliers.save("gpt_oss", tmp_path / "gpt_oss", "neurons")
     result = audit(name, "--model", model, "--dtype", "fp16", "--seed", str(seed))
     assert result.code == code, result.out
 

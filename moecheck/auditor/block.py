@@ -14,7 +14,7 @@ from moecheck.auditor.model import Block, StoredLayer
 from moecheck.auditor.oracle import shared_as_routed, shared_output
 from moecheck.auditor.protocol import Call, by_rank
 from moecheck.auditor.report import Deviation
-from moecheck.auditor.rounding import RMS_OF_EPS, Operands, Rounding
+from moecheck.auditor.rounding import RMS_OF_EPS, Operands, Rounding, Spread
 from moecheck.auditor.routers import Router
 from moecheck.auditor.tolerance import Case, Metric, Rows, Tolerance
 from moecheck.auditor.trial import Bench, Trial
@@ -55,14 +55,12 @@ class BlockTolerance(Tolerance):
         may_be_biased = rows.may_be_biased or self.shared_rounding.activations is not None
         return replace(rows, may_be_biased=may_be_biased, shared=shared)
 
-    def simulate(self, rows: Rows, picks: Tensor, times: int) -> Tensor:
+    def simulate(self, rows: Rows, picks: Tensor, times: int, spread: Spread) -> Tensor:
         call = rows.call[picks.repeat(times)]
         logits = self.router.logits(call.hidden_states)
         logits += RMS_OF_EPS * self.router.logit_error(call.hidden_states) * self.random.normal(*logits.shape)
         call = replace(call, topk_weights=self.router.weights(logits, call.topk_ids))
-        output = self.block.routed_scale * rows.rounding.simulate(
-            self.oracle, call, self.random, self.fit.first_headroom
-        )
+        output = self.block.routed_scale * rows.rounding.simulate(self.oracle, call, self.random, spread)
         if self.block.shared:
             output += self.shared_rounding.simulate(
                 *shared_as_routed(self.block.shared, call.hidden_states), self.random
@@ -81,7 +79,7 @@ def block_tolerance(
     )
     rows = tolerance.rows_giving(call, expected, squares, shared)
     sample = Case(rows, inner.random.picks(len(call), ROWS_FOR_NOISE))
-    errors, _ = tolerance.errors(sample, tolerance.simulate(rows, sample.picks, 1)[0])
+    errors, _ = tolerance.errors(sample, tolerance.simulate(rows, sample.picks, 1, Spread(inner.fit.first_headroom))[0])
     noise = float(errors.quantile(TYPICAL_QUANTILE).nan_to_num(0, 0))
     return replace(tolerance, fit=replace(inner.fit, noise=noise)), rows
 

@@ -22,6 +22,7 @@ from moecheck.auditor.rounding import (
     TRUNCATED,
     Random,
     Rounding,
+    Spread,
 )
 from moecheck.formats.activations import ACTIVATION_FORMATS, FP8_MAX, ActivationFormat, Scaling
 
@@ -119,7 +120,7 @@ class Sample:
 
     def with_noise(self, fit: Fit) -> Fit:
         rounding, random = fit.rounding.for_call(self.oracle, self.call), Random(0, self.exact.device)
-        simulated = rounding.simulate(self.oracle, self.call, random, fit.first_headroom)
+        simulated = rounding.simulate(self.oracle, self.call, random, Spread(fit.first_headroom))
         expected = self.oracle(self.call, fit.linear)[0] if fit.is_modelled else self.exact
         return replace(fit, noise=self.typical(simulated - expected))
 

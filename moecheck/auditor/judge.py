@@ -30,11 +30,23 @@ def judge_rows(tolerance: Tolerance, case: Case, output: Tensor) -> tuple[Tensor
     """As `judge_call`, but each row by itself."""
     errors, tile_errors = tolerance.errors(case, output)
     wrong = _wrong_rows(tolerance, case, errors, tile_errors)
-    failing = case.picks[wrong].unique()
-    if tolerance.has_rare_errors and 0 < len(failing) < limits.FEW_ROWS:
-        tolerance.measure_tail(case.rows, failing)
+    while tolerance.has_rare_errors and len(doubtful := _rows_that_may_be_rare_errors(case, wrong)):
+        tolerance.measure_tail(case.rows, doubtful)
         wrong = _wrong_rows(tolerance, case, errors, tile_errors)
     return errors, wrong
+
+
+def _rows_that_may_be_rare_errors(case: Case, wrong: Tensor) -> Tensor:
+    """None once one has stood out from its tail, or more are wrong than would beat all their simulations by chance."""
+    rows, present = case.rows, case.picks.unique()
+    failing = case.picks[wrong].unique()
+    if len(failing) < limits.FEW_ROWS:
+        return failing[~rows.has_tail[failing]]
+    if rows.has_tail[failing].any():
+        return failing[:0]
+    failing = failing[~rows.row_limit[failing].isnan()]
+    is_rare = len(failing) + rows.has_tail[present].sum() <= len(present) / (limits.SIMULATIONS + 1)
+    return failing[: limits.FEW_ROWS] if is_rare else failing[:0]
 
 
 def _wrong_rows(tolerance: Tolerance, case: Case, errors: Tensor, tile_errors: Tensor) -> Tensor:

@@ -47,6 +47,8 @@ OUTLIER_FACTOR = 3  # a column counts as at most this many typical ones
 FEW_ROWS = 8
 TAIL_SIMULATIONS = 512
 TAIL_FACTOR = 1.25
+OCTAVE = 1.0  # of headroom. fp8 rounds alike at twice a scale, so scales of no known kind all lie within it
+CLAMP_ERROR_FACTOR = 1.5  # on the first product's rounding, so that a flip which one kernel in 1,000 makes is met
 
 # A factor on a whole call.
 CALL_GAIN_SIGMAS = 7

@@ -36,8 +36,11 @@ def wrong_expert_map(bench: Bench, maker: CallMaker, trial: Trial) -> Deviation 
         return None
     experts = (counts != identity).any(dim=1).nonzero()[:, 0].tolist()
     detail = f"expert {answering[0]} runs on the rows of expert {asked[0]}"
-    ranks = _if_not_all(placement, placement.ranks_of(answering), trial)
-    return Deviation(bench.layer.spec.number, "kernel", Cause.WRONG_EXPERT_MAP, detail, experts=experts, ranks=ranks)
+    # An expert's weights may also lie in another rank's slot. So a rank that fails to answer for its own comes first.
+    silent = (counts.diagonal() == 0).nonzero()[:, 0].tolist()
+    ranks = _if_not_all(placement, placement.ranks_of(silent or answering), trial)
+    deviation = Deviation(bench.layer.spec.number, "kernel", Cause.WRONG_EXPERT_MAP, detail, experts=experts)
+    return replace(_with_its_replica(placement, deviation), ranks=ranks)
 
 
 def with_its_ranks(bench: Bench, trial: Trial, deviation: Deviation) -> Deviation:
@@ -45,12 +48,17 @@ def with_its_ranks(bench: Bench, trial: Trial, deviation: Deviation) -> Deviatio
     if placement is None or trial.contract_violation:
         return deviation
     ranks = placement.ranks_of(deviation.experts) or set(placement.shards)
-    if len(deviation.experts) == 1 and (count := placement.count(deviation.experts[0])) > 1:
-        deviation = _with_detail(deviation, f"in replica {placement.replica % count + 1} of its {count}")
+    deviation = _with_its_replica(placement, deviation)
     if bench.layer.spec.shards > 1:
         shards, deviation = _by_shard(bench, trial, deviation)
         ranks = {rank for rank in ranks if placement.shards[rank] in shards} or ranks
     return replace(deviation, ranks=_if_not_all(placement, ranks, trial))
+
+
+def _with_its_replica(placement: Placement, deviation: Deviation) -> Deviation:
+    if len(deviation.experts) == 1 and (count := placement.count(deviation.experts[0])) > 1:
+        return _with_detail(deviation, f"in replica {placement.replica % count + 1} of its {count}")
+    return deviation
 
 
 def _if_not_all(placement: Placement, ranks: set[int], trial: Trial) -> list[int]:

@@ -79,6 +79,17 @@ REQUANTIZED = Operands("weights quantized again with power-of-two scales", fp8_w
 
 
 @dataclass(frozen=True)
+class Spread:
+    """How far simulated kernels differ from the modelled one, in their first product."""
+
+    headroom: float = FULL_HEADROOM
+    error_factor: float = 1.0
+
+
+USUAL_SPREAD = Spread()
+
+
+@dataclass(frozen=True)
 class Rounding:
     dtype: torch.dtype  # of each product
     activations: ActivationFormat | None = None
@@ -148,16 +159,18 @@ class Rounding:
             return self.activations.round_trip(product, self.scaling, headroom=headroom)
         return product
 
-    def simulate(self, oracle: Oracle, call: Call, random: Random, first_headroom: float = FULL_HEADROOM) -> Tensor:
+    def simulate(self, oracle: Oracle, call: Call, random: Random, spread: Spread = USUAL_SPREAD) -> Tensor:
         """The output of some correct kernel that rounds like this. Each row is of another such kernel."""
 
         def linear(batch: Batch, stage: int, rows: Tensor) -> Tensor:
             if stage == SECOND:
                 rows = self._rounded(rows, rows.square(), random)
-            headroom = self._headroom(batch, stage, rows, random, first_headroom)
+            headroom = self._headroom(batch, stage, rows, random, spread.headroom)
             terms = batch.multiply(stage, rows.square(), lambda matrix: Matrix(matrix.weight.square()))
             sums = max(SPLIT_K, self.shards, rows.shape[1] / (self.sum_tile or torch.inf))
             product = self.modelled(batch, stage, rows, headroom)
+            if stage == FIRST and spread.error_factor != 1:
+                product = batch.multiply(stage, rows).lerp(product, spread.error_factor)
             # The running sum is a random walk that ends at the product, and is rounded at each step.
             return self._rounded(product, terms + sums * (product.square() / 3 + terms / 6), random)
 
@@ -169,7 +182,8 @@ class Rounding:
         """[n, 1, 1]: by how much each row's scales differ from the modelled ones."""
         draw = random.uniform(len(rows), 1, 1)
         # The first are a little smaller now and then, so that ties fall either way.
-        headroom = 1 + first_headroom * (1.2 * draw - 0.2) if stage == FIRST else 1 + FULL_HEADROOM * draw
+        below = min(first_headroom, FULL_HEADROOM) / 5
+        headroom = 1 - below + (first_headroom + below) * draw if stage == FIRST else 1 + FULL_HEADROOM * draw
         if self.peaks is None or not self.depends_on_call:
             return headroom
         # A call may hold only some of the rows that set the peak, but it holds the row itself.

@@ -11,7 +11,7 @@ from moecheck.auditor import limits
 from moecheck.auditor.fitting import MATCH_SHARE, Fit
 from moecheck.auditor.oracle import Oracle
 from moecheck.auditor.protocol import Call
-from moecheck.auditor.rounding import Random, Rounding
+from moecheck.auditor.rounding import Random, Rounding, Spread
 
 TINY = torch.finfo(torch.float32).tiny
 RIDGE = 1e-12
@@ -218,13 +218,14 @@ class Tolerance:
         is_judged = case.rows.is_judged[case.picks]
         return errors.where(is_judged, 0), tile_errors.where(is_judged[:, None], 0)
 
-    def simulate(self, rows: Rows, picks: Tensor, times: int) -> Tensor:
+    def simulate(self, rows: Rows, picks: Tensor, times: int, spread: Spread) -> Tensor:
         """[times, T, H]"""
         call = rows.call[picks.repeat(times)]
-        return rows.rounding.simulate(self.oracle, call, self.random, self.fit.first_headroom).unflatten(0, (times, -1))
+        return rows.rounding.simulate(self.oracle, call, self.random, spread).unflatten(0, (times, -1))
 
     def measure_noise(self, rows: Rows, picks: Tensor) -> None:
-        simulated, expected = self.simulate(rows, picks, limits.SIMULATIONS), rows.expected[picks]
+        simulated = self.simulate(rows, picks, limits.SIMULATIONS, Spread(self.fit.first_headroom))
+        expected = rows.expected[picks]
         errors, tile_errors = self._errors(rows, picks, simulated - expected)
         rows.row_limit[picks], rows.tile_limit[picks] = self._limit(errors), self._limit(tile_errors)
         offsets = self.metric.gains(simulated, expected) - 1
@@ -233,7 +234,7 @@ class Tolerance:
     def measure_tail(self, rows: Rows, picks: Tensor) -> None:
         if not len(picks := picks[~rows.has_tail[picks]]):
             return
-        simulated = self.simulate(rows, picks, limits.TAIL_SIMULATIONS)
+        simulated = self.simulate(rows, picks, limits.TAIL_SIMULATIONS, self._tail_spread)
         errors = self._errors(rows, picks, simulated - rows.expected[picks])
         for known, of_simulated in zip((rows.row_limit, rows.tile_limit), errors, strict=True):
             known[picks] = torch.maximum(known[picks], limits.TAIL_FACTOR * of_simulated.amax(dim=0))
@@ -249,6 +250,15 @@ class Tolerance:
         """The error at which a typical one of these rows fails."""
         self.measure_noise(case.rows, case.picks)
         return max(self.row_limit, float(case.rows.row_limit[case.picks].median()))
+
+    @property
+    def _tail_spread(self) -> Spread:
+        """A row's rare error comes at some scales only. Where the kernel's are not known, the search is wider."""
+        activations = self.fit.rounding.activations
+        if not (activations and activations.name == "fp8" and self.fit.is_unknown):
+            return Spread(self.fit.first_headroom)
+        has_clamp = self.oracle.activation.limit is not None
+        return Spread(limits.OCTAVE, limits.CLAMP_ERROR_FACTOR if has_clamp else 1.0)
 
     def _limit(self, simulated: Tensor) -> Tensor:
         return limits.noise_limit(simulated, self.is_close, has_long_sums=self.fit.rounding.sum_tile is not None)
