@@ -4,6 +4,8 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -145,6 +147,27 @@ def small_calls(tmp_path_factory):
     path = tmp_path_factory.mktemp("recipe") / "small-calls.yaml"
     path.write_text("audit: {max_tokens: 65}")
     return path
+
+
+@pytest.fixture
+def deploy(model):
+    """Starts a replica of `threaded_ranks.py`. All of a test's have their sockets in `deploy.folder`."""
+    import threaded_ranks
+    from numpy_mixtral import Mixtral
+
+    from moecheck.agent_client.transport import Ranks
+
+    def start(checkpoint=None, layer_class=threaded_ranks.Layer, **fields):
+        plan = threaded_ranks.Deployment(**fields)
+        return threaded_ranks.Replica(Mixtral(checkpoint or model()), plan, start.folder, layer_class)
+
+    def connect(timeout=60):
+        return lifetime.enter_context(closing(Ranks(sorted(start.folder.glob("*.sock")), timeout)))
+
+    with ExitStack() as lifetime:
+        start.folder = Path(lifetime.enter_context(tempfile.TemporaryDirectory()))  # a socket's path must be short
+        start.connect = connect
+        yield start
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ AGENT in the environment says how it behaves. With several ranks, each is a proc
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import time
 from importlib.metadata import entry_points
@@ -39,9 +40,11 @@ class Layer(model.Layer):
         self._gate = torch.tensor(network.weights[f"{block}.gate.weight"])
         self._experts = Experts(network.weights, f"{block}.experts", range(rank, len(self._gate), ranks))
         self._top_k = network.config["num_experts_per_tok"]
+        self._device_kernel = "plain_gemm" if AGENT == "falls back on a rank" and rank else "tiled_moe_gemm"
         self._facts = model.LayerFacts(
             number=number,
             kernels=[(1, "TritonExperts"), (HANDOVER, "CutlassExpertsFp8")],
+            distribution="vendors-plugin" if AGENT == "of a plugin" else None,
             weights={"quantizes at load": "int3"}.get(AGENT),
             activations=None,
             takes_logits=False,
@@ -58,7 +61,8 @@ class Layer(model.Layer):
         return list(self._experts.matrices)
 
     def run_experts(self, call):
-        output, tokens = self._experts(call), len(call["hidden_states"])
+        with torch.profiler.record_function(self._device_kernel):
+            output, tokens = self._experts(call), len(call["hidden_states"])
         if self.facts.number == 1 and tokens == HANDOVER:
             return self._at_handover(output)
         return output
@@ -96,7 +100,11 @@ class Layer(model.Layer):
 
 class Worker:
     def __init__(self, network, rank, ranks, meeting_place):
-        if ranks > 1:
+        if AGENT == "on two nodes":  # with the store that real servers have, and its limit on a value's size
+            listener = None if rank else os.dup(meeting_place.fileno())
+            store = dist.TCPStore(*meeting_place.getsockname(), ranks, rank == 0, master_listen_fd=listener)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+        elif ranks > 1:
             dist.init_process_group("gloo", f"file://{meeting_place}", rank=rank, world_size=ranks)
         self._ranks, self._width = ranks, network.config["hidden_size"]
         self.layers = [Layer(network, number, rank, ranks) for number in range(network.config["num_hidden_layers"])]
@@ -111,7 +119,7 @@ class Worker:
         layers = {"finds no layers": [], "misses a layer": self.layers[:-1]}.get(AGENT, self.layers)
         ranks = self._ranks + (AGENT == "has a rank elsewhere")
         return model.Model(
-            layers, torch.device("cpu"), torch.float32, self._width, model.Layout(ranks), MAX_TOKENS, True
+            layers, torch.device("cpu"), torch.float32, self._width, model.Layout(ranks), MAX_TOKENS, True, "vllm"
         )
 
 
@@ -122,7 +130,7 @@ def load(network, ranks):
         plugin.load()()
         return
     session.PROTOCOL += AGENT == "of a later protocol"
-    meeting_place = server.FOLDER / "ranks"
+    meeting_place = socket.create_server(("127.0.0.1", 0)) if AGENT == "on two nodes" else server.FOLDER / "ranks"
 
     def start(rank):
         with server.loading():
@@ -130,6 +138,9 @@ def load(network, ranks):
         return Worker(network, rank, ranks, meeting_place)
 
     def follow(rank, pipe):
+        if AGENT == "on two nodes":
+            server.FOLDER /= "node"
+            server.FOLDER.mkdir(mode=0o700)
         worker = start(rank)
         while True:
             worker.step(*pipe.recv())

@@ -1,7 +1,8 @@
 """A loopback server that computes real logprobs from a tiny Mixtral: `stand_in_server.py ENGINE ARGUMENTS...`
 
 FAULT in the environment breaks it, from generation request number FAULT_FROM on. JOURNAL names a file for its process
-ids and requests. With AGENT, it loads that of `stand_in_agent.py`. With TRAFFIC, it is `stand_in_traffic.py`'s vLLM.
+ids and requests. With AGENT, it loads that of `stand_in_agent.py`, and with DEPLOYMENT those of `threaded_ranks.py`.
+With TRAFFIC, it is `stand_in_traffic.py`'s vLLM.
 """
 
 import json
@@ -163,6 +164,10 @@ if __name__ == "__main__":
         import stand_in_agent
 
         stand_in_agent.load(model.network, int(dialect.args.tensor_parallel_size or 1))
+    if "DEPLOYMENT" in os.environ:
+        import threaded_ranks
+
+        threaded_ranks.load(model.network)
     time.sleep(600 if os.environ.get("FAULT") == "never ready" else 0)
     assert dialect.args.host == "127.0.0.1"
     Server((dialect.args.host, int(dialect.args.port)), Handler).serve_forever()

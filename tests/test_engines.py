@@ -7,6 +7,7 @@ import os
 import shlex
 import shutil
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import tiny
@@ -14,11 +15,11 @@ import torch
 
 from moecheck.agent_client.transport import Refusal
 from moecheck.auditor.report import Change
+from moecheck.causes import Cause
 from moecheck.checks.judging import judge
 from moecheck.config.recipe import Recipe, TraceSettings
 from moecheck.config.target import ServerSettings, Target
 from moecheck.engines import open_engine
-from moecheck.errors import Unsupported
 from moecheck.pipeline import runner
 from moecheck.pipeline.planning import plan_checks
 
@@ -27,23 +28,12 @@ pytestmark = pytest.mark.engines
 # GLM's block has all the parts: a biased router, a routed scale and a shared expert. These widths suit GPU kernels.
 SHAPE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
 ROUTED_SCALE, LAYER, EXPERT = 2.5, 2, 5
-DATA_PARALLEL = {"vllm": "--data-parallel-size 2", "sglang": "--tp-size 2 --attn-dp-size 2"}
+DATA_PARALLEL = {
+    "vllm": "--data-parallel-size 2 --enable-expert-parallel",
+    "sglang": "--tp-size 2 --attn-dp-size 2 --ep-size 2",
+}
 RAISING_SIZE = 1237  # of no call that the audit or the server makes
-RAISING_PLUGIN = f"""
-def load():
-    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-
-    def raising(forward):
-        def checked(self, x, *others, **named):
-            if len(x) == {RAISING_SIZE}:
-                raise RuntimeError("no such tile")
-            return forward(self, x, *others, **named)
-
-        return checked
-
-    for name in ("forward_modular", "forward_monolithic"):
-        setattr(RoutedExperts, name, raising(getattr(RoutedExperts, name)))
-"""
+PLUGINS = Path(__file__).with_name("vllm_plugins")
 
 
 @pytest.fixture(scope="module", params=["vllm", "sglang"])
@@ -75,21 +65,11 @@ class Server:
             return self.run()
 
 
-@pytest.fixture(scope="module")
-def plugins(tmp_path_factory):
-    """A folder with a plugin, under which vLLM's experts raise at one size."""
-    path = tmp_path_factory.mktemp("plugins")
-    (path / "raising.py").write_text(RAISING_PLUGIN)
-    (info := path / "raising-0.dist-info").mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: raising\nVersion: 0\n")
-    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nraising = raising:load\n")
-    return path
-
-
 def recipe_for(program, folder, checks, args="", env=None, **fields):
     args = shlex.split(f"{os.environ.get(f'MOECHECK_TEST_{program.upper()}_ARGS', '')} {args}")
     dtype = "bf16" if torch.cuda.is_available() else "fp32"
-    server = ServerSettings(args=args, env=env or {})
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(PLUGINS)]))
+    server = ServerSettings(args=args, env={"PYTHONPATH": path} | (env or {}))
     target = Target(engine=program, model=str(folder), dtype=dtype, server=server, **fields)
     return Recipe(target=target, checks=checks, allow_garbled=True)
 
@@ -101,9 +81,8 @@ def require_two_ranks():
 
 
 @pytest.fixture(scope="module")
-def server(program, folder, plugins):
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(plugins)]))
-    recipe = recipe_for(program, folder, ["audit", "replay", "golden"], env={"PYTHONPATH": path})
+def server(program, folder):
+    recipe = recipe_for(program, folder, ["audit", "replay", "golden"], env={"RAISING_SIZE": str(RAISING_SIZE)})
     with closing(open_engine(recipe.target)) as engine:
         yield Server(engine, recipe)
 
@@ -172,10 +151,41 @@ def test_the_trace_places_a_fault_outside_the_block(tapped, fault, source):
     assert finding.factor == pytest.approx(1.1, abs=0.02)
 
 
-def test_data_parallelism_is_refused_and_raises_no_alarm(program, folder):
+def test_data_parallelism_passes_and_a_fault_is_placed_on_its_rank(program, folder):
     require_two_ranks()
-    if not torch.cuda.is_available():
-        pytest.skip("data parallelism needs a GPU")
+    if program != "vllm" and not torch.cuda.is_available():
+        pytest.skip("SGLang's data parallelism needs a GPU")
     recipe = recipe_for(program, folder, ["audit"], DATA_PARALLEL[program])
-    with closing(open_engine(recipe.target)) as engine, pytest.raises(Unsupported, match="has data .*parallelism"):
-        engine.prepare_audit()
+    with closing(open_engine(recipe.target)) as engine:
+        server = Server(engine, recipe)
+        assert server.recorded.outcome == "pass", server.recorded.as_json()
+        assert [rank.description.data_rank for rank in engine.agent.ranks.all] == [0, 1]
+        (finding,) = server.run_with(f"scale:layer={LAYER},expert={EXPERT},factor=1.03")["audit"].findings
+    assert (finding.layers, finding.experts, finding.ranks) == ([LAYER], [EXPERT], [1])
+
+
+def test_a_wrong_expert_map_is_named_with_its_rank(program, folder):
+    if program != "vllm" or torch.cuda.is_available():
+        pytest.skip("the plugin spoils the map of vLLM's CPU build")
+    recipe = recipe_for(program, folder, ["audit"], env={"WRONG_MAP": "1"}, ep=2)
+    with closing(open_engine(recipe.target)) as engine:
+        verdict = judge(None, runner.measure(recipe, engine, plan_checks(recipe, engine, by_name=True), None))
+    (finding,) = verdict.checks[0].findings
+    assert (finding.cause, finding.layers, finding.ranks) == (Cause.WRONG_EXPERT_MAP, [0, 1, 2], [1])
+
+
+def test_a_plugins_own_operator_is_audited_from_inside_its_own_steps(program, tmp_path):
+    if program != "vllm":
+        pytest.skip("the plugin is vLLM's")
+    folder = tiny.save("qwen3_moe", tmp_path, **SHAPE)
+    recipe = recipe_for(program, folder, ["audit", "replay"], "--enforce-eager", {"OWN_OPERATOR": "1"})
+    with closing(open_engine(recipe.target)) as engine:
+        server = Server(engine, recipe)
+        assert server.recorded.outcome == "pass", server.recorded.as_json()
+        assert "routed scale" in server.recorded.checks[0].metrics["parts"]
+        ran = engine.ran()
+        checks = server.run_with(f"scale:layer={LAYER},expert={EXPERT},factor=1.03")
+    assert [(kernel.name, kernel.distribution) for kernel in ran.kernels] == [("DenseMoEMethod", "test-plugins")]
+    assert ran.server.plugins["test-plugins"] == "0" and "OWN_OPERATOR" in ran.server.variables
+    (finding,) = checks["audit"].findings
+    assert (finding.layers, finding.experts) == ([LAYER], [EXPERT])

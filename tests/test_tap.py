@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -13,7 +14,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from moecheck.agents import tap as tap_module
 from moecheck.agents.tap import Batch, Tap, TapFacts
 from moecheck.tracer import conditions, judge
+from moecheck.tracer.drafter import trace_drafter
 from moecheck.tracer.recording import RowFacts
+from moecheck.tracer.report import TraceReport
 from moecheck.tracer.traffic import ServerLimits, Traffic, Windows
 
 WIDTH, SITE = 8, 3
@@ -54,6 +57,26 @@ def test_only_the_rows_of_the_chosen_requests_leave_the_engine(tap):
     (_, parts), (summary, fed) = tap.take()
     assert torch.equal(parts["input"], rows[2:]) and torch.equal(parts["output"], 2 * rows[2:])
     assert summary["requests"] == [("ours", 3)] and fed["tokens"].tolist() == [2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("requests", "kept"), [(["ours 1", "ours 2"], 2), (["ours 1", "theirs"], 0), (["theirs", "ours 1"], 0)]
+)
+def test_a_drafters_rows_leave_only_from_steps_that_have_no_one_elses_request(tap, requests, kept):
+    rows = torch.randn(6, WIDTH)
+    tap.select(r"ours \d", None)
+    with tap.step(lambda: Batch.of_drafter(requests, rows.device)):
+        block(tap, rows.clone())
+        block(tap, -rows)  # its pass for the next draft token
+    taken = tap.take()
+    assert len(taken) == (2 if kept else 0)
+    assert not kept or torch.equal(taken[0][1]["output"], 2 * rows[:kept])
+
+
+def test_a_drafter_that_gave_the_trace_no_rows_is_an_unexpected_gap():
+    report = TraceReport()
+    trace_drafter(SimpleNamespace(spec=SimpleNamespace(number=SITE)), None, report, seed=0)
+    assert [(gap.part, gap.is_known, gap.layers) for gap in report.gaps] == [("drafter", False, [SITE])]
 
 
 def test_a_replayed_graph_gives_its_own_rows_and_its_size(tap):
