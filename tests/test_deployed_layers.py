@@ -142,10 +142,11 @@ def test_a_fault_of_an_expert_with_one_replica_is_told_once(audited):
 
 
 @pytest.mark.slow
-def test_a_replica_on_another_rank_than_the_first_is_placed_on_its_own(audited):
-    """It has the weights of the rank's first expert, as after a move that was left out."""
-    (deviation,) = audited("balanced", redundant=(3, 2), fault="stale replica").deviations
-    assert (deviation.experts, deviation.ranks) == ([2], [1]) and "replica 2 of its 2" in deviation.detail
+@pytest.mark.parametrize(("redundant", "expert"), [((3, 2), 2), ((), 7)])
+def test_a_slot_with_the_weights_of_another_ranks_expert_is_placed_on_its_own_rank(audited, redundant, expert):
+    """As after a rebalancing that left out one move, or a loader that forgot the rank's offset."""
+    (deviation,) = audited("ep", redundant=redundant, fault="stale slot").deviations
+    assert deviation.experts == [expert] and deviation.ranks == [1]
 
 
 def test_a_kernel_that_is_wrong_beside_marked_padding_fails(audited):

@@ -73,8 +73,8 @@ class Layer(model.Layer):
                 self._scale(physical_id)
         if self._fault == "last replica":
             self._scale(len(self._experts) - 1)
-        if self._fault == "stale replica":
-            self._matrices[len(self._experts) - 1] = self._matrices[min(self._matrices)]
+        if self._fault == "stale slot":
+            self._matrices[max(self._matrices)] = self._read(0)
         if self._fault == "router":
             self._gate = self._gate.roll(1, dims=0)
         self._facts = model.LayerFacts(
@@ -141,12 +141,15 @@ class Layer(model.Layer):
         """`experts` has the one that each physical expert is."""
         self._experts, self._matrices, ranks = experts, {}, self._plan.ranks
         for physical_id, expert in enumerate(experts):
-            names = (f"{self._block}.experts.{expert}.{name}.weight" for name in ("w1", "w3", "w2"))
-            gate, up, down = (torch.tensor(self._weights[name]) for name in names)
+            gate, up, down = self._read(expert)
             if self._plan.has_shards:
                 gate, up, down = (part.chunk(ranks, dim)[self._rank] for part, dim in ((gate, 0), (up, 0), (down, 1)))
             if self._plan.has_shards or physical_id * ranks // len(experts) == self._rank:
                 self._matrices[physical_id] = gate, up, down
+
+    def _read(self, expert):
+        names = (f"{self._block}.experts.{expert}.{name}.weight" for name in ("w1", "w3", "w2"))
+        return [torch.tensor(self._weights[name]) for name in names]
 
     def _scale(self, physical_id):
         self._matrices[physical_id][2].mul_(FACTOR)
