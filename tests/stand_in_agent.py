@@ -41,10 +41,11 @@ class Layer(model.Layer):
         self._experts = Experts(network.weights, f"{block}.experts", range(rank, len(self._gate), ranks))
         self._top_k = network.config["num_experts_per_tok"]
         self._device_kernel = "plain_gemm" if AGENT == "falls back on a rank" and rank else "tiled_moe_gemm"
+        has_plugin = AGENT == "of a plugin" or (AGENT == "has a plugin on a rank" and rank)
         self._facts = model.LayerFacts(
             number=number,
             kernels=[(1, "TritonExperts"), (HANDOVER, "CutlassExpertsFp8")],
-            distribution="vendors-plugin" if AGENT == "of a plugin" else None,
+            distribution="vendors-plugin" if has_plugin else None,
             weights={"quantizes at load": "int3"}.get(AGENT),
             activations=None,
             takes_logits=False,

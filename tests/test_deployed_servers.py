@@ -1,5 +1,6 @@
 """Whole runs on stand-in servers with load balancing, a drafter, replicas, a second node or a vendor's kernel."""
 
+import io
 import json
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from contextlib import ExitStack, closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import cycle
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -19,6 +21,7 @@ from serving import STAND_IN, statuses, target, wait_for
 from threaded_ranks import FAULTY_EXPERT
 
 from moecheck.agent_client.transport import Ranks
+from moecheck.agents import relay
 from moecheck.config.target import Target
 from moecheck.engines import open_engine
 from moecheck.engines.protocol import ScoreRequest
@@ -27,6 +30,7 @@ from moecheck.engines.server.process import free_port
 SMALL = {"audit": {"max_tokens": 33}, "golden": {"batch_sizes": [2], "max_tokens": 2}}
 BALANCED = {"data_ranks": 2, "redundant": [2, 3], "rebalance_interval": 200}
 DRAFTERS = {"deepseek": "model.layers.3.block_sparse_moe", "qwen": "mtp.layers.0.block_sparse_moe"}
+STORES_LIMIT = 2**23  # bytes in one value
 GOLDEN_ALONE = ("run", "--only", "golden", "--no-baseline")
 
 
@@ -105,6 +109,14 @@ def test_a_finding_says_whether_its_layer_is_the_drafters(served, with_drafter, 
     env = deployed(drafter=DRAFTERS[style], fault="expert", faulty_rank=0, faulty_layer=layer)
     finding = only_finding(served(env, folder=with_drafter(DRAFTERS[style])))
     assert (finding["layers"], finding["experts"], finding.get("model")) == ([layer], [FAULTY_EXPERT], whose)
+
+
+@pytest.mark.slow
+def test_a_drafters_own_kernel_is_no_fallback(served, with_drafter):
+    env, folder = deployed(drafter=DRAFTERS["qwen"]), with_drafter(DRAFTERS["qwen"])
+    result = served(env, *GOLDEN_ALONE, "--backend", "triton", folder=folder, kernels=["TritonExperts"])
+    assert result.code == 0
+    assert [kernel["layers"] for kernel in result.json["target"]["ran"]["kernels"]] == [[0, 1, 2], [3]]
 
 
 @pytest.mark.slow
@@ -235,6 +247,13 @@ def test_another_node_takes_large_messages_and_outlives_its_clients(model, moech
             assert [rank.description.rank for rank in again.all] == [0, 1] and again.steps() > 0
 
 
+def test_the_relay_keeps_each_value_under_the_stores_limit_however_fast_the_bytes_come():
+    message, values = bytes(2 * STORES_LIMIT), []
+    relay._send(SimpleNamespace(recv=io.BytesIO(message).read), SimpleNamespace(put=values.append))
+    assert max(map(len, values)) < STORES_LIMIT and values[-1] == relay.END
+    assert sum(len(value) - len(relay.DATA) for value in values[:-1]) == len(message)
+
+
 def test_a_kernel_may_be_required_by_its_class_or_by_its_name_on_the_device(served, monkeypatch):
     monkeypatch.setenv("VLLM_INHERITED", "an-inherited-value")
     monkeypatch.setenv("UNRELATED", "1")
@@ -287,3 +306,10 @@ def test_a_plugins_class_outweighs_the_log_even_under_a_stock_name(served, backe
     found = [finding["cause"] for check in result.json["checks"] for finding in check["findings"]]
     assert (result.code, found) == (len(causes), causes)
     assert {kernel["distribution"] for kernel in result.json["target"]["ran"]["kernels"]} == {"vendors-plugin"}
+
+
+@pytest.mark.slow
+def test_a_plugin_that_only_one_rank_has_is_not_hidden_by_the_first(served):
+    result = served({"AGENT": "has a plugin on a rank"}, *GOLDEN_ALONE, "--tp", "2", "--backend", "triton")
+    distributions = {kernel["distribution"] for kernel in result.json["target"]["ran"]["kernels"]}
+    assert (result.code, distributions) == (1, {None, "vendors-plugin"})

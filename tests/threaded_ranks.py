@@ -77,9 +77,10 @@ class Layer(model.Layer):
             self._matrices[max(self._matrices)] = self._read(0)
         if self._fault == "router":
             self._gate = self._gate.roll(1, dims=0)
+        is_drafter = number >= network.config["num_hidden_layers"]
         self._facts = model.LayerFacts(
             number=number,
-            kernels=[(1, "TritonExperts")],
+            kernels=[(1, "CPUUnquantizedExperts" if is_drafter else "TritonExperts")],
             weights=None,
             activations=None,
             takes_logits=False,
@@ -89,7 +90,7 @@ class Layer(model.Layer):
             block_is_reduced=True,
             is_sequence_parallel=plan.is_sequence_parallel,
             marks_padding=plan.marks_padding,
-            is_drafter=number >= network.config["num_hidden_layers"],
+            is_drafter=is_drafter,
         )
 
     @property
