@@ -7,12 +7,14 @@ from hypothesis import strategies as st
 from marks import slow_except
 from threaded_ranks import FACTOR, FAULTY_EXPERT
 
+from moecheck.agent_client import transport
 from moecheck.agent_client.layer import placement_of
 from moecheck.agent_client.model import LiveModel
 from moecheck.agent_client.topology import SPLITS, joined_chunks, one_busy_rank, uneven_shares
 from moecheck.agent_client.transport import Incomplete, Ranks, Refusal
 from moecheck.agents.placement import physical_ids_of, to_logical, to_physical
 from moecheck.auditor.audit import audit
+from moecheck.auditor.protocol import DeviceCrashed
 from moecheck.auditor.report import AuditOptions
 from moecheck.causes import Cause
 from moecheck.engines.model_files import ModelFiles
@@ -175,6 +177,14 @@ def test_a_replica_of_an_expert_is_called_in_a_server_that_alone_has_it(deploy, 
     deploy(tp=2, redundant=(0, 1))
     (deviation,) = audited("balanced", name="second", redundant=(3, 2), fault="last replica").deviations
     assert (deviation.experts, deviation.ranks) == ([2], [3])
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_kernel_that_raises_and_leaves_another_rank_in_a_collective_is_a_crash(audited, monkeypatch, rank):
+    monkeypatch.setattr(transport, "SECONDS_AFTER_AN_ERROR", 0.1)
+    with pytest.raises(DeviceCrashed, match="no such tile") as raised:
+        audited("dp", fault="raises", faulty_rank=rank)
+    assert f"rank {rank}" in str(raised.value)
 
 
 def test_a_replica_with_a_rank_that_does_not_answer_is_refused(deploy):

@@ -1,6 +1,7 @@
 """The trace's verdicts on tiny real architectures, which run in transformers behind the real tap."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import recorded_taps
@@ -9,8 +10,12 @@ import torch.nn.functional as F
 from marks import slow_except
 from tapped_model import TappedModel
 
+from moecheck.agent_client.model import LiveModel
+from moecheck.engines.model_files import ModelFiles
+from moecheck.tracer.drafter import trace_drafter
 from moecheck.tracer.links import LinkTrace
 from moecheck.tracer.protocol import Link, Term
+from moecheck.tracer.report import TraceReport
 
 ARCHITECTURES = [
     *("mixtral", "granitemoe", "qwen2_moe", "qwen3_moe", "olmoe", "glm4_moe", "lfm2_moe"),
@@ -196,3 +201,18 @@ def test_a_model_that_cannot_be_followed_has_its_blocks_judged_and_a_gap(tapped)
     assert {"attention", "head"} <= {gap.part for gap in result.gaps}
     server.spoil(BLOCK, times(1.05))
     assert only_finding(server.traced()).layers == [LAYER]
+
+
+@pytest.mark.parametrize("factor", slow_except([1.2], [1.0]))
+def test_a_drafters_block_is_judged_on_its_own_rows(tapped, factor):
+    """A layer of the model plays the drafter's."""
+    server, report = tapped(), TraceReport()
+    server.spoil(BLOCK, times(factor))
+    facts = {layer.number: layer for layer in server.all[0].description.layers}
+    ranks = SimpleNamespace(all=server.all, of_layer=lambda _: server.all)
+    live = LiveModel(ranks, facts, ModelFiles(str(server.folder), None).checkpoint()[1], [LAYER])
+    with server.recorded() as recording:
+        trace_drafter(live.layers[LAYER].for_trace(), recording, report, seed=0)
+    found = [(deviation.layer, deviation.is_drafter) for deviation in report.deviations]
+    assert found == ([] if factor == 1 else [(LAYER, True)])
+    assert "drafter" in report.coverage.claims and all(gap.is_known for gap in report.gaps)

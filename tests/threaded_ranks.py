@@ -22,6 +22,7 @@ else:
     from moecheck.agents import environment, model, placement, server
 
 FACTOR, FAULTY_EXPERT, MAX_TOKENS = 1.03, 5, 600
+RAISING_SIZE = 3
 SECONDS_FOR_A_COLLECTIVE = 60
 
 
@@ -175,6 +176,8 @@ class Layer(model.Layer):
     def _exchanging(self, call):
         if not self._exchanges_rows:
             return self._own_part(call)
+        if self._fault == "raises" and len(call["hidden_states"]) == RAISING_SIZE:
+            raise RuntimeError("no such tile")
         calls = self._group.gather(self._rank, call)
         parts = self._group.gather(self._rank, [self._own_part(each) for each in calls])
         output = sum(of_rank[self._rank] for of_rank in parts)
