@@ -25,7 +25,9 @@ GB, CPU = 10**9, torch.device("cpu")
     ],
 )
 def test_a_server_of_a_few_layers_leaves_room_if_they_are_small(model, monkeypatch, engine, gpu_bytes, args, expected):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    for module in (torch.accelerator, torch.cuda):
+        monkeypatch.setattr(module, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gpu_bytes))
     with closing(open_engine(Target(engine=engine, model=str(model()), dtype="fp32", server={"args": args}))) as served:
         served.keep_only([1])

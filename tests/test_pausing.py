@@ -1,5 +1,6 @@
 """Stopping an engine between its steps: one rank's lock, and then all ranks of a busy server."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ import pytest
 import torch
 from serving import wait_for
 
+from moecheck.agent_client import transport
 from moecheck.agents import server, vllm
 from moecheck.agents.step_lock import StepLock
 from moecheck.errors import NoVerdict
@@ -150,9 +152,9 @@ def test_a_rank_that_stops_a_step_early_is_let_through_that_step(deploy, has_col
         assert (count, steps_of(replica)) == (1, [1, 1])
 
 
-def test_a_step_that_never_ends_gives_no_verdict_and_leaves_no_hold(deploy):
+def test_a_step_that_never_ends_gives_no_verdict_and_leaves_no_hold(deploy, monkeypatch):
     replica, ranks = deploy(tp=2), deploy.connect()
-    ranks._timeout = 0.1
+    monkeypatch.setattr(transport, "time", SimpleNamespace(monotonic=itertools.count(step=40).__next__))
     with replica.agents[0].step_lock.working(), pytest.raises(NoVerdict, match="did not pause"):
         ranks.steps()
     assert replica.step(0, ROWS).isfinite().all()
