@@ -53,12 +53,14 @@ def test_bad_flags_are_refused_and_write_nothing(moecheck, monkeypatch, tmp_path
     assert result.code == 2 and result.err and not any(tmp_path.iterdir())
 
 
-def test_a_place_that_is_open_to_others_or_is_a_file_is_refused(moecheck):
-    Path("open").mkdir()
-    Path("open").chmod(0o755)
-    Path("file").touch()
-    assert [moecheck("agent", "--engine", "vllm", "--out", place).code for place in ("open", "file")] == [2, 2]
-    assert not any(Path("open").iterdir())
+def test_an_empty_folder_is_made_private_and_one_with_other_files_is_left_alone(moecheck):
+    for name in ("empty", "used"):
+        Path(name).mkdir()
+        Path(name).chmod(0o755)
+    Path("used/file").touch()
+    codes = [moecheck("agent", "--engine", "vllm", "--out", place).code for place in ("empty", "used", "used/file")]
+    assert codes == [0, 2, 2] and [Path(name).stat().st_mode & 0o777 for name in ("empty", "used")] == [0o700, 0o755]
+    assert [path.name for path in Path("used").iterdir()] == ["file"]
 
 
 @pytest.fixture

@@ -35,11 +35,23 @@ def agent(
 
     folder = out.absolute() if out else lasting_folder(str(Target(url=url).url))[0]
     try:
+        if out:
+            _make_private(out)
         AgentFolder(folder, PLUGINS[engine]).install()
-    except AgentError as error:
+    except (AgentError, OSError) as error:
         raise UsageError(f"Cannot write the agent: {error}.") from error
     print(NEEDS.format(folder=folder, quoted=shlex.quote(str(folder)), allow_list=PLUGINS[engine].allow_list))
     return 0
+
+
+def _make_private(folder: Path) -> None:
+    from moecheck.agent_client.folder import NAME
+
+    if not folder.exists() or (folder / NAME).is_dir():
+        return
+    if any(folder.iterdir()):
+        raise UsageError(f"{folder} has other files, which the server would import too. Give --out a new folder.")
+    folder.chmod(0o700)
 
 
 def _test(folder: Path) -> int:
