@@ -8,7 +8,6 @@ import argparse
 import json
 import multiprocessing
 import os
-import shutil
 import sys
 import tempfile
 import time
@@ -19,7 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from in_servers import write_checkpoint
-from shared_gpu import engine_of, server_settings
+from shared_gpu import engine_of, find_installed, server_settings
 
 from moecheck.agent_client.conformance import test_agent
 from moecheck.agent_client.folder import PLUGINS, AgentFolder
@@ -199,8 +198,7 @@ def main() -> None:
     parser.add_argument("--models", type=Path, help="keeps the checkpoints here")
     parser.add_argument("--out", type=Path, help="keeps each verdict and server's log here")
     args = parser.parse_args()
-    installed = [name for name in args.names if shutil.which(SET_UPS[name].program)]
-    results = {name: {"error": f"{SET_UPS[name].program} is not on PATH"} for name in args.names}
+    installed, results = find_installed({name: SET_UPS[name].program for name in args.names})
     context = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as scratch,

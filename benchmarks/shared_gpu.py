@@ -1,6 +1,7 @@
 """Servers that share one GPU, each started by a program whose name has its release, as `vllm36` or `sglang1`."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing.managers import SyncManager
 
@@ -19,6 +20,12 @@ BY_PROGRAM = {
 
 def engine_of(program: str) -> str:
     return "sglang" if program.startswith("sglang") else "vllm"
+
+
+def find_installed(programs: Mapping[str, str]) -> tuple[list[str], dict[str, dict]]:
+    """From each set-up's program: the set-ups that can run here, and for each a result that stands until it has run."""
+    installed = [name for name, program in programs.items() if shutil.which(program)]
+    return installed, {name: {"error": f"{program} is not on PATH"} for name, program in programs.items()}
 
 
 def server_settings(program: str, more_args: str = "", is_alone: bool = False) -> ServerSettings:

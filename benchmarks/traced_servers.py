@@ -7,7 +7,6 @@ not on PATH is listed as not run.
 import argparse
 import json
 import multiprocessing
-import shutil
 import statistics
 import sys
 import tempfile
@@ -20,7 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from shared_gpu import Turns, engine_of, server_settings
+from shared_gpu import Turns, engine_of, find_installed, server_settings
 
 from moecheck.auditor.report import Change
 from moecheck.checks.judging import judge
@@ -229,8 +228,7 @@ def main() -> None:
     parser.add_argument("--idle", metavar="NAME", help="also time this set-up with and without an idle tap")
     parser.add_argument("--out", type=Path, help="keeps each verdict and server's log here")
     args = parser.parse_args()
-    installed = [name for name in args.names if shutil.which(SET_UPS[name].program)]
-    results = {name: {"error": f"{SET_UPS[name].program} is not on PATH"} for name in args.names}
+    installed, results = find_installed({name: SET_UPS[name].program for name in args.names})
     context = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as scratch,

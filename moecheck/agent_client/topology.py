@@ -5,15 +5,15 @@ ranks exchange rows, the call is made again in each of `SPLITS`.
 """
 
 import random
-from collections import defaultdict
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moecheck.agent_client.description import LayerFacts
-from moecheck.agent_client.transport import Rank, Ranks
+from moecheck.agent_client.transport import Rank, Ranks, by_data_rank
 from moecheck.agents.wire import Tensors
 from moecheck.auditor.protocol import PADDING_ID
 
@@ -39,11 +39,8 @@ class Topology:
     def __init__(self, transport: Ranks, facts: LayerFacts, device: torch.device) -> None:
         self._transport, self._facts, self._device = transport, facts, device
         self.ranks = transport.of_layer(facts.number)
-        by_replica: dict[int, dict[int, Group]] = defaultdict(lambda: defaultdict(list))
-        for rank in self.ranks:
-            by_replica[rank.replica][rank.description.data_rank].append(rank)
-        self._replicas = [list(groups.values()) for groups in by_replica.values()]
-        self.groups = [group for groups in self._replicas for group in groups]
+        self.groups = by_data_rank(self.ranks)
+        self._replicas = [list(groups) for _, groups in groupby(self.groups, lambda group: group[0].replica)]
 
     @property
     def copies(self) -> tuple[int | str, ...]:
@@ -52,7 +49,7 @@ class Topology:
         return (*(rank.number for group in self.groups for rank in group), *splits)
 
     def on_every_rank(self, operation: str, call: Tensors, join: Join, **fields: Any) -> list[Tensors]:
-        rows, copies = self._rows(call), []
+        rows, copies = _rows(call), []
         for groups in self._replicas:
             shares = [rows.roll(number) for number in range(len(groups))]
             for number, of_group in enumerate(self._scatter(groups, shares, operation, call, join, fields)):
@@ -63,7 +60,7 @@ class Topology:
         copies = self.on_every_rank(operation, call, join, **fields)
         for groups in (groups for groups in self._replicas if len(groups) > 1):
             for split in SPLITS.values():
-                shares = split(self._rows(call), len(groups))
+                shares = split(_rows(call), len(groups))
                 by_group = self._scatter(groups, shares, operation, call, join, fields)
                 parts = [of_group[0] for of_group, share in zip(by_group, shares, strict=True) if len(share)]
                 copies.append({name: torch.cat([part[name] for part in parts]) for name in parts[0]})
@@ -79,9 +76,6 @@ class Topology:
             replies = self._transport.ask_each(calls, "profile", self._device, fields)
             names |= {rank: list(map(str, reply["kernels"])) for rank, (reply, _) in zip(ranks, replies, strict=True)}
         return names
-
-    def _rows(self, call: Tensors) -> Tensor:
-        return torch.arange(len(call["hidden_states"]))
 
     def _scatter(
         self, groups: list[Group], shares: list[Tensor], operation: str, call: Tensors, join: Join, fields: dict
@@ -107,6 +101,10 @@ def joined_chunks(replies: list[Tensors], tokens: int) -> list[Tensors]:
     """Under sequence parallelism each rank routes one chunk of the rows."""
     joined = {name: torch.cat([reply[name] for reply in replies])[:tokens] for name in replies[0]}
     return [joined] * len(replies)
+
+
+def _rows(call: Tensors) -> Tensor:
+    return torch.arange(len(call["hidden_states"]))
 
 
 def _rolled(copy: Tensors, shift: int) -> Tensors:

@@ -189,6 +189,14 @@ def _without_errors(replies: Mapping[int, Reply | None]) -> list[Reply]:
     raise Refusal(message, kind)
 
 
+def by_data_rank(ranks: Sequence[Rank]) -> list[list[Rank]]:
+    """The ranks of one group have the same rows, and each group has requests of its own."""
+    groups: dict[tuple[int, int], list[Rank]] = defaultdict(list)
+    for rank in ranks:
+        groups[rank.replica, rank.description.data_rank].append(rank)
+    return list(groups.values())
+
+
 def unnumbered(tensors: Tensors) -> dict[int, Tensors]:
     """From those named 0.input, 0.output, 1.input and so on."""
     parts: dict[int, Tensors] = defaultdict(dict)

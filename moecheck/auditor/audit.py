@@ -166,7 +166,7 @@ class Auditor:
             with placement.calling(replica):
                 surveys.append(survey := experts.survey(enough_gain))
                 found = self._diagnosis.explain(experts.bench, experts.maker, survey.failure) if survey.failure else []
-            if not replica or not deviations:
+            if not deviations:
                 deviations = found
             else:  # an expert with fewer replicas has been called again
                 deviations += [each for each in found if any(placement.count(e) > replica for e in each.experts)]

@@ -23,6 +23,7 @@ MAX_UNASKED_TOKENS = 2**15  # a server that does not chunk its prefills has no l
 INT32_ELEMENTS = 2**31
 WIDEST_ROW = 7168  # DeepSeek-V3's and Kimi K2's
 MAX_ELEMENTS_ON_A_CPU = 2**27
+MAX_CALL = 1024  # rows at a time, where the size of a call is not what is tested
 CROWDS, LARGE_CALL = (300, 2053), 261
 SEEDED_ROWS, VARIANT_ROWS = 256, 16
 MIN_SEEDED_SIZE = 1 / 16

@@ -113,9 +113,7 @@ class LayerSpec:
     handovers: tuple[int, ...] = ()  # token counts from which another kernel runs
     shows_choice: bool = False  # it takes logits, and has `run_choice`
     marks_padding: bool = False  # each padding row has PADDING_ID, and what an earlier step left there
-    copies: tuple[
-        int | str, ...
-    ] = ()  # what the stacked copies of a result are: ranks, and then ways to split the rows
+    copies: tuple[int | str, ...] = ()  # of a stacked result: ranks, and then ways to split the rows
     is_drafter: bool = False
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moecheck.auditor.calls import CallMaker, as_routed
+from moecheck.auditor.calls import MAX_CALL, CallMaker, as_routed
 from moecheck.auditor.model import Expert, Matrix
 from moecheck.auditor.placement import Placement
 from moecheck.auditor.report import Deviation
@@ -15,7 +15,7 @@ from moecheck.auditor.tolerance import Case
 from moecheck.auditor.trial import Bench, Trial
 from moecheck.causes import Cause
 
-ROWS_FOR_THE_MAP, MAX_CALL = 8, 1024  # the first, of each expert
+ROWS_FOR_THE_MAP = 8  # of each expert
 MAX_FROM_WHOLE = 0.15  # of the number of times that an expert counts
 MAX_LEFT_BY_MAP = 0.35  # of a typical expert's output; 4-bit activations leave 0.2
 ROWS_FOR_SHARDS = 256

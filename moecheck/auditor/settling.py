@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moecheck.auditor.calls import OFF_LOGIT, ON_LOGIT, as_routed
+from moecheck.auditor.calls import MAX_CALL, OFF_LOGIT, ON_LOGIT, as_routed
 from moecheck.auditor.judge import is_misrouted
 from moecheck.auditor.mistakes import mistaken_routers, rounded_biases
 from moecheck.auditor.model import Expert, StoredLayer
@@ -27,7 +27,7 @@ ROWS, EXPERTS = 64, 16  # so that a few experts do not decide: they may be fault
 ROUTER_ROWS = 64
 CLEARLY_NEARER = 0.99
 MAX_LOG_RATIO = 0.5  # of one row's two errors, as far as it counts
-ROWS_FOR_TIES, MAX_CALL = 16, 1024  # the first, of each expert
+ROWS_FOR_TIES = 16  # of each expert
 
 Reader = Callable[[int], Expert]
 Readers = Mapping[str, Sequence[Reader]]  # each conversion's variants, by its words

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moecheck.auditor.calls import CallMaker
+from moecheck.auditor.calls import MAX_CALL, CallMaker
 from moecheck.auditor.judge import MedianTest, expert_tests, wrong_columns
 from moecheck.auditor.limits import BIAS_FACTOR
 from moecheck.auditor.rounding import Rounding
@@ -17,7 +17,6 @@ from moecheck.auditor.trial import Bench, Trial
 ROWS_EACH = (8, 64, 512, 4096)  # an expert gets the next number only while it is neither cleared nor found wrong
 ROUND_FACTOR = 8  # from one of those numbers to the next
 MAX_ROWS = 2**14  # in each of the last two rounds, which go to the most doubtful experts
-MAX_CALL = 1024
 MARGINS = (1.2, 1.65)  # they put a row's largest value midway between two steps of fp4, and of fp8
 PAIRS_FOR_BIAS = 256
 

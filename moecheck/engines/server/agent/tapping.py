@@ -3,13 +3,13 @@
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from moecheck.agent_client.transport import Rank, Ranks, unnumbered
+from moecheck.agent_client.transport import Rank, Ranks, by_data_rank, unnumbered
 from moecheck.agents.tap import HEAD
 from moecheck.agents.wire import Tensors
 from moecheck.engines.protocol import GenerateRequest
@@ -29,13 +29,13 @@ def limits_of(ranks: Ranks, dialect: Dialect, max_position: int) -> ServerLimits
     taps = [rank.description.tap for rank in ranks.all if rank.description.tap]
     graph_sizes = sorted({size for tap in taps for size in tap.graph_sizes})
     max_requests = taps[0].max_requests or dialect.facts.slots or 1
-    return ServerLimits(max_position, max_requests, graph_sizes, replicas=len(_groups(ranks.all)))
+    return ServerLimits(max_position, max_requests, graph_sizes, replicas=len(by_data_rank(ranks.all)))
 
 
 class Recorder:
     def __init__(self, ranks: Ranks, dialect: Dialect, folder: Path) -> None:
         self._ranks, self._dialect, self._spool = ranks, dialect, Spool(folder)
-        self._drafters_spool, self._groups = Spool(folder), _groups(ranks.all)
+        self._drafters_spool, self._groups = Spool(folder), by_data_rank(ranks.all)
         self._waiting: dict[tuple[StepKey, int], dict[int, Tensors]] = defaultdict(dict)  # for their other ranks
         self._has_nan_reply = False
 
@@ -149,11 +149,3 @@ class Recorder:
             del self._waiting[step, site]
             by_rank = [arrived[number] for number in sorted(arrived)]
             spool.add_rows(step, site, by_rank, needs="input" if site == HEAD else "output")
-
-
-def _groups(ranks: Sequence[Rank]) -> list[list[Rank]]:
-    """Each has requests of its own."""
-    groups: dict[tuple[int, int], list[Rank]] = defaultdict(list)
-    for rank in ranks:
-        groups[rank.replica, rank.description.data_rank].append(rank)
-    return list(groups.values())

@@ -38,9 +38,12 @@ class Tracing:
 
     def max_requests(self) -> int:
         """In a step, of all data ranks together. Only the tap tells vLLM's default."""
-        ranks = self._agent.ranks.all if self._agent.is_reached else []
-        taps = {(rank.replica, rank.description.data_rank): rank.description.tap for rank in ranks}
-        return sum(tap.max_requests for tap in taps.values() if tap)
+        if not self._agent.is_reached:
+            return 0
+        from moecheck.agent_client.transport import by_data_rank
+
+        taps = [group[-1].description.tap for group in by_data_rank(self._agent.ranks.all)]
+        return sum(tap.max_requests for tap in taps if tap)
 
     def prepare(self) -> None:
         if self._agent.checkpoint.numbers and self._target.url:
