@@ -126,6 +126,7 @@ _NVFP4 = (
     Scaling("static", 16, "fp8"),
     Scaling("layer", 16, "fp8"),
 )
+_MXFP8 = (Scaling(group=32, stored="ceil"), Scaling(group=32, stored="mx"))
 _MXFP4 = (Scaling(group=32, stored="mx"), Scaling(group=32, stored="mx-rounded"), Scaling(group=32, stored="ceil"))
 
 ACTIVATION_FORMATS = {
@@ -136,5 +137,6 @@ ACTIVATION_FORMATS = {
         ActivationFormat("int4", 4, 7, torch.round, _INTEGER),
         ActivationFormat("nvfp4", 4, 6, _nearest_fp4, _NVFP4),
         ActivationFormat("mxfp4", 4, 6, _nearest_fp4, _MXFP4),
+        ActivationFormat("mxfp8", 8, FP8_MAX, nearest_fp8, _MXFP8),
     )
 }

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moecheck.formats.matrix import Family, Scheme, StoredMatrix, Unreadable, is_listed, quantized
+from moecheck.formats.matrix import Family, Scheme, StoredMatrix, Unreadable, quantized
+from moecheck.formats.modules import Listed
 
 # A word's nibbles hold the outputs 0, 2, 4, 6, 1, 3, 5 and 7. These are the shifts of outputs 0 to 7.
 SHIFTS = 4 * torch.tensor([0, 4, 1, 5, 2, 6, 3, 7], dtype=torch.int32)
@@ -21,11 +22,11 @@ class Awq(Family):
         layout, bits, group = str(stated.get("version", "gemm")), stated.get("bits", 4), stated.get("group_size", 128)
         if (layout.lower(), bits) != ("gemm", 4):
             raise Unreadable(f"with int{bits} weights in AWQ's '{layout}' layout")
-        self._ignored = stated.get("modules_to_not_convert")
+        self._ignored = Listed(stated.get("modules_to_not_convert"))
         self._scheme = Scheme("int4", group if group > 0 else None, symmetric=not stated.get("zero_point", True))
 
     def scheme(self, module: str) -> Scheme | None:
-        return None if is_listed(module, self._ignored) else self._scheme
+        return None if module in self._ignored else self._scheme
 
     def matrix(self, scheme: Scheme, parts: Mapping[str, Tensor]) -> StoredMatrix:
         words = parts["qweight"]

@@ -58,7 +58,7 @@ class StoredCheckpoint:
         parts = self.keys[key]
         if self.family is None:
             return False
-        if "weight" not in parts or any(part.startswith("weight_") for part in parts):
+        if "weight" not in parts or any(part.startswith("weight_") or part == "scale" for part in parts):
             return True
         return key.endswith(("weight", "_proj")) and self._slice(parts["weight"]).get_dtype().startswith(NARROW_DTYPES)
 
@@ -125,6 +125,8 @@ class StoredCheckpoint:
 
     def _key_and_part(self, stored: str) -> tuple[str, str]:
         module, _, leaf = stored.rpartition(".")
+        if leaf == "scale" and f"{module}.weight" not in self._places:  # a parameter, as Gemma 4's router has
+            return stored, "weight"
         if self.family and leaf in self.family.parts:
             return f"{module}.weight", leaf
         if self.family and (match := STACKED.fullmatch(leaf)) and match[2] in self.family.stacked_parts:

@@ -1,6 +1,5 @@
 """compressed-tensors, which llm-compressor writes."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,6 +21,7 @@ from moecheck.formats.matrix import (
     unpack_int32,
     unpacked_or_fp4,
 )
+from moecheck.formats.modules import Regex, usual_path
 from moecheck.formats.names import scheme_name
 
 # A transform anywhere else must be computed as the model runs.
@@ -89,12 +89,13 @@ class _Targets:
     """Modules' names, regular expressions after `re:`, and names of classes."""
 
     def __init__(self, targets: Iterable[str]) -> None:
-        self._names = set(targets)
-        self._patterns = [re.compile(name[3:]) for name in self._names if name.startswith("re:")]
-        self.classes = {name for name in self._names if name.isidentifier() and name[0].isupper()}
+        names = set(targets)
+        self._paths = {usual_path(name) for name in names}
+        self._patterns = [Regex(name[3:]) for name in names if name.startswith("re:")]
+        self.classes = {name for name in names if name.isidentifier() and name[0].isupper()}
 
     def name(self, module: str) -> bool:
-        return module in self._names or any(pattern.match(module) for pattern in self._patterns)
+        return usual_path(module) in self._paths or any(module in pattern for pattern in self._patterns)
 
 
 def _scheme(group: Mapping[str, Any]) -> Scheme | None:
@@ -115,6 +116,8 @@ def _scaling(inputs: Mapping[str, Any]) -> Scaling | None:
     is_dynamic = inputs.get("dynamic") is True  # NVFP4's "local" is a static global scale over dynamic groups
     if name == "nvfp4":
         return Scaling("expert" if is_dynamic else "static", 16, "fp8")
+    if name == "mxfp8":
+        return Scaling(group=32, stored="ceil")
     if name.startswith("mx"):
         return Scaling(group=32, stored="mx-rounded")
     if is_dynamic and inputs.get("strategy") != "tensor":

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from moecheck.formats.matrix import Family, Scheme, StoredMatrix, Unreadable, quantized, unpack_int32
+from moecheck.formats.modules import Regex
 
 ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}  # the first version stores each zero point less one
 
@@ -23,12 +24,12 @@ class Gptq(Family):
             raise Unreadable(f"in GPTQ's '{layout}' layout")
         self.zero_offset, self._usual = ZERO_OFFSETS[layout], _scheme(stated)
         self._exceptions = [
-            (re.compile(re.sub(r"^[+-]:", "", pattern)), None if pattern[:2] == "-:" else _scheme({**stated, **own}))
+            (Regex(re.sub(r"^[+-]:", "", pattern)), None if pattern[:2] == "-:" else _scheme({**stated, **own}))
             for pattern, own in (stated.get("dynamic") or {}).items()
         ]
 
     def scheme(self, module: str) -> Scheme | None:
-        return next((scheme for pattern, scheme in self._exceptions if pattern.match(module)), self._usual)
+        return next((scheme for pattern, scheme in self._exceptions if module in pattern), self._usual)
 
     def matrix(self, scheme: Scheme, parts: Mapping[str, Tensor]) -> StoredMatrix:
         words, bits, half = parts["qweight"], scheme.bits, 2 ** (scheme.bits - 1)

@@ -1,8 +1,7 @@
 """One matrix of a checkpoint, in one form whatever its family, and decoded a few rows at a time."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 
 import torch
 import torch.nn.functional as F
@@ -52,6 +51,9 @@ class Scheme:
     @property
     def bits(self) -> int:
         return 4 if self.name.endswith("4") else 8
+
+
+MXFP8 = Scheme("mxfp8", 32, inputs=Inputs("mxfp8", Scaling(group=32, stored="ceil")))
 
 
 @dataclass(frozen=True)
@@ -139,8 +141,8 @@ class Unreadable(Exception):
 
 def quantized(scheme: Scheme, codes: Tensor, values: Values, shape: tuple[int, int], scale: Tensor) -> StoredMatrix:
     """`scale` is as stored: for the tensor, each row, each group or each block."""
-    if scale.dtype == torch.uint8:  # the MX formats store a scale's exponent alone
-        scale = torch.exp2(scale.float() - E8M0_BIAS)
+    if scale.dtype in (torch.uint8, torch.float8_e8m0fnu):  # the MX formats store a scale's exponent alone
+        scale = torch.exp2(scale.view(torch.uint8).float() - E8M0_BIAS)
     scale = scale.float() if scale.ndim == 2 else scale.float().reshape(-1, 1)
     rows, columns = shape
     expected = -(-rows // scheme.block_rows), -(-columns // (scheme.group or columns))
@@ -176,12 +178,6 @@ def scalar(stored: Tensor) -> Tensor:
     if stored.numel() != 1:
         raise ValueError(f"a scale for the whole tensor has {stored.numel()} values")
     return stored.float().reshape(())
-
-
-def is_listed(module: str, patterns: Iterable[str] | None) -> bool:
-    """Whether a pattern, perhaps with wildcards, names whole steps of the module's path."""
-    path = f".{module}."
-    return any(fnmatchcase(path, f"*.{name}.*") if "*" in name else f".{name}." in path for name in patterns or ())
 
 
 def _widened(codes: Tensor) -> Tensor:

@@ -130,7 +130,7 @@ def _rounded_to(scheme: Scheme, weight: Tensor, bound: float, input_peak: float)
     if scheme.name == "nvfp4":
         global_scale = FP8_MAX * numbers.largest / bound
         scale, weight = nearest_fp8(scale * global_scale).clamp(min=LEAST_FP8), weight * global_scale
-    if scheme.name == "mxfp4" or (inputs and inputs.scaling and inputs.scaling.stored == "ceil"):
+    if scheme.name.startswith("mx") or (inputs and inputs.scaling and inputs.scaling.stored == "ceil"):
         scale = scale.log2().ceil().exp2()
     values, zero_point = weight / blocks.spread(scale, weight.shape), torch.zeros_like(scale)
     if not scheme.symmetric:

@@ -41,6 +41,7 @@ WEIGHT_FORMATS = {
         WeightFormat("int4", 1, 128, magnitudes=9),
         WeightFormat("fp8", 1, None, magnitudes=127, row_loss=0.07, matrix_loss=0.04, has_wide_scale=True),
         WeightFormat("fp8-block", 128, 128, magnitudes=127, row_loss=0.07, matrix_loss=0.04, has_wide_scale=True),
+        WeightFormat("mxfp8", 1, 32, magnitudes=127, row_loss=0.07, matrix_loss=0.04),
         WeightFormat("nvfp4", 1, 16, magnitudes=8, row_loss=0.25, matrix_loss=0.13, has_wide_scale=True),
         WeightFormat("mxfp4", 1, 32, magnitudes=8, row_loss=0.33, matrix_loss=0.17),
     )

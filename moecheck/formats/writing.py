@@ -8,11 +8,14 @@ from torch import Tensor
 
 from moecheck.formats.awq import SHIFTS, Awq
 from moecheck.formats.compressed import CompressedTensors
+from moecheck.formats.deepseek_v4 import DeepseekV4
 from moecheck.formats.fp8 import Fp8
 from moecheck.formats.gptq import Gptq
 from moecheck.formats.matrix import E2M1, E8M0_BIAS, Family, Scheme
 from moecheck.formats.modelopt import ModelOpt
 from moecheck.formats.mxfp4 import Mxfp4
+from moecheck.formats.mxfp8 import Mxfp8
+from moecheck.formats.quark import Quark
 
 FP8 = torch.float8_e4m3fn
 Parts = dict[str, Tensor]
@@ -37,7 +40,11 @@ def parts_of(family: Family, matrix: Rounded, dtype: torch.dtype) -> Parts:
             return _compressed_tensors(matrix, dtype, family.has_group_index)
         case Gptq():
             return _gptq(matrix, family.zero_offset)
-    return {Awq: _awq, Fp8: _fp8, ModelOpt: _modelopt, Mxfp4: _mxfp4}[type(family)](matrix)
+        case DeepseekV4():
+            return _deepseek_v4(matrix, family.has_fp4_experts)
+        case Quark():
+            return _quark(matrix, dtype)
+    return {Awq: _awq, Fp8: _fp8, ModelOpt: _modelopt, Mxfp4: _mxfp4, Mxfp8: _mxfp8}[type(family)](matrix)
 
 
 def _fp8(matrix: Rounded) -> Parts:
@@ -45,7 +52,36 @@ def _fp8(matrix: Rounded) -> Parts:
     return {"weight": matrix.values.to(FP8), **scale, **_input_scale(matrix)}
 
 
+def _deepseek_v4(matrix: Rounded, has_fp4_experts: bool) -> Parts:
+    if matrix.scheme.name == "nvfp4":
+        return _modelopt(matrix)
+    scale = _exponents(matrix.scale).view(torch.float8_e8m0fnu) if has_fp4_experts else matrix.scale
+    if matrix.scheme.name == "mxfp4":
+        return {"weight": _fp4_pairs(matrix.values).view(torch.int8), "scale": scale}
+    return {"weight": _bytes(matrix), "scale": scale}
+
+
+def _mxfp8(matrix: Rounded) -> Parts:
+    return {"weight": _bytes(matrix), "weight_scale_inv": _exponents(matrix.scale)}
+
+
+def _mx(matrix: Rounded) -> Parts:
+    """As ModelOpt, Quark and compressed-tensors store MXFP8, and Quark MXFP4."""
+    weight = _fp4_pairs(matrix.values) if matrix.scheme.bits == 4 else _bytes(matrix)
+    return {"weight": weight, "weight_scale": _exponents(matrix.scale)}
+
+
+def _quark(matrix: Rounded, dtype: torch.dtype) -> Parts:
+    inputs = {name: scale.to(dtype) for name, scale in _input_scale(matrix).items()}
+    if matrix.scheme.name.startswith("mx"):
+        return _mx(matrix) | inputs
+    scale = matrix.scale if matrix.scheme.group else matrix.scale.squeeze().to(dtype)
+    return {"weight": _bytes(matrix), "weight_scale": scale, **inputs}
+
+
 def _modelopt(matrix: Rounded) -> Parts:
+    if matrix.scheme.name == "mxfp8":
+        return _mx(matrix)
     if matrix.scheme.name == "nvfp4":
         scales = {"weight_scale": matrix.scale.to(FP8), "weight_scale_2": 1 / matrix.global_scale}
         return {"weight": _fp4_pairs(matrix.values), **scales, **_input_scale(matrix)}
@@ -59,6 +95,8 @@ def _mxfp4(matrix: Rounded) -> Parts:
 
 def _compressed_tensors(matrix: Rounded, dtype: torch.dtype, has_group_index: bool) -> Parts:
     scheme, values = matrix.scheme, matrix.values
+    if scheme.name == "mxfp8":
+        return _mx(matrix)
     if scheme.name == "mxfp4":
         return {"weight_packed": _fp4_pairs(values), "weight_scale": _exponents(matrix.scale)}
     if scheme.name == "nvfp4":

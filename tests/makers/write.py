@@ -102,9 +102,11 @@ def modelopt(preset, model, rows, folder, experts_preset=None):
 
 def decode_modelopt(parts):
     from modelopt.torch.export import quant_utils
-    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    from modelopt.torch.quantization.qtensor import MXFP8QTensor, NVFP4QTensor
 
     weight, scale = parts["weight"], parts["weight_scale"]
+    if scale.dtype == torch.uint8:
+        return MXFP8QTensor(weight.shape, torch.float32, weight).dequantize(scale=scale)
     if weight.dtype == torch.uint8:
         packed = NVFP4QTensor(torch.Size([len(weight), 2 * weight.shape[1]]), torch.float32, weight)
         return packed.dequantize(scale=scale, double_scale=parts["weight_scale_2"], block_sizes={-1: 16})
@@ -130,6 +132,21 @@ def gpt_oss_mxfp4(model, rows, folder):
     config = json.loads((model / "config.json").read_text()) | {"quantization_config": stated}
     (folder / "config.json").write_text(json.dumps(config))
     return decoded
+
+
+def quark(scheme, model, rows, folder):
+    """Its decoder runs in the modules that its exporter leaves in the model."""
+    from quark.torch import LLMTemplate, ModelQuantizer, export_safetensors
+    from quark.torch.utils.llm.model_preparation import preprocess_for_quantization
+
+    loaded = load(model)
+    preprocess_for_quantization(loaded)
+    quantizer = ModelQuantizer(LLMTemplate.get(loaded.config.model_type).get_config(scheme))
+    data = torch.utils.data.DataLoader([torch.tensor(row) for row in rows])
+    frozen = quantizer.freeze(quantizer.quantize_model(loaded, data))
+    export_safetensors(frozen, folder)
+    modules = {name: frozen.get_submodule(name) for name in experts_of(folder)}
+    return {name: module._get_qweight(module.weight).detach() for name, module in modules.items()}
 
 
 def auto_round(form, model, rows, folder, **settings):
@@ -159,7 +176,8 @@ def decode_gptq(parts):
 
 RECIPES = {
     **{
-        f"llmc-{scheme}": partial(llm_compressor, partial(rounding, scheme)) for scheme in ("FP8", "FP8_BLOCK", "NVFP4")
+        f"llmc-{scheme}": partial(llm_compressor, partial(rounding, scheme))
+        for scheme in ("FP8", "FP8_BLOCK", "NVFP4", "MXFP8")
     },
     **{
         f"llmc-{scheme}-undercalibrated": partial(llm_compressor, partial(rounding, scheme), all_experts=False)
@@ -172,11 +190,13 @@ RECIPES = {
     "llmc-spinquant": partial(llm_compressor, rotation),
     "modelopt-NVFP4": partial(modelopt, "NVFP4_DEFAULT_CFG"),
     "modelopt-FP8": partial(modelopt, "FP8_DEFAULT_CFG"),
+    "modelopt-MXFP8": partial(modelopt, "MXFP8_DEFAULT_CFG"),
     "modelopt-W8A16": partial(modelopt, "INT8_WEIGHT_ONLY_CFG"),
     "modelopt-mixed": partial(modelopt, "FP8_DEFAULT_CFG", experts_preset="W4A16_NVFP4_CFG"),
     "gpt-oss-MXFP4": gpt_oss_mxfp4,
     "gpt-oss-modelopt-NVFP4": partial(modelopt, "NVFP4_DEFAULT_CFG"),
     "gpt-oss-llmc-FP8_DYNAMIC": partial(llm_compressor, partial(rounding, "FP8_DYNAMIC")),
+    **{f"quark-{scheme}": partial(quark, scheme) for scheme in ("mxfp4", "fp8", "ptpc_fp8")},
     "autoround-gptq": partial(auto_round, "auto_gptq"),
     "autoround-awq": partial(auto_round, "auto_awq", sym=False),
 }
