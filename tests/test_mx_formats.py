@@ -168,7 +168,13 @@ def in_deepseek_v4s_layout(source, folder):
     return expected
 
 
-@pytest.mark.parametrize(("quantize", "formats"), [(in_deepseek_v4s_layout, ("mxfp4", "fp8"))])
+def in_mxfp8(source, folder):
+    return checkpoints.quantize(source, folder, "MXFP8")
+
+
+@pytest.mark.parametrize(
+    ("quantize", "formats"), [(in_mxfp8, ("mxfp8", "mxfp8")), (in_deepseek_v4s_layout, ("mxfp4", "fp8"))]
+)
 def test_a_checkpoint_passes_the_scan_and_the_audit_and_shows_a_fault(
     moecheck, model, tmp_path, small_calls, quantize, formats
 ):
@@ -183,7 +189,7 @@ def test_a_checkpoint_passes_the_scan_and_the_audit_and_shows_a_fault(
     assert (finding["experts"], finding["cause"]) == ([5], "expert dead")
 
 
-@pytest.mark.parametrize("stated", slow_cases(V4, quark(QUARK_MXFP4, QUARK_MXFP4)))
+@pytest.mark.parametrize("stated", slow_cases(V4, MINIMAX, quark(QUARK_MXFP4, QUARK_MXFP4)))
 def test_random_weights_pass_the_audit(moecheck, model, tmp_path, small_calls, stated):
     config = json.loads((model("qwen3_moe") / "config.json").read_text())
     config |= {"hidden_size": 256, "moe_intermediate_size": 128, "quantization_config": stated}

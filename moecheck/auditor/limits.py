@@ -126,4 +126,4 @@ def noise_limit(simulated: Tensor, is_close: bool, has_long_sums: bool) -> Tenso
 
 def loss_ceiling(activations: ActivationFormat) -> float:
     """The most that a typical row loses to this format, unless its scales clip or flush the values."""
-    return FP8_LOSS_CEILING if activations.name == "fp8" else COARSE_LOSS_CEILING
+    return FP8_LOSS_CEILING if activations.name in ("fp8", "mxfp8") else COARSE_LOSS_CEILING

@@ -30,7 +30,7 @@ Quant = Annotated[
     str | None,
     Option(
         metavar="FORMAT",
-        help="Quantize the experts: int8, int4, fp8, fp8-block, nvfp4, mxfp4, none, or a server's name.",
+        help="Quantize the experts: int8, int4, fp8, fp8-block, mxfp8, nvfp4, mxfp4, none, or a server's name.",
     ),
 ]
 Dtype = Annotated[

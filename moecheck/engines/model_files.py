@@ -11,7 +11,7 @@ from moecheck.config.files import read_text
 from moecheck.errors import NoVerdict, Unsupported, UsageError, describe
 from moecheck.formats import mistral
 from moecheck.formats.config import read_weight_map, require_loadable
-from moecheck.formats.names import StoredFormat, stored_format
+from moecheck.formats.names import StoredFormat, stored_format, with_expert_dtype
 
 if TYPE_CHECKING:
     from moecheck.formats.checkpoint import StoredCheckpoint
@@ -100,8 +100,7 @@ class ModelFiles:
             stated = {"quant_method": "gptq"} | gptq
         if not stated:
             return None
-        # DeepSeek-V4 states its experts' format apart from the rest.
-        return {key: self.config[key] for key in ("expert_dtype",) if self.config.get(key)} | dict(stated)
+        return with_expert_dtype(stated, self.config)
 
 
 def local_folder(model: str, revision: str | None) -> Path | None:

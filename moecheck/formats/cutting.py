@@ -17,6 +17,7 @@ from moecheck.errors import NoVerdict, UsageError, describe
 from moecheck.formats.checkpoint import WEIGHTS_FILE, StoredCheckpoint
 from moecheck.formats.experts import StoredExperts
 from moecheck.formats.families import family_of
+from moecheck.formats.names import with_expert_dtype
 
 SMALL_FILES = (
     *("generation_config.json", "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
@@ -57,7 +58,7 @@ def write_layers(
                     json.dumps(names.in_settings(json.loads(path.read_bytes()))), encoding="utf-8"
                 )
         if quantization:
-            _require_same_schemes(checkpoint, quantization, names)
+            _require_same_schemes(checkpoint, with_expert_dtype(quantization, config), names)
         _copy_small_files(config_file.parent, file, folder)
         _write_tensors(checkpoint, names, folder)
     except (OSError, SafetensorError) as error:

@@ -69,6 +69,7 @@ PRESETS = {
     "int4": "W4A16",
     "fp8": "FP8_DYNAMIC",
     "fp8-block": "FP8_BLOCK",
+    "mxfp8": "MXFP8A16",
     "nvfp4": "NVFP4A16",
     "mxfp4": "MXFP4A16",
 }
