@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from moecheck.agent_client.memory import bytes_for_experts
+from moecheck.architectures import MoeSpec
 from moecheck.auditor.stored import CheckpointLayer
 from moecheck.config.target import Target
 from moecheck.engines import open_engine
@@ -38,7 +39,8 @@ def experts_held(count, hidden_size, width, free_bytes):
     sizes = {"gate": (width, hidden_size), "up": (width, hidden_size), "down": (hidden_size, width)}
     shapes = {f"model.layers.0.mlp.experts.{e}.{name}_proj.weight": sizes[name] for e in range(count) for name in sizes}
     (experts,) = find_experts(SeededCheckpoint("m", None, Layout(shapes, shapes.keys()), torch.bfloat16, CPU), {})
-    return bytes_for_experts(CheckpointLayer(experts, torch.bfloat16, CPU), free_bytes) // (12 * width * hidden_size)
+    layer = CheckpointLayer(experts, MoeSpec(top_k=1), torch.bfloat16, CPU)
+    return bytes_for_experts(layer, free_bytes) // (12 * width * hidden_size)
 
 
 def test_rows_come_before_experts():

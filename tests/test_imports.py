@@ -14,6 +14,7 @@ LEVELS = [
     {"config"},
     {"store"},
     {"formats"},
+    {"architectures"},
     {"auditor"},
     {"tracer"},
     {"agent_client"},

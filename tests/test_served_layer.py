@@ -194,8 +194,9 @@ def folder(model):
 
 
 def audited(folder, rank, facts):
-    (experts,) = (each for each in ModelFiles(str(folder), None).checkpoint()[1] if each.number == LAYER)
-    layer = ServedLayer(rank, facts, LAYER, CheckpointLayer(experts, torch.bfloat16, CPU), 2**29)
+    files = ModelFiles(str(folder), None)
+    (experts,) = (each for each in files.checkpoint()[1] if each.number == LAYER)
+    layer = ServedLayer(rank, facts, LAYER, CheckpointLayer(experts, files.spec, torch.bfloat16, CPU), 2**29)
     return audit([layer], AuditOptions())
 
 

@@ -3,6 +3,7 @@
 import json
 from contextlib import closing, contextmanager
 
+import architectures
 import checkpoints
 import pytest
 import tiny
@@ -12,7 +13,6 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import moecheck as api
-from moecheck.auditor.architectures import PLAIN_EXPERTS, ROUTERS
 from moecheck.auditor.audit import audit
 from moecheck.auditor.conversions import conversions
 from moecheck.auditor.report import AuditOptions
@@ -27,17 +27,16 @@ from moecheck.formats.cutting import WRITERS, write_layers
 
 CPU = torch.device("cpu")
 SAMPLE = ("deepseek_v3", "gpt_oss")
-LEFT_OUT = {"qwen3_vl_moe_text", "aria_text"}  # no model by itself; only transformers' loader knows its names
 
 
 class FromFiles:
     """transformers' layer, in the place of a server's."""
 
     def __init__(self, layer, folder, at_load=None):
-        (experts,) = (
-            each for each in ModelFiles(str(folder), None).checkpoint()[1] if each.number == layer.spec.number
-        )
-        self._layer, self._source, self._at_load = layer, CheckpointLayer(experts, torch.float32, CPU), at_load
+        files = ModelFiles(str(folder), None)
+        (experts,) = (each for each in files.checkpoint()[1] if each.number == layer.spec.number)
+        self._layer, self._at_load = layer, at_load
+        self._source = CheckpointLayer(experts, files.spec, torch.float32, CPU)
 
     def __getattr__(self, name):
         return getattr(self._layer, name)
@@ -70,15 +69,18 @@ def audited(running, stated, at_load=None):
 def cut(source, numbers, folder):
     files = ModelFiles(str(source), None)
     folder.mkdir()
-    write_layers(*files.checkpoint(), numbers, files.path, folder)
+    write_layers(*files.checkpoint(), numbers, files.path, folder, files.spec.cut)
     return json.loads((folder / "config.json").read_text())
 
 
-@pytest.mark.parametrize("kind", slow_except(SAMPLE, sorted({*ROUTERS, *PLAIN_EXPERTS} - LEFT_OUT)))
+@pytest.mark.parametrize("kind", slow_except(SAMPLE, architectures.model_types()))
 def test_the_files_alone_say_what_an_architecture_computes(kind, tmp_path):
     folder = tiny.save(kind, tmp_path / kind)
     report, _ = audited(folder, folder)
-    assert not report.deviations and ("router" in report.coverage.parts) == (kind in ROUTERS)
+    spec = ModelFiles(str(folder), None).spec
+    assert not report.deviations and all(gap.is_known for gap in report.gaps)
+    assert ("router" in report.coverage.claims) == (spec.unknown_router is None)
+    assert ("block" in report.coverage.claims) == (spec.unknown_router is spec.unknown_block is None)
 
 
 @pytest.mark.parametrize(
@@ -196,4 +198,4 @@ def test_every_shard_is_written_or_there_is_no_verdict(model, tmp_path):
     for blocked in (shards[0], shards[-1]):
         (tmp_path / blocked.stem / blocked.name).mkdir(parents=True)
         with pytest.raises(NoVerdict, match="Set TMPDIR"):
-            write_layers(*files.checkpoint(), numbers, files.path, tmp_path / blocked.stem)
+            write_layers(*files.checkpoint(), numbers, files.path, tmp_path / blocked.stem, files.spec.cut)

@@ -30,6 +30,7 @@ from moecheck.auditor.protocol import (
     stack_if_unequal,
 )
 from moecheck.auditor.rounding import dtype_name
+from moecheck.auditor.routers import Router
 from moecheck.auditor.settling import ROUTER_ROWS, Readers, settle
 from moecheck.auditor.stored import CheckpointLayer
 from moecheck.errors import AgentError, KernelError, Unsupported
@@ -50,6 +51,7 @@ class ServedLayer:
         self._placement: Placement | None = None
         self._bytes_held = bytes_held
         self._routing: Tensors = {}  # one row as the block hands it to the kernel, for its dtypes and widths
+        self._router: Router | None = None
         self._block_problem: str | None = None
         self._kernel_scale = 1.0
         self._real: list[RealCall] = []
@@ -103,7 +105,9 @@ class ServedLayer:
             ids = torch.arange(self.spec.top_k)[None]
             logits = torch.zeros(1, self.spec.expert_count).scatter(1, ids, 1.0) if self.spec.takes_logits else None
             try:
-                self.run_experts(Call(self._one_row(), ids, torch.ones_like(ids) / self.spec.top_k, logits))
+                self.run_experts(
+                    Call(self._one_row(self.spec.hidden_size), ids, torch.ones_like(ids) / self.spec.top_k, logits)
+                )
             except DeviceCrashed as error:
                 raise AgentError(f"the first call {error}") from error
             except KernelError as error:  # the engine itself has just made such a call
@@ -124,7 +128,7 @@ class ServedLayer:
     def run_choice(self, hidden_states: Tensor) -> Tensor | None:
         if "router_logits" not in self._routing:
             return None
-        call = {"hidden_states": hidden_states}
+        call = {"hidden_states": self._experts_input(hidden_states)}
         call["router_logits"] = self._routings(hidden_states)[0]["router_logits"]
         try:
             topk_ids = stack_if_unequal([reply["topk_ids"].long() for reply in self._replies("choice", call)])
@@ -135,7 +139,7 @@ class ServedLayer:
         return None if (topk_ids == PADDING_ID).all() else topk_ids
 
     def run_block(self, hidden_states: Tensor) -> Tensor:
-        return self._output("block", {"hidden_states": hidden_states}, self._block_is_reduced)
+        return self._output("block", self._block_inputs(hidden_states), self._block_is_reduced)
 
     def placement(self) -> Placement | None:
         return self._placement
@@ -173,18 +177,22 @@ class ServedLayer:
         ways = conversions(source.example, facts.weights, facts.activations, facts.shards)
         at_load = None if source.example.scheme else SAME_ROUNDING.get(facts.weights or "", facts.weights)
         stored = source.described(self.spec.activations or ACTIVATION_FORMATS.get(at_load or ""))
+        self._router = stored.router
         if facts.takes_logits and stored.router is None:
             raise Unsupported("the kernel routes by itself, and the oracle does not know this model's router")
+        if facts.takes_logits and stored.router and stored.router.token_table is not None:
+            raise Unsupported(
+                f"the kernel of layer {self._number} routes by token id itself. Leave it out with --layers"
+            )
         stored = replace(
             stored, bytes_held=self._bytes_held, weight_format=stored.weight_format or WEIGHT_FORMATS.get(at_load or "")
         )
         return stored, {way.words: source.readers(way) for way in ways}
 
     def _settled(self) -> StoredLayer:
-        (stored, readers), config = self._described(), self._source.config
+        (stored, readers), config = self._described(), self._source.experts.config
         self._try_block()
         self._kernel_scale, self._real = 1.0, self._real_calls()
-        scale = stored.router.scale if stored.router else config.get("routed_scaling_factor") or 1.0
         if "router_logits" in self._routing:
             self._routing["router_logits"] = self._logits_in_a_large_call()[:1]
         logits = self._routing.get("router_logits")
@@ -195,12 +203,14 @@ class ServedLayer:
             and config.get("moe_router_dtype") != "float32"
             and (logits is None or torch.equal(logits.to(self.spec.dtype).to(logits.dtype), logits))
         )
-        settled = settle(self, stored, readers, scale, may_round_logits)
+        settled = settle(self, stored, readers, self._source.spec.routed_scale, may_round_logits)
         self._kernel_scale, stored = settled.kernel_scale, settled.stored
         self._real = self._real_calls()
         if self._block_problem:
             stored = replace(stored, block=None)
-        return replace(stored, notes=tuple(self._notes(stored, settled.conversion)), gaps=tuple(self._gaps(stored)))
+        return replace(
+            stored, notes=tuple(self._notes(stored, settled.conversion)), gaps=(*stored.gaps, *self._gaps(stored))
+        )
 
     def _notes(self, stored: StoredLayer, conversion: str) -> Iterator[str]:
         if conversion:
@@ -225,7 +235,7 @@ class ServedLayer:
     def _try_block(self) -> None:
         """Some blocks need more than rows, such as the state of a batch."""
         try:
-            self._routing = self._routings(self._one_row())[0]
+            self._routing = self._routings(self._one_row(self._block_width))[0]
         except DeviceCrashed:
             raise
         except (KernelError, Refusal) as error:
@@ -238,17 +248,32 @@ class ServedLayer:
             return self._facts.block_is_reduced
         if (size := len(self._topology.groups[0])) == 1:
             return True
-        replies = self._replies("block", {"hidden_states": self._one_row()})[:size]
+        replies = self._replies("block", self._block_inputs(self._one_row(self._block_width)))[:size]
         first, *others = (reply["output"].float() for reply in replies)
         return not any(F.cosine_similarity(other, first) < MIN_COSINE_IF_REDUCED for other in others)
 
     def _logits_in_a_large_call(self) -> Tensor:
         """vLLM 0.26 has a router for up to 16 tokens of DeepSeek-V3's shape, which gives fp32 where others get bf16."""
-        rows = self._one_row().repeat(min(ROUTER_ROWS, self.spec.max_tokens or ROUTER_ROWS), 1)
+        rows = self._one_row(self._block_width).repeat(min(ROUTER_ROWS, self.spec.max_tokens or ROUTER_ROWS), 1)
         return self._routings(rows)[0]["router_logits"]
 
-    def _one_row(self) -> Tensor:
-        return torch.ones(1, self.spec.hidden_size, dtype=self.spec.dtype)
+    def _one_row(self, width: int) -> Tensor:
+        return torch.ones(1, width, dtype=self.spec.dtype)
+
+    @property
+    def _block_width(self) -> int:
+        """Latent experts have narrower rows."""
+        return self._router.weight.shape[1] if self._router else self.spec.hidden_size
+
+    def _experts_input(self, hidden_states: Tensor) -> Tensor:
+        """Any rows do for a kernel's choice, which is by its logits."""
+        return hidden_states[:, : self.spec.hidden_size].contiguous()
+
+    def _block_inputs(self, hidden_states: Tensor) -> Tensors:
+        token_ids = self._router.token_ids(hidden_states) if self._router else None
+        if token_ids is None:
+            return {"hidden_states": hidden_states}
+        return {"hidden_states": hidden_states, "token_ids": token_ids}
 
     @cached_property
     def _recorded(self) -> list[list[Tensors]]:
@@ -269,7 +294,7 @@ class ServedLayer:
         for by_rank in self._recorded:
             tensors = {name: tensor.to(self.spec.device) for name, tensor in by_rank[0].items()}
             hidden_states = tensors["hidden_states"][:, : self.spec.hidden_size]
-            copies = self._whole(self._facts.experts_are_reduced, by_rank, len(hidden_states))
+            copies = self._whole(self.spec.hidden_size, self._facts.experts_are_reduced, by_rank, len(hidden_states))
             output = stack_if_unequal([copy["output"] for copy in copies]).to(self.spec.device) / self._kernel_scale
             if self.spec.takes_logits:
                 logits = tensors["router_logits"]
@@ -307,12 +332,13 @@ class ServedLayer:
         return tensors | {"topk_ids": ids.to(dtypes["topk_ids"]), "topk_weights": weights.to(dtypes["topk_weights"])}
 
     def _output(self, operation: str, call: Tensors, is_reduced: bool, **fields: Any) -> Tensor:
+        whole = partial(self._whole, call["hidden_states"].shape[1], is_reduced)
         with self._as_kernels_errors(call):
-            copies = self._topology.in_every_way(operation, call, partial(self._whole, is_reduced), **fields)
+            copies = self._topology.in_every_way(operation, call, whole, **fields)
         return stack_if_unequal([copy["output"] for copy in copies])
 
     def _routings(self, hidden_states: Tensor) -> list[Tensors]:
-        call = {"hidden_states": hidden_states}
+        call = self._block_inputs(hidden_states)
         if not self._facts.is_sequence_parallel:
             return self._replies("router", call)
         with self._as_kernels_errors(call):
@@ -322,9 +348,9 @@ class ServedLayer:
         with self._as_kernels_errors(call):
             return self._topology.on_every_rank(operation, call, lambda replies, _: replies)
 
-    def _whole(self, is_reduced: bool, replies: list[Tensors], tokens: int) -> list[Tensors]:
+    def _whole(self, width: int, is_reduced: bool, replies: list[Tensors], tokens: int) -> list[Tensors]:
         """Each rank's output in fp32, and without the columns that a kernel pads its rows with."""
-        width, outputs = self.spec.hidden_size, [reply["output"] for reply in replies]
+        outputs = [reply["output"] for reply in replies]
         for output in outputs:
             if output.ndim != 2 or len(output) != tokens or output.shape[1] < width:
                 message = f"returned the shape {list(output.shape)}, and not {[tokens, width]}"

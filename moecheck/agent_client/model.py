@@ -9,10 +9,13 @@ from moecheck.agent_client.description import LayerFacts
 from moecheck.agent_client.layer import ServedLayer
 from moecheck.agent_client.memory import bytes_for_experts, bytes_for_trace, oracles_place, reporting_full_gpu
 from moecheck.agent_client.transport import Ranks
+from moecheck.architectures import MoeSpec
 from moecheck.auditor.report import short_ranges
 from moecheck.auditor.stored import CheckpointLayer
 from moecheck.errors import AgentError, NoVerdict, Unsupported, UsageError
 from moecheck.formats.experts import StoredExperts
+
+StoredModel = tuple[Sequence[StoredExperts], MoeSpec]
 
 
 class LiveModel:
@@ -20,18 +23,20 @@ class LiveModel:
         self,
         ranks: Ranks,
         facts: Mapping[int, LayerFacts],
-        layers: Sequence[StoredExperts],
+        model: StoredModel,
         numbers: Sequence[int],
         traced_rows: int = 0,
-        drafter: Sequence[StoredExperts] = (),
+        drafter: StoredModel | None = None,
     ) -> None:
         """`facts` are by the checkpoint's numbers. `numbers`: only these layers; empty: all, with the drafter's."""
         self._ranks, self._facts = ranks, facts
+        layers, spec = model
+        drafters_layers, drafters_spec = drafter or ((), spec)
         descriptions = [rank.description for rank in ranks.all]
         drafted = [number for number, layer in facts.items() if layer.is_drafter]
-        if len(drafter) < len(drafted):
+        if len(drafters_layers) < len(drafted):
             raise Unsupported("the drafter's experts are not found in its checkpoint")
-        stored = {experts.number: experts for experts in layers} | dict(zip(drafted, drafter, strict=False))
+        stored = {experts.number: experts for experts in layers} | dict(zip(drafted, drafters_layers, strict=False))
         if unknown := sorted(set(numbers) - set(stored)):
             raise UsageError(f"Layer {unknown[0]} has no routed experts. These have: {short_ranges(stored)}.")
         depth = layers[0].config.get("num_hidden_layers") or max(stored) + 1  # the layers after it only draft tokens
@@ -41,7 +46,8 @@ class LiveModel:
         reserved = bytes_for_trace(traced_rows, layers[0].config.get("hidden_size") or 0)
         self._device, free_bytes = oracles_place([each.gpu for each in descriptions if each.gpu], reserved)
         dtype = getattr(torch, descriptions[0].dtype)
-        sources = {number: CheckpointLayer(stored[number], dtype, self._device) for number in wanted}
+        specs = dict.fromkeys(wanted, spec) | dict.fromkeys(drafted, drafters_spec)
+        sources = {number: CheckpointLayer(stored[number], specs[number], dtype, self._device) for number in wanted}
         self.layers = {
             number: ServedLayer(ranks, facts[number], number, source, bytes_for_experts(source, free_bytes))
             for number, source in sources.items()

@@ -50,7 +50,8 @@ class Layer(Protocol):
 
     def run_experts(self, call: Tensors) -> Tensor: ...
 
-    def run_block(self, hidden_states: Tensor) -> Tensor: ...
+    def run_block(self, hidden_states: Tensor, token_ids: Tensor | None = None) -> Tensor:
+        """Only a layer that routes by `token_ids` [T] is given them."""
 
     def run_choice(self, call: Tensors) -> Tensor:
         """The topk_ids of a call with logits. Only a layer whose facts have `shows_choice` needs it."""

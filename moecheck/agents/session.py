@@ -141,7 +141,7 @@ class Session:
         output = self._call(live, row_counts, partial(live.run_experts, call))
         return {"seconds": time.perf_counter() - started}, {"output": output}
 
-    def router(self, layer: int, row_counts: list[int], hidden_states: Tensor) -> Reply:
+    def router(self, layer: int, row_counts: list[int], **inputs: Tensor) -> Reply:
         """The block runs to its end, since it may hold state, but with no kernel."""
         live = self._layers[layer]
         routing: Tensors = {}
@@ -150,18 +150,18 @@ class Session:
             routing.update({name: tensor.clone() for name, tensor in call.items() if name != "hidden_states"})
             return torch.zeros_like(call["hidden_states"])
 
-        self._call(live, row_counts, partial(_run_intercepted, live, skip_kernel, hidden_states))
+        self._call(live, row_counts, partial(_run_intercepted, live, skip_kernel, inputs))
         return {}, _with_logical_ids(live, routing)
 
     def choice(self, layer: int, row_counts: list[int], **call: Tensor) -> Reply:
         live = self._layers[layer]
         return {}, {"topk_ids": self._call(live, row_counts, partial(live.run_choice, call))}
 
-    def block(self, layer: int, row_counts: list[int], hidden_states: Tensor) -> Reply:
+    def block(self, layer: int, row_counts: list[int], **inputs: Tensor) -> Reply:
         live = self._layers[layer]
-        return {}, {"output": self._call(live, row_counts, partial(live.run_block, hidden_states))}
+        return {}, {"output": self._call(live, row_counts, partial(live.run_block, **inputs))}
 
-    def profile(self, layer: int, row_counts: list[int], hidden_states: Tensor) -> Reply:
+    def profile(self, layer: int, row_counts: list[int], **inputs: Tensor) -> Reply:
         live = self._layers[layer]
         names: list[str] = []
 
@@ -169,7 +169,7 @@ class Session:
             with environment.profiled(self.device, names):
                 return run()
 
-        self._call(live, row_counts, partial(_run_intercepted, live, profile_kernel, hidden_states))
+        self._call(live, row_counts, partial(_run_intercepted, live, profile_kernel, inputs))
         return {"kernels": list(dict.fromkeys(names))}, {}
 
     def scale(self, layer: int, experts: list[int], factor: float) -> None:
@@ -258,9 +258,9 @@ def describe_error(error: Exception) -> str:
     return f"{type(error).__name__}: {message} ({Path(place.filename).name}:{place.lineno})"
 
 
-def _run_intercepted(layer: Layer, interceptor: Callable[..., Tensor], hidden_states: Tensor) -> None:
+def _run_intercepted(layer: Layer, interceptor: Callable[..., Tensor], inputs: Tensors) -> None:
     with layer.intercepted(interceptor):
-        layer.run_block(hidden_states)
+        layer.run_block(**inputs)
 
 
 def _with_logical_ids(layer: Layer, call: Tensors) -> Tensors:

@@ -99,8 +99,10 @@ class SglangLayer(Layer):
         logits = hidden_states.new_zeros(len(hidden_states), self._experts.num_experts)
         return self._experts(hidden_states, StandardTopKOutput(call["topk_weights"], call["topk_ids"], logits))
 
-    def run_block(self, hidden_states: Tensor) -> Tensor:
-        return self._block(hidden_states)
+    def run_block(self, hidden_states: Tensor, token_ids: Tensor | None = None) -> Tensor:
+        if token_ids is None:
+            return self._block(hidden_states)
+        return self._block(hidden_states, input_ids=token_ids)
 
     @contextmanager
     def intercepted(self, interceptor: Interceptor) -> Iterator[None]:

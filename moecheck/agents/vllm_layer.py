@@ -66,8 +66,14 @@ class VllmLayer(Layer):
             self.run_experts(call)
         return topk_ids
 
-    def run_block(self, hidden_states: Tensor) -> Tensor:
-        output = self._site.block(hidden_states)
+    def run_block(self, hidden_states: Tensor, token_ids: Tensor | None = None) -> Tensor:
+        block = self._site.block
+        if norm := getattr(block, "pre_feedforward_layernorm_2", None):  # Gemma 4's layer has no block
+            return self._runner(norm(hidden_states), block.router(hidden_states))
+        if getattr(getattr(block, "gate", None), "tid2eid", None) is not None:  # DeepSeek V4's first layers
+            any_ids = hidden_states.new_zeros(len(hidden_states), dtype=torch.long)
+            return block(hidden_states, (any_ids if token_ids is None else token_ids).to(block.gate.tid2eid.dtype))
+        output = block(hidden_states)
         if output.dtype == torch.float16 and self._divides_by_routed_scale():
             return output * self._runner.routed_scaling_factor
         return output

@@ -205,7 +205,7 @@ class Auditor:
         """Also gives the router as the engine may rightly hold it."""
         layer, stored = experts.bench.layer, experts.maker.stored
         if (router := stored.router) is None:
-            self._gap(layer.spec, "router", "the oracle does not know it, and borrows the model's", is_whole=True)
+            self._unless_stated(layer.spec, stored, "router", "the oracle does not know it")
             return None, []
         rows = experts.maker.router_rows(0 if self._is_round_robin else MORE_ROUTER_ROWS)
         counts = self._router_counts(position, len(rows))
@@ -216,7 +216,7 @@ class Auditor:
             return router, []
         add_once(self.report.coverage.parts, "router")
         self.report.coverage.claim("router", Claim(counts, max(counts)))
-        if stored.is_cast:
+        if stored.is_cast or router.dtype != torch.float32:
             router = held_router(router, layer.spec.dtype, by_rank[0])
         return router, audit_router(layer, router, by_rank, counts)
 
@@ -236,7 +236,8 @@ class Auditor:
         if (block := self._open_block(experts, router)) is None:
             return []
         shared = ["shared expert"] if block.maker.pool.shared is not None else []
-        add_once(self.report.coverage.parts, "router", "routed scale", *shared)
+        around = ["norms and projections"] if block.has_transforms else []
+        add_once(self.report.coverage.parts, "router", "routed scale", *shared, *around)
         if deviations := self._run_on_block(block, tests) or block.check_terms():
             return deviations
         self._claim(block.bench, block.maker, block.smallest_gain)
@@ -245,9 +246,8 @@ class Auditor:
     def _open_block(self, experts: ExpertsAudit, router: Router | None) -> BlockAudit | None:
         spec, stored = experts.bench.layer.spec, experts.maker.stored
         if router is None or stored.block is None:
-            if not any(gap.part == "block" and gap.is_whole for gap in stored.gaps):
-                unknown = "its router" if router is None else "what it adds to the routed experts"
-                self._gap(spec, "block", f"the oracle does not know {unknown}", is_whole=True)
+            unknown = "its router" if router is None else "what it adds to the routed experts"
+            self._unless_stated(spec, stored, "block", f"the oracle does not know {unknown}")
             return None
         if not len(call := clearly_routed(experts.maker, router)):
             self._gap(spec, "block", "every row is a near-tie in the router", is_known=False, is_whole=True)
@@ -295,6 +295,11 @@ class Auditor:
         sizes = sorted(bench.judged_sizes)
         self.report.coverage.claim(bench.part, Claim(sizes, max(sizes, default=0), row_limit, smallest_gain))
         return self.report.coverage.claims[bench.part]
+
+    def _unless_stated(self, spec: LayerSpec, stored: StoredLayer, part: Part, reason: str) -> None:
+        """A gap of the whole part, if the layer has given no better reason."""
+        if not any(gap.part == part and gap.is_whole for gap in stored.gaps):
+            self._gap(spec, part, reason, is_whole=True)
 
     def _gap(self, spec: LayerSpec, part: Part, reason: str, is_known: bool = True, is_whole: bool = False) -> None:
         self.report.gaps.append(Gap(part, reason, is_known, is_whole, [spec.number]))

@@ -1,4 +1,4 @@
-"""The audit of a whole block: block(x) must equal routed_scale * experts(x) + shared(x)."""
+"""The audit of a whole block: block(x) must equal after(routed_scale * experts(before(x))) + shared(x)."""
 
 from dataclasses import dataclass, replace
 
@@ -10,7 +10,7 @@ from moecheck.auditor.calls import CallMaker
 from moecheck.auditor.fitting import TYPICAL_QUANTILE
 from moecheck.auditor.judge import MedianTest, scaled_terms
 from moecheck.auditor.mistakes import misapplied_routed_scale, repeated_reduction
-from moecheck.auditor.model import Block, StoredLayer
+from moecheck.auditor.model import Block, StoredLayer, Transform
 from moecheck.auditor.oracle import shared_as_routed, shared_output
 from moecheck.auditor.protocol import Call, by_rank
 from moecheck.auditor.report import Deviation
@@ -19,6 +19,7 @@ from moecheck.auditor.routers import Router
 from moecheck.auditor.tolerance import Case, Metric, Rows, Tolerance
 from moecheck.auditor.trial import Bench, Trial
 from moecheck.causes import Cause
+from moecheck.formats.activations import ActivationFormat
 
 POOL_ROWS = 128
 CANDIDATE_ROWS = 1024  # of which those are kept that have no near-tie
@@ -31,19 +32,18 @@ MAIN_TERM_FACTOR = 3  # a term that is off by this much more than the other is t
 
 @dataclass(frozen=True)
 class BlockTolerance(Tolerance):
-    """The experts' rounding, with that of the router's weights and of the shared expert."""
+    """The experts' rounding, with that of the router's weights and of the dense parts, on the block's rows."""
 
     router: Router
     block: Block
-    shared_rounding: Rounding
 
     @property
     def has_rare_errors(self) -> bool:
-        return super().has_rare_errors or self.shared_rounding.activations is not None
+        return super().has_rare_errors or bool(self.block.dense_formats)
 
     @property
     def is_close(self) -> bool:
-        return super().is_close and self.shared_rounding.activations is None
+        return super().is_close and not (self.block.dense_formats or self.block.before)
 
     def rows(self, call: Call, is_clear: Tensor | None = None) -> Rows:
         return self.rows_giving(call, *_block_output(self, self.block, call), is_clear)
@@ -51,21 +51,28 @@ class BlockTolerance(Tolerance):
     def rows_giving(
         self, call: Call, expected: Tensor, squares: Tensor, shared: Tensor | None, is_clear: Tensor | None = None
     ) -> Rows:
-        rows = self._rows(call, expected, squares, is_clear)
-        may_be_biased = rows.may_be_biased or self.shared_rounding.activations is not None
-        return replace(rows, may_be_biased=may_be_biased, shared=shared)
+        rows = self._rows(of_experts(self.block, call), expected, squares, is_clear)
+        may_be_biased = rows.may_be_biased or bool(self.block.dense_formats)
+        return replace(rows, call=call, may_be_biased=may_be_biased, shared=shared)
 
     def simulate(self, rows: Rows, picks: Tensor, times: int, spread: Spread) -> Tensor:
         call = rows.call[picks.repeat(times)]
         logits = self.router.logits(call.hidden_states)
         logits += RMS_OF_EPS * self.router.logit_error(call.hidden_states) * self.random.normal(*logits.shape)
-        call = replace(call, topk_weights=self.router.weights(logits, call.topk_ids))
-        output = self.block.routed_scale * rows.rounding.simulate(self.oracle, call, self.random, spread)
-        if self.block.shared:
-            output += self.shared_rounding.simulate(
-                *shared_as_routed(self.block.shared, call.hidden_states), self.random
-            )
+        block, topk_weights = self.block, self.router.weights(logits, call.topk_ids)
+        inner = Call(self._simulated(block.before, call.hidden_states), call.topk_ids, topk_weights)
+        output = block.routed_scale * rows.rounding.simulate(self.oracle, inner, self.random, spread)
+        output = self._simulated(block.after, output)
+        if block.shared:
+            rounding = _dense_rounding(block.shared.quantized_to, self.fit.rounding)
+            output += rounding.simulate(*shared_as_routed(block.shared, call.hidden_states), self.random)
         return output.unflatten(0, (times, -1))
+
+    def _simulated(self, transform: Transform | None, rows: Tensor) -> Tensor:
+        if transform is None:
+            return rows
+        rounding = _dense_rounding(transform.quantized_to, self.fit.rounding)
+        return rounding.simulate_transform(transform, rows, self.random)
 
 
 def block_tolerance(
@@ -73,10 +80,8 @@ def block_tolerance(
 ) -> tuple[BlockTolerance, Rows]:
     """From the experts' tolerance and some clearly routed rows, which come back with what they should give."""
     expected, squares, shared = _block_output(inner, block, call)
-    floors, shared_rounding = limits.block_floors(inner.floors, stored), _shared_rounding(stored, inner.fit.rounding)
-    tolerance = BlockTolerance(
-        inner.oracle, inner.fit, floors, Metric(squares), inner.random, router, block, shared_rounding
-    )
+    floors = limits.block_floors(inner.floors, stored)
+    tolerance = BlockTolerance(inner.oracle, inner.fit, floors, Metric(squares), inner.random, router, block)
     rows = tolerance.rows_giving(call, expected, squares, shared)
     sample = Case(rows, inner.random.picks(len(call), ROWS_FOR_NOISE))
     errors, _ = tolerance.errors(sample, tolerance.simulate(rows, sample.picks, 1, Spread(inner.fit.first_headroom))[0])
@@ -84,10 +89,18 @@ def block_tolerance(
     return replace(tolerance, fit=replace(inner.fit, noise=noise)), rows
 
 
+def of_experts(block: Block, call: Call) -> Call:
+    """The experts' call, from one with the block's rows."""
+    return replace(call, hidden_states=block.experts_input(call.hidden_states))
+
+
 def _block_output(tolerance: Tolerance, block: Block, call: Call) -> tuple[Tensor, Tensor, Tensor | None]:
     """As the oracle's, and then the shared expert's part of it."""
-    routed, squares = tolerance.oracle(call, tolerance.fit.linear)
-    routed, squares = block.routed_scale * routed, block.routed_scale**2 * squares
+    routed, squares = tolerance.oracle(of_experts(block, call), tolerance.fit.linear)
+    squares = block.routed_scale**2 * squares
+    if block.after:
+        squares = block.after.squares(block.routed_scale * routed, squares)
+    routed = block.routed_term(routed)
     if block.shared is None:
         return routed, squares, None
     shared = shared_output(block.shared, call.hidden_states)
@@ -97,7 +110,7 @@ def _block_output(tolerance: Tolerance, block: Block, call: Call) -> tuple[Tenso
 class BlockAudit:
     def __init__(self, experts: Bench, maker: CallMaker, router: Router, block: Block, call: Call) -> None:
         """`call` is what `clearly_routed` gave."""
-        self._router, self._block = router, block
+        self._router, self._block, self.has_transforms = router, block, block.has_transforms
         tolerance, rows = block_tolerance(experts.tolerance, maker.stored, router, block, call)
         self.bench = Bench(experts.layer, tolerance, experts.caller, experts.max_tokens, "block")
         self.maker = replace(maker, tolerance=tolerance, pool=rows)
@@ -128,7 +141,7 @@ class BlockAudit:
         size = min(ROWS_FOR_TERMS, self.bench.max_tokens or ROWS_FOR_TERMS)
         parts = [case[positions] for positions in torch.arange(len(case), device=case.picks.device).split(size)]
         terms = case.terms
-        terms[:, :, 0] = self._block.routed_scale * torch.cat([self._kernels_own(part) for part in parts])
+        terms[:, :, 0] = self._block.routed_term(torch.cat([self._kernels_own(part) for part in parts]))
         outputs = self.bench.run_in_calls(case, size)
         if outputs.failed:
             return [replace(self.explain(outputs), ranks=list(outputs.ranks))]
@@ -150,12 +163,15 @@ class BlockAudit:
             call = Call(call.hidden_states, by_rank(routing[0])[0], by_rank(routing[1])[0])
         if layer.spec.takes_logits:
             call = replace(call, router_logits=self._router.logits(call.hidden_states).to(self._router.logits_dtype))
-        return by_rank(layer.run_experts(call.map(torch.clone)))[0].float()
+        return by_rank(layer.run_experts(of_experts(self._block, call).map(torch.clone)))[0].float()
 
 
 def _explain_terms(metric: Metric, stored: StoredLayer, terms: Tensor, difference: Tensor) -> tuple[Cause, str]:
     if found := explain_by_factors(metric, stored, terms, difference):
         return found
+    if stored.block and stored.block.has_transforms:
+        shared = ", or in the shared expert" if stored.block.shared else ""
+        return Cause.UNEXPLAINED, f"the experts and the router are right, so it lies in a norm or projection{shared}"
     if stored.block and stored.block.shared:
         detail = "the output is not the routed experts' plus the shared expert's"
         return Cause.SHARED_EXPERT, f"{detail}; a fault of every dense layer looks the same from this block"
@@ -185,6 +201,7 @@ def clearly_routed(maker: CallMaker, router: Router) -> Call:
     """Rows that go to the same experts in a call of any size, however the router rounds. There may be none."""
     hidden_states = maker.router_rows(CANDIDATE_ROWS)
     hidden_states = hidden_states[hidden_states.any(dim=1)]
+    router = router.for_rows(hidden_states)
     logits = router.logits(hidden_states)
     topk_ids, topk_weights = router.route(logits)
     is_clear = router.must_choose(logits, router.logit_error(hidden_states), topk_ids, topk_ids)
@@ -192,10 +209,9 @@ def clearly_routed(maker: CallMaker, router: Router) -> Call:
     return Call(hidden_states, topk_ids, topk_weights)[clear[maker.random.uniform(len(clear)).argsort()[:POOL_ROWS]]]
 
 
-def _shared_rounding(stored: StoredLayer, of_experts: Rounding) -> Rounding:
-    """It runs in the engine's dense kernels, which do not show themselves, so only the size of their noise is known."""
-    shared = stored.block.shared if stored.block else None
-    if not (shared and shared.quantized_to):
-        return Rounding(of_experts.dtype)
-    weights = Operands("quantized weights", shared.quantized_to.round_trip) if shared.quantized_to.bits == 8 else None
-    return Rounding(torch.bfloat16, shared.quantized_to, operands=weights)
+def _dense_rounding(inputs: ActivationFormat | None, in_experts: Rounding) -> Rounding:
+    """The engine's dense kernels do not show themselves, so only the size of their noise is known."""
+    if inputs is None:
+        return Rounding(in_experts.dtype)
+    weights = Operands("quantized weights", inputs.round_trip) if inputs.bits == 8 else None
+    return Rounding(torch.bfloat16, inputs, operands=weights)

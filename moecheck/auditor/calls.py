@@ -86,6 +86,17 @@ def seeded_call(spec: LayerSpec, stored: StoredLayer, random: Random) -> Call:
     return Call(hidden_states, topk_ids, top_logits.softmax(dim=1).to(spec.dtype))
 
 
+def as_routers_rows(rows: Tensor, stored: StoredLayer, random: Random) -> Tensor:
+    """The experts' rows, or for latent experts wider ones that are projected to about their size."""
+    if stored.router is None or stored.router.weight.shape[1] == rows.shape[1]:
+        return rows
+    wide = random.normal(len(rows), stored.router.weight.shape[1])
+    if stored.block and stored.block.before and rows.any():
+        sizes = rows.float().norm(dim=1)
+        wide *= sizes[sizes > 0].median() / stored.block.before(wide).norm(dim=1).median()
+    return wide.to(rows.dtype)
+
+
 def as_routed(call: Call, stored: StoredLayer) -> tuple[Call, Tensor]:
     """The call with the routing that its logits lead to, if it has any, and which rows have no near-tie."""
     if call.router_logits is None or stored.router is None:
@@ -133,6 +144,7 @@ class CallMaker:
     def router_rows(self, count: int) -> Tensor:
         """The pool's hidden states, and then changed copies: only a near-tie shows a small fault of the router."""
         rows = self.pool.call.hidden_states[self.pool.call.hidden_states.isfinite().all(dim=1)]
+        rows = as_routers_rows(rows, self.stored, self.random)
         copies = rows[self.random.picks(len(rows), count)]
         copies = (copies * (1 + PERTURBATION * self.random.normal(*copies.shape))).to(rows.dtype)
         return torch.cat([rows, copies[copies.isfinite().all(dim=1)]])
@@ -175,7 +187,7 @@ class CallMaker:
     def large(self, peak: float, count: int) -> Case:
         """Inputs scaled so that each row's largest pre-activation is `peak`."""
         is_exact = self.tolerance.fit.rounding.dtype == torch.float32
-        if self.spec.dtype == torch.float16 or (self.stored.activation.limit is not None and not is_exact):
+        if self.spec.dtype == torch.float16 or (self.stored.activation.saturates and not is_exact):
             peak = PAST_CLAMP  # far past a clamp, the rounding of a sum is wider than it, and decides the output
         call = self._on_same_experts(VARIANT_ROWS)
         first = self.tolerance.oracle.read_expert(int(call.topk_ids[0, 0]))[FIRST]

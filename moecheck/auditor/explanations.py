@@ -246,6 +246,10 @@ class WrongRows:
         for how, changed in variants.items():
             prediction = self._predict(replace(call, topk_weights=changed))
             yield Explanation(Cause.ROUTER_WEIGHT_MISPLACED, f"it is {how}", prediction)
+        if (oracle := self._tolerance.oracle).weight_on_input:
+            prediction = self._predict(call, replace(oracle, weight_on_input=False))
+            yield Explanation(Cause.ROUTER_WEIGHT_MISPLACED, "it multiplies the output, not the input", prediction)
+            return
         detail = "it multiplies the expert's input, not its output"
         parts = self._predict(weight_on_input(call)).unflatten(0, weights.shape)
         yield Explanation(Cause.ROUTER_WEIGHT_MISPLACED, detail, parts.sum(dim=1))

@@ -172,6 +172,7 @@ def judge_routing(router: Router, routed: Call) -> tuple[Tensor, Tensor]:
     if routed.topk_ids.shape[1] != router.top_k:
         every_row = routed.topk_ids.new_ones(len(routed), dtype=torch.bool)
         return every_row, every_row
+    router = router.for_rows(routed.hidden_states)
     logits = router.logits(routed.hidden_states)
     logit_error = router.logit_error(routed.hidden_states)
     topk_ids = routed.topk_ids.long().clamp(0, logits.shape[1] - 1)
@@ -186,7 +187,7 @@ def judge_routing(router: Router, routed: Call) -> tuple[Tensor, Tensor]:
     expected = router.weights(logits, topk_ids)
     negligible = limits.NEGLIGIBLE_WEIGHT * expected.amax(dim=1, keepdim=True)
     is_near = (routed.topk_weights - expected).abs() <= limit * expected + negligible
-    return wrong_choice, ~is_near.all(dim=1)
+    return wrong_choice, ~is_near.all(dim=1) & router.has_steady_weights(logits, logit_error, topk_ids)
 
 
 def is_misrouted(router: Router, routed: Call) -> Tensor:

@@ -105,14 +105,14 @@ def floors_for(spec: LayerSpec, stored: StoredLayer, dtype: torch.dtype, toleran
 
 
 def block_floors(of_experts: Floors, stored: StoredLayer) -> Floors:
-    shared = stored.block.shared if stored.block else None
-    if shared and shared.quantized_to:
-        of_shared = ACTIVATION_FLOORS[shared.quantized_to.bits]
-    elif shared and stored.weight_format:
-        of_shared = DTYPE_FLOORS[torch.bfloat16]  # a loader may dequantize it in bf16
+    block = stored.block
+    if block and block.dense_formats:
+        of_dense = ACTIVATION_FLOORS[min(inputs.bits for inputs in block.dense_formats)]
+    elif block and (block.shared or block.has_transforms) and stored.weight_format:
+        of_dense = DTYPE_FLOORS[torch.bfloat16]  # a loader may dequantize them in bf16
     else:
         return of_experts
-    return Floors(max(of_experts.row, of_shared.row), max(of_experts.gain, of_shared.gain))
+    return Floors(max(of_experts.row, of_dense.row), max(of_experts.gain, of_dense.gain))
 
 
 def noise_limit(simulated: Tensor, is_close: bool, has_long_sums: bool) -> Tensor:

@@ -60,8 +60,15 @@ def rounded_biases(router: Router) -> Iterator[tuple[str, Router]]:
 
 
 def mistaken_routers(router: Router) -> Iterator[tuple[str, Router]]:
-    other = other_scoring(router)
-    yield f"it scores with {other.scoring}, not {router.scoring}", other
+    for scoring in ("softmax", "sigmoid"):
+        if scoring != router.scoring:
+            yield f"it scores with {scoring}, not {router.scoring}", replace(router, scoring=scoring)
+    if router.jitter is not None:
+        yield "it renormalises the top scores, as Mixtral does", replace(router, jitter=None)
+    if router.expert_scales is not None:
+        yield "the experts' own scales are dropped", replace(router, expert_scales=None)
+    if router.token_table is not None:
+        yield "it takes the top scores, and not the token's experts", replace(router, token_table=None)
     how = "are not" if router.renormalize else "are"
     yield f"the weights {how} renormalised", replace(router, renormalize=not router.renormalize)
     if router.scale != 1:
@@ -110,15 +117,17 @@ def weight_on_input(call: Call) -> Call:
 
 def _other_activations(oracle: Oracle, stored: StoredLayer) -> Iterator[Mistake]:
     right = stored.activation
-    if right.gated != stored.gated:  # borrowed whole
-        return
     variants = {}
     if right.limit is not None:
         variants[f"the clamp at {right.limit:g} is missing"] = replace(right, limit=None)
+        place = "before" if right.limits_function else "after"
+        variants[f"it clamps {place} the activation"] = replace(right, limits_function=not right.limits_function)
+    if right.up_cap:
+        variants[f"the cap of {right.up_cap:g} on up is missing"] = replace(right, up_cap=None)
     for name, function in ACTIVATIONS.items():
         variants[f"it computes {name}"] = replace(right, function=function)
-        if right.up_offset or right.limit:
-            variants[f"it computes a plain {name} gate"] = replace(right, function=function, up_offset=0.0, limit=None)
+        if right.up_offset or right.saturates:
+            variants[f"it computes a plain {name} gate"] = Activation(function, right.gated)
     for detail, activation in variants.items():
         yield Cause.WRONG_ACTIVATION, detail, replace(oracle, activation=activation)
 

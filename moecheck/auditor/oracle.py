@@ -43,6 +43,7 @@ class Oracle:
     activation: Activation
     post_norm: Callable[[Tensor, Tensor], Tensor] | None = None
     experts_held: int = 1
+    weight_on_input: bool = False  # only with one slot a token
 
     @staticmethod
     def of(stored: StoredLayer, expert_count: int) -> "Oracle":
@@ -51,11 +52,13 @@ class Oracle:
             return first.float(), second.float()
 
         held = max(1, stored.bytes_held // sum(4 * matrix.weight.numel() for matrix in stored.read_expert(0)))
-        return Oracle(lru_cache(held)(read), expert_count, stored.activation, stored.post_norm, held)
+        read_once = lru_cache(held)(read)
+        return Oracle(read_once, expert_count, stored.activation, stored.post_norm, held, stored.weight_on_input)
 
     @full_precision()
     def __call__(self, call: Call, linear: Linear = Batch.multiply) -> tuple[Tensor, Tensor]:
         """The output [T, H], and the sum of its parts' squares: where experts cancel, rounding errors do not."""
+        call = self.as_multiplied(call)
         hidden_states = call.hidden_states.float()
         output, squares = torch.zeros_like(hidden_states), torch.zeros_like(hidden_states)
         for batch, tokens, weights in self.batches(call):
@@ -67,6 +70,13 @@ class Oracle:
             output.index_add_(0, tokens, parts)
             squares.index_add_(0, tokens, parts.square())
         return output, squares
+
+    def as_multiplied(self, call: Call) -> Call:
+        """With the rows that the first matrix gets, and the weights that are left for the outputs."""
+        if not self.weight_on_input:
+            return call
+        weights = call.topk_weights.to(call.hidden_states.dtype)
+        return Call(call.hidden_states * weights, call.topk_ids, (weights != 0).to(call.topk_weights.dtype))
 
     def batches(self, call: Call) -> Iterator[tuple[Batch, Tensor, Tensor]]:
         """The slots that have a weight, sorted by expert. With each batch come its rows' tokens and weights."""

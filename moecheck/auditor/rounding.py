@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from moecheck.auditor.matmul import full_precision
-from moecheck.auditor.model import Matrix
+from moecheck.auditor.model import Matrix, Transform
 from moecheck.auditor.oracle import FIRST, SECOND, Batch, Oracle
 from moecheck.auditor.protocol import Call
 from moecheck.formats.activations import FP8_MAX, ActivationFormat, Scaling, nearest_fp8
@@ -123,6 +124,7 @@ class Rounding:
         """With the scales that this call's rows set. `every_slot`: those of weight zero count too."""
         if not (self.scaling and self.scaling.depends_on_call):
             return self
+        call = oracle.as_multiplied(call)
         peaks = call.hidden_states.new_zeros(int(call.topk_ids.max()) + 1, 2, dtype=torch.float32)
         bound = replace(self, peaks=peaks)
         if every_slot:
@@ -161,22 +163,32 @@ class Rounding:
 
     def simulate(self, oracle: Oracle, call: Call, random: Random, spread: Spread = USUAL_SPREAD) -> Tensor:
         """The output of some correct kernel that rounds like this. Each row is of another such kernel."""
-
-        def linear(batch: Batch, stage: int, rows: Tensor) -> Tensor:
-            if stage == SECOND:
-                rows = self._rounded(rows, rows.square(), random)
-            headroom = self._headroom(batch, stage, rows, random, spread.headroom)
-            terms = batch.multiply(stage, rows.square(), lambda matrix: Matrix(matrix.weight.square()))
-            sums = max(SPLIT_K, self.shards, rows.shape[1] / (self.sum_tile or torch.inf))
-            product = self.modelled(batch, stage, rows, headroom)
-            if stage == FIRST and spread.error_factor != 1:
-                product = batch.multiply(stage, rows).lerp(product, spread.error_factor)
-            # The running sum is a random walk that ends at the product, and is rounded at each step.
-            return self._rounded(product, terms + sums * (product.square() / 3 + terms / 6), random)
-
-        output, squares = oracle(call, linear)
+        output, squares = oracle(call, partial(self._simulated_product, random, spread))
         additions = call.topk_ids.shape[1] / 2 + 1
         return self._rounded(output, additions * squares, random)
+
+    @full_precision()
+    def simulate_transform(self, transform: Transform, rows: Tensor, random: Random) -> Tensor:
+        rows = transform.normed(rows)
+        if transform.norm_weight is not None:  # before its weight, and after
+            rows = self._rounded(rows, rows.square(), random)
+        if transform.projection is None:
+            return rows
+        matrix = transform.projection.float()
+        batch = Batch([(matrix, matrix)], [len(rows)], rows.new_zeros(len(rows), dtype=torch.long))
+        return self._simulated_product(random, USUAL_SPREAD, batch, FIRST, rows)
+
+    def _simulated_product(self, random: Random, spread: Spread, batch: Batch, stage: int, rows: Tensor) -> Tensor:
+        if stage == SECOND:
+            rows = self._rounded(rows, rows.square(), random)
+        headroom = self._headroom(batch, stage, rows, random, spread.headroom)
+        terms = batch.multiply(stage, rows.square(), lambda matrix: Matrix(matrix.weight.square()))
+        sums = max(SPLIT_K, self.shards, rows.shape[1] / (self.sum_tile or torch.inf))
+        product = self.modelled(batch, stage, rows, headroom)
+        if stage == FIRST and spread.error_factor != 1:
+            product = batch.multiply(stage, rows).lerp(product, spread.error_factor)
+        # The running sum is a random walk that ends at the product, and is rounded at each step.
+        return self._rounded(product, terms + sums * (product.square() / 3 + terms / 6), random)
 
     def _headroom(self, batch: Batch, stage: int, rows: Tensor, random: Random, first_headroom: float) -> Tensor:
         """[n, 1, 1]: by how much each row's scales differ from the modelled ones."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moecheck.auditor.calls import MAX_CALL, OFF_LOGIT, ON_LOGIT, as_routed
+from moecheck.auditor.calls import MAX_CALL, OFF_LOGIT, ON_LOGIT, as_routed, as_routers_rows
 from moecheck.auditor.judge import is_misrouted
 from moecheck.auditor.mistakes import mistaken_routers, rounded_biases
 from moecheck.auditor.model import Expert, StoredLayer
@@ -59,6 +59,7 @@ def settle(
     read_expert = _breaking_ties_alike(layer, replace(stored, router=router), readers[conversion], rows, gain)
     is_in_kernel = is_nearer(gain, stated_scale)
     is_in_router = is_in_kernel and spec.takes_logits
+    rows = as_routers_rows(rows, stored, random)
     if router and (routing := layer.run_router(rows)):
         routed = Call(rows, by_rank(routing[0])[0], by_rank(routing[1])[0])
         is_in_router = is_nearer(_router_gain(router, routed), stated_scale)

@@ -1,43 +1,32 @@
 """A layer in the oracle's terms, from a checkpoint's files and its config.json alone."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
-from types import SimpleNamespace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from moecheck.auditor import architectures
+from moecheck.architectures.spec import BESIDE, MoeSpec
 from moecheck.auditor.conversions import AS_STORED, Conversion, Weights
-from moecheck.auditor.model import Activation, Block, Expert, Matrix, StoredLayer
-from moecheck.auditor.routers import Router
-from moecheck.errors import Unsupported
+from moecheck.auditor.from_spec import BlockTensors, activation_of, describe, held_dtype
+from moecheck.auditor.model import Expert, Matrix, StoredLayer
 from moecheck.formats.activations import ACTIVATION_FORMATS, ActivationFormat
-from moecheck.formats.config import TOP_K
 from moecheck.formats.experts import StoredExperts
 from moecheck.formats.matrix import StoredMatrix
 from moecheck.formats.weights import WEIGHT_FORMATS
 
-SAME_AS = {"kimi_k2": "deepseek_v3"}
-OTHER_SPELLINGS = {"norm_topk_prob": "moe_renormalize", "n_group": "num_expert_group"}
-WITH_NORM_AFTER = ("axk1",)  # stored outside the block, and run in it by some engines
+EXPERTS_BIAS = re.compile(r"experts\..*(\.|_proj_)bias")
 
 
 @dataclass
 class CheckpointLayer:
     experts: StoredExperts
+    spec: MoeSpec
     dtype: torch.dtype  # that the engine runs in
     device: torch.device  # the oracle's
-
-    @cached_property
-    def config(self) -> dict[str, Any]:
-        """The text model's."""
-        stated = self.experts.config
-        model_type = (stated.get("text_config") or {}).get("model_type") or stated.get("model_type")
-        respelled = {key: stated[other] for key, other in OTHER_SPELLINGS.items() if other in stated}
-        return {**respelled, **stated, "model_type": SAME_AS.get(str(model_type), model_type)}
+    _has_fp32_tensors: bool = False
 
     @cached_property
     def example(self) -> StoredMatrix:
@@ -45,34 +34,26 @@ class CheckpointLayer:
 
     @property
     def top_k(self) -> int:
-        stated = (self.config.get(key) for key in TOP_K)
-        top_k = next((value[self.experts.number] if isinstance(value, list) else value for value in stated if value), 0)
-        if not top_k:
-            raise Unsupported(f"config.json has no {TOP_K[0]}, or any other known name for top-k")
-        return int(top_k)
-
-    @cached_property
-    def activation(self) -> Activation:
-        if activation := architectures.activation_in(self.config, gated="gate" in self.experts.projections):
-            return activation
-        raise Unsupported(
-            f"the oracle does not know what the experts of model_type '{self.config['model_type']}' compute"
-        )
+        return self.spec.top_k_of(self.experts.number)
 
     def described(self, activations: ActivationFormat | None) -> StoredLayer:
         """With the weights as they are stored. `activations` is what the routed experts' kernel rounds to."""
-        scheme, around = self.example.scheme, self._around_experts()
-        router, block = self._router_and_block(around, activations)
+        scheme, number, is_gated = self.example.scheme, self.experts.number, "gate" in self.experts.projections
+        shape = self.experts.count, self.example.columns
+        around = describe(self.spec, number, shape, self._block_tensors(activations), self.dtype)
         is_static = bool(scheme and scheme.inputs and scheme.inputs.is_static)
         return StoredLayer(
             read_expert=self.readers(AS_STORED)[0],
-            activation=self.activation,
-            gated=self.activation.gated,
-            router=router,
-            block=block,
-            is_cast=any(tensor.dtype == torch.float32 != self.dtype for tensor in around.values()),
+            activation=activation_of(self.spec, number, is_gated),
+            gated=is_gated,
+            router=around.router,
+            block=around.block,
+            is_cast=self._has_fp32_tensors and self.dtype != torch.float32,
             weight_format=WEIGHT_FORMATS.get(scheme.name) if scheme else None,
             input_peaks=self._input_peaks() if is_static else None,
+            post_norm=around.expert_norm,
+            weight_on_input=self.spec.weight_on_input,
+            gaps=around.gaps,
         )
 
     def readers(self, conversion: Conversion) -> list[Callable[[int], Expert]]:
@@ -107,40 +88,27 @@ class CheckpointLayer:
                     peaks[expert, index] = peak
         return torch.stack([peaks[:, :-1].amax(dim=1), peaks[:, -1]], dim=1).to(self.device)
 
-    def _around_experts(self) -> dict[str, Tensor]:
-        """The block's other tensors, by their names in it."""
-        checkpoint, prefix, of_experts = (
-            self.experts.checkpoint,
-            f"{self.experts.block}.",
-            set(self.experts.keys.values()),
-        )
-        keys = [key for key in checkpoint.keys if key.startswith(prefix) and key not in of_experts]
-        keys = [key for key in keys if not (key.startswith(f"{prefix}experts.") and key.endswith("bias"))]
-        return {key.removeprefix(prefix): checkpoint.tensor(key).to(self.device) for key in keys}
+    def _around_experts(self) -> dict[str, str]:
+        """The keys of the block's other tensors, by their names in it."""
+        block, of_experts = f"{self.experts.block}.", set(self.experts.keys.values())
+        keys = [key for key in self.experts.checkpoint.keys if key not in of_experts]
+        around = {key.removeprefix(block): key for key in keys if key.startswith(block)}
+        layer = f"{self.experts.block.rpartition('.')[0]}."
+        beside = tuple(layer + name for name in self.spec.names.beside_the_block)
+        around |= {BESIDE + key.removeprefix(layer): key for key in keys if key.startswith(beside)}
+        return {name: key for name, key in around.items() if not EXPERTS_BIAS.fullmatch(name)}
 
-    def _router_and_block(
-        self, around: Mapping[str, Tensor], activations: ActivationFormat | None
-    ) -> tuple[Router | None, Block | None]:
-        config = SimpleNamespace(**self.config)
-        shapes = [tuple(around[name].shape) for name in architectures.ROUTER_WEIGHTS if name in around]
-        if config.model_type not in architectures.ROUTERS or shapes != [(self.experts.count, self.example.columns)]:
-            return None, None
-        try:
-            unused = architectures.as_held(config, around, self.dtype)
-            router = architectures.take_router(config, unused, self.top_k, self.dtype)
-        except AttributeError:  # config.json leaves a setting to the default of some library
-            return None, None
-        if self.config.get("scoring_func", router.scoring) != router.scoring:
-            return None, None
-        shared = None
-        may_clamp = self.activation.limit is not None or any(self.config.get("share_expert_swiglu_limit_list") or ())
-        if (name := architectures.shared_expert_name(unused)) and not may_clamp:
-            shared = architectures.take_shared_expert(name, unused, self.activation.function)
-            shared = replace(shared, quantized_to=self._inputs_format(f"{name}.up_proj.weight") or activations)
-        return router, None if unused or config.model_type in WITH_NORM_AFTER else Block(shared=shared)
+    def _block_tensors(self, activations: ActivationFormat | None) -> BlockTensors:
+        checkpoint, keys = self.experts.checkpoint, self._around_experts()
 
-    def _inputs_format(self, name: str) -> ActivationFormat | None:
-        """Of a dense matrix in the block, whose kernel may quantize them where the experts' kernel does not."""
-        checkpoint, key = self.experts.checkpoint, f"{self.experts.block}.{name}"
-        scheme = checkpoint.scheme(key) if checkpoint.is_quantized(key) else None
-        return ACTIVATION_FORMATS.get(scheme.inputs.name) if scheme and scheme.inputs else None
+        def read(name: str) -> Tensor:
+            tensor = checkpoint.tensor(keys[name])
+            self._has_fp32_tensors |= tensor.dtype == torch.float32
+            return tensor.to(self.device, held_dtype(self.spec, name, tensor, self.dtype))
+
+        def inputs_format(name: str) -> ActivationFormat | None:
+            """A dense matrix's kernel may quantize them where the experts' kernel does not."""
+            scheme = checkpoint.scheme(keys[name]) if checkpoint.is_quantized(keys[name]) else None
+            return (ACTIVATION_FORMATS.get(scheme.inputs.name) if scheme and scheme.inputs else None) or activations
+
+        return BlockTensors(keys, read, inputs_format)

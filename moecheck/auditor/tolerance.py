@@ -257,7 +257,7 @@ class Tolerance:
         activations = self.fit.rounding.activations
         if not (activations and activations.name == "fp8" and self.fit.is_unknown):
             return Spread(self.fit.first_headroom)
-        has_clamp = self.oracle.activation.limit is not None
+        has_clamp = self.oracle.activation.saturates
         return Spread(limits.OCTAVE, limits.CLAMP_ERROR_FACTOR if has_clamp else 1.0)
 
     def _limit(self, simulated: Tensor) -> Tensor:

@@ -48,10 +48,17 @@ def check_finite(number: int, stored: StoredLayer, expert_count: int) -> Iterato
         yield Deviation(number, "checkpoint", Cause.NON_FINITE, "the weights hold NaN or infinity", experts=experts)
     router, shared = stored.router, stored.block.shared if stored.block else None
     # A bias of minus infinity only keeps an expert out.
-    if router and not _is_finite(router.weight, router.logit_bias, None if router.bias is None else router.bias.relu()):
+    bias = None if router is None or router.bias is None else router.bias.relu()
+    if router and not _is_finite(router.weight, router.logit_bias, router.norm_weight, router.expert_scales, bias):
         yield Deviation(number, "checkpoint", Cause.NON_FINITE, "the router holds NaN or infinity")
     if shared and not _is_finite(*_tensors(shared.expert), shared.gate):
         yield Deviation(number, "checkpoint", Cause.NON_FINITE, "the shared expert holds NaN or infinity")
+    for transform in filter(None, (stored.block.before, stored.block.after) if stored.block else ()):
+        if not _is_finite(
+            transform.norm_weight, *(vars(transform.projection).values() if transform.projection else ())
+        ):
+            detail = "a norm or projection around the experts holds NaN or infinity"
+            yield Deviation(number, "checkpoint", Cause.NON_FINITE, detail)
 
 
 def check_input_scales(number: int, peaks: Tensor) -> Iterator[Deviation]:

@@ -20,6 +20,7 @@ from moecheck.store.snapshot import CheckHeader, Measurement
 from moecheck.store.validation import Stored
 
 if TYPE_CHECKING:
+    from moecheck.auditor.scan.inventory import Inventory
     from moecheck.auditor.scan.scan import ScanReport
 
 WORST_KEPT, WORST_SHOWN = 20, 5
@@ -51,15 +52,15 @@ class ScanAbout(Stored):
 
 class ScanPlan:
     def __init__(self, files: ModelFiles, original: str | None, layers: Sequence[int] | None = None) -> None:
-        from moecheck.auditor.scan.inventory import Inventory  # these import torch, which judging does not need
-        from moecheck.auditor.scan.scan import Scanner
-        from moecheck.engines.transformers.config_defaults import with_defaults
+        from moecheck.auditor.scan.scan import Scanner  # it imports torch, which judging does not need
 
-        checkpoint, found = files.checkpoint()
-        self._layers = [layer for layer in found if not layers or layer.number in layers]
-        self._is_whole, self._original = not layers, ModelFiles(original, None) if original else None
-        right = Inventory(*self._original.checkpoint(), with_defaults) if self._original else None
-        self._scanner = Scanner(Inventory(checkpoint, found, with_defaults), right)
+        model = _inventory(files)
+        self._layers = [layer for layer in model.layers if not layers or layer.number in layers]
+        self._is_whole, self._original = (
+            not layers,
+            ModelFiles(original, None, files.architecture) if original else None,
+        )
+        self._scanner = Scanner(model, _inventory(self._original) if self._original else None)
         self.header = CheckHeader(kind="scan")
 
     def measure(self, into: Measurement) -> Iterator[None]:
@@ -75,12 +76,19 @@ class ScanPlan:
         """The scan needs no baseline."""
 
 
+def _inventory(files: ModelFiles) -> "Inventory":
+    from moecheck.auditor.scan.inventory import Inventory
+    from moecheck.engines.transformers.config_defaults import with_defaults
+
+    return Inventory(*files.checkpoint(), with_defaults, files.known_spec)
+
+
 def plan(name: str, recipe: Recipe, engine: Engine, layers: Sequence[int] | None = None) -> ScanPlan:
     target = recipe.target
     folder = local_folder(target.model, target.revision)
     if isinstance(engine, Served) and not (folder and any(folder.glob("*.safetensors"))):
         raise Unsupported("the checkpoint's safetensors files are not on this machine")
-    return ScanPlan(ModelFiles(target.model, target.revision), recipe.scan.original, layers)
+    return ScanPlan(ModelFiles(target.model, target.revision, target.architecture), recipe.scan.original, layers)
 
 
 def is_due(recipe: Recipe, engine: Engine) -> bool:

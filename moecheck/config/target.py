@@ -38,6 +38,7 @@ class ServerSettings(Settings):
 class Target(Settings):
     model: str = DEFAULT_MODEL
     revision: str | None = None
+    architecture: dict[str, Any] | None = None  # a spec of the user's own, for a model that moecheck does not know
     engine: str = LOCAL_ENGINE
     backend: str | None = None
     quant: str = "none"
@@ -74,6 +75,8 @@ class Target(Settings):
     def portable(self) -> dict[str, Any]:
         """The target as it is stored and reported: no secret, and nothing that depends on where files lie."""
         fields = self.model_dump(exclude={"server", "server_log"})
+        if self.architecture is None:
+            del fields["architecture"]
         if self.is_local or Path(self.model).is_absolute():
             fields["model"] = Path(self.model).resolve().name
         for name in ("backend", "speculative"):

@@ -1,7 +1,9 @@
 """A model's files, from its folder or the hub, and what the small ones say of it. This needs no torch."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +12,11 @@ from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from
 from moecheck.config.files import read_text
 from moecheck.errors import NoVerdict, Unsupported, UsageError, describe
 from moecheck.formats import mistral
-from moecheck.formats.config import read_weight_map, require_loadable
+from moecheck.formats.config import USUAL_STORAGE, ExpertStorage, read_weight_map, require_loadable
 from moecheck.formats.names import StoredFormat, stored_format, with_expert_dtype
 
 if TYPE_CHECKING:
+    from moecheck.architectures import MoeSpec
     from moecheck.formats.checkpoint import StoredCheckpoint
     from moecheck.formats.experts import StoredExperts
 
@@ -21,8 +24,9 @@ INDEXES = ("model.safetensors.index.json", f"{mistral.WEIGHTS_FILE}.index.json")
 
 
 class ModelFiles:
-    def __init__(self, name: str, revision: str | None) -> None:
-        self.name = name
+    def __init__(self, name: str, revision: str | None, architecture: Mapping[str, Any] | None = None) -> None:
+        """`architecture` is the target's."""
+        self.name, self.architecture = name, architecture
         path = model_file(name, "config.json", revision) or model_file(name, "params.json", revision)
         # Pinned to the commit, so that every later read is of the same model.
         self.revision = path.parent.name if path and not Path(name).is_dir() else revision
@@ -42,6 +46,24 @@ class ModelFiles:
     def portable_name(self) -> str:
         return Path(self.name).resolve().name if Path(self.name).is_dir() else self.name
 
+    @cached_property
+    def spec(self) -> "MoeSpec":
+        """Raises Unsupported, with the way out, if there is none."""
+        from moecheck.architectures import find_spec
+
+        return find_spec(self.config, self._defaults, self.architecture)
+
+    @cached_property
+    def known_spec(self) -> "MoeSpec | None":
+        """For work that can do without one."""
+        with suppress(Unsupported):
+            return self.spec
+        return None
+
+    @property
+    def storage(self) -> ExpertStorage:
+        return self.known_spec.storage if self.known_spec else USUAL_STORAGE
+
     def checkpoint(self) -> tuple["StoredCheckpoint", list["StoredExperts"]]:
         """Its tensors, and the routed experts among them. This much needs torch."""
         from moecheck.formats.checkpoint import StoredCheckpoint
@@ -51,7 +73,7 @@ class ModelFiles:
         if not self.config:
             raise UsageError(f"{self.name} has no config.json or params.json. Give a model's folder or hub id.")
         checkpoint = StoredCheckpoint(self.name, self.path, family_of(self.name, self.quantization))
-        if layers := find_experts(checkpoint, self.config):
+        if layers := find_experts(checkpoint, self.config, self.storage):
             return checkpoint, layers
         if example := next((key for key in checkpoint.keys if "expert" in key), None):
             raise Unsupported(f"{self.name} stores its experts under names that are not known here, such as {example}.")
@@ -73,6 +95,13 @@ class ModelFiles:
     def end_tokens(self) -> set[int]:
         stated = (self.json("generation_config.json") or self.config).get("eos_token_id")
         return {token for token in (stated if isinstance(stated, list) else [stated]) if token is not None}
+
+    def _defaults(self) -> dict[str, Any] | None:
+        from moecheck.engines.transformers.config_defaults import with_defaults
+
+        return with_defaults(
+            {"model_type": self.config.get("model_type"), **(self.config.get("text_config") or self.config)}
+        )
 
     def _read_config(self) -> dict[str, Any]:
         if config := self.json("config.json"):

@@ -3,8 +3,9 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from moecheck.errors import UsageError
 
@@ -18,7 +19,6 @@ ROUTED_SCALE = ("routed_scaling_factor", "routed_scale", "route_scale", "moe_rou
 NORM_EPS = ("rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon")
 GROUPS = ("n_group", "num_expert_group", "num_expert_groups")
 TOP_GROUPS = ("topk_group", "num_expert_groups_per_tok")
-SAME_MODEL_TYPES = {"kimi_k2": "deepseek_v3"}
 
 # The least and the most of each. The most is far past any published model, and keeps a loop over it short.
 RANGES = {
@@ -30,6 +30,18 @@ RANGES = {
     "vocab_size": (1, 2**24),
 }
 ONE_FOR_THE_MODEL = (*DEPTH, "hidden_size", "vocab_size", "zero_expert_num")  # the others may be lists, by layer
+
+
+@dataclass(frozen=True)
+class ExpertStorage:
+    """How a model stores its routed experts, where their names and shapes do not tell."""
+
+    # By a stack's name in its block: gate_up, gate, up or down. The usual names need no entry.
+    stacks: Mapping[str, Literal["gate_up", "gate", "up", "down"]] = field(default_factory=dict)
+    is_interleaved: bool = False  # the rows of gate and up alternate
+
+
+USUAL_STORAGE = ExpertStorage()
 
 
 def stated(config: Config, names: Sequence[str]) -> Any:

@@ -13,26 +13,23 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from moecheck.config.files import read_text
 from moecheck.errors import NoVerdict, UsageError, describe
+from moecheck.formats import mistral
 from moecheck.formats.checkpoint import WEIGHTS_FILE, StoredCheckpoint
-from moecheck.formats.experts import StoredExperts
+from moecheck.formats.config import Config
+from moecheck.formats.experts import DRAFTING_HEAD, StoredExperts
 from moecheck.formats.families import family_of
 from moecheck.formats.names import with_expert_dtype
+
+Cut = Callable[[Config, Sequence[int]], dict[str, Any]]
 
 SMALL_FILES = (
     *("generation_config.json", "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "chat_template.jinja"),
+    *("special_tokens_map.json", "chat_template.jinja", "tekken.json"),
 )
 QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json")
-# Every layer that is kept has experts, and none only drafts tokens.
-EVERY_LAYER_SPARSE = {
-    **dict.fromkeys(("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index"), 0),
-    **dict.fromkeys(("num_nextn_predict_layers", "mtp_num_hidden_layers"), 0),
-    **dict.fromkeys(("decoder_sparse_step", "moe_layer_freq", "moe_layer_interval"), 1),
-}
-NOT_BY_LAYER = ("architectures", "mlp_only_layers")
-DRAFTING_HEAD = re.compile(r"(^|\.)mtp[._]")
 WRITERS = min(8, os.cpu_count() or 1)
 WAY_OUT = "Drop --layers, or start the server yourself and give --url."
 
@@ -43,24 +40,30 @@ def write_layers(
     numbers: Sequence[int],
     file: Callable[[str], Path | None],
     folder: Path,
+    cut: Cut,
 ) -> None:
+    """`cut` is the spec's, for the text model's config."""
     require_moe_numbers(numbers, [layer.number for layer in layers])
-    if (config_file := file("config.json")) is None:
-        raise UsageError(f"{checkpoint.name} has no config.json, so its layers cannot be taken out. {WAY_OUT}")
     names = _Renumbering(layers[0].stack, numbers)
-    config = _cut_config(json.loads(config_file.read_bytes()), names)
+    if config_file := file("config.json"):
+        config = _cut_config(json.loads(read_text(config_file)), names, cut)
+        weights_file, rename = WEIGHTS_FILE, names.tensor
+    else:
+        config_file = file("params.json")
+        assert config_file
+        config = names.in_quantization(mistral.cut_params(json.loads(read_text(config_file)), len(numbers)))
+        weights_file, rename = mistral.WEIGHTS_FILE, names.mistrals_tensor
     quantization = config.get("quantization_config")
     try:
-        (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+        (folder / config_file.name).write_text(json.dumps(config), encoding="utf-8")
         for name in QUANTIZATION_FILES:
             if path := file(name):
-                (folder / name).write_text(
-                    json.dumps(names.in_settings(json.loads(path.read_bytes()))), encoding="utf-8"
-                )
+                settings = names.in_settings(json.loads(read_text(path)))
+                (folder / name).write_text(json.dumps(settings), encoding="utf-8")
         if quantization:
             _require_same_schemes(checkpoint, with_expert_dtype(quantization, config), names)
         _copy_small_files(config_file.parent, file, folder)
-        _write_tensors(checkpoint, names, folder)
+        _write_tensors(checkpoint, rename, folder / weights_file)
     except (OSError, SafetensorError) as error:
         raise NoVerdict(f"Cannot write these layers out ({describe(error)}). Set TMPDIR to a larger disk.") from error
 
@@ -82,6 +85,15 @@ class _Renumbering:
         """None: it is left out."""
         return None if DRAFTING_HEAD.search(name) else self._renamed(self._tensor, name)
 
+    def mistrals_tensor(self, name: str) -> str | None:
+        renamed = self.tensor(mistral.usual_name(name))
+        return renamed and mistral.own_name(renamed)
+
+    def in_quantization(self, config: Config) -> dict[str, Any]:
+        return {
+            key: self.in_settings(value) if key == "quantization_config" else value for key, value in config.items()
+        }
+
     def in_settings(self, value: Any) -> Any:
         """With the entries for other layers left out."""
         if isinstance(value, Mapping):
@@ -100,26 +112,11 @@ class _Renumbering:
         return f"{name[: match.end(1)]}{self.numbers.index(int(match[2]))}{name[match.end() :]}"
 
 
-def _cut_config(config: dict[str, Any], names: _Renumbering) -> dict[str, Any]:
-    config = {key: names.in_settings(value) if key == "quantization_config" else value for key, value in config.items()}
+def _cut_config(config: dict[str, Any], names: _Renumbering, cut: Cut) -> dict[str, Any]:
+    config = names.in_quantization(config)
     if isinstance(config.get("text_config"), dict):
-        return config | {"text_config": _cut_config(config["text_config"], names)}
-    depth = config.get("num_hidden_layers")
-    if (interval := config.get("full_attention_interval")) and depth and "layer_types" not in config:
-        config["layer_types"] = ["linear_attention" if (n + 1) % interval else "full_attention" for n in range(depth)]
-    for key, value in config.items():
-        if key == "hybrid_override_pattern":
-            config[key] = "".join(value[number] for number in names.numbers)
-        elif isinstance(value, list) and len(value) == depth and key not in NOT_BY_LAYER and "token" not in key:
-            config[key] = [value[number] for number in names.numbers]
-        elif key in EVERY_LAYER_SPARSE and isinstance(value, int):
-            config[key] = EVERY_LAYER_SPARSE[key]
-    last = {"mlp_only_layers": [], "moe_layer_end_index": len(names.numbers) - 1}
-    return (
-        config
-        | {key: value for key, value in last.items() if key in config}
-        | {"num_hidden_layers": len(names.numbers)}
-    )
+        return config | {"text_config": _cut_config(config["text_config"], names, cut)}
+    return cut(config, names.numbers)
 
 
 def _require_same_schemes(checkpoint: StoredCheckpoint, quantization: Mapping[str, Any], names: _Renumbering) -> None:
@@ -142,19 +139,20 @@ def _copy_small_files(source: Path, file: Callable[[str], Path | None], folder: 
         shutil.copyfile(path, folder / path.name)
 
 
-def _write_tensors(checkpoint: StoredCheckpoint, names: _Renumbering, folder: Path) -> None:
+def _write_tensors(checkpoint: StoredCheckpoint, rename: Callable[[str], str | None], weights_file: Path) -> None:
+    folder = weights_file.parent
     places: dict[str, str] = {}
     writing: deque[Future[None]] = deque()
     with ThreadPoolExecutor(WRITERS) as pool:
-        for index, stored in enumerate(checkpoint.shard_tensors(names.tensor)):
-            if tensors := {renamed: tensor for name, tensor in stored.items() if (renamed := names.tensor(name))}:
-                shard = f"model-{index:05}.safetensors"
+        for index, stored in enumerate(checkpoint.shard_tensors(rename)):
+            if tensors := {renamed: tensor for name, tensor in stored.items() if (renamed := rename(name))}:
+                shard = f"{weights_file.stem}-{index:05}.safetensors"
                 writing.append(pool.submit(save_file, tensors, folder / shard, {"format": "pt"}))
                 places |= dict.fromkeys(tensors, shard)
             if len(writing) == WRITERS:  # or the whole checkpoint would wait in memory
                 writing.popleft().result()
         for write in writing:
             write.result()
-    (folder / f"{WEIGHTS_FILE}.index.json").write_text(
+    (folder / f"{weights_file.name}.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": places}), encoding="utf-8"
     )

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from moecheck.formats.checkpoint import DamagedMatrix, StoredCheckpoint
-from moecheck.formats.config import EXPERTS, stated_size
+from moecheck.formats.config import EXPERTS, USUAL_STORAGE, ExpertStorage, stated_size
 from moecheck.formats.matrix import StoredMatrix
 
 FUSED = "gate_up"
@@ -28,7 +28,6 @@ DRAFTING_HEAD = re.compile(r"(^|[._])mtp[._]")
 NOT_THE_TEXT_MODEL = re.compile(f"{OTHER_MEDIA.pattern}|{DRAFTING_HEAD.pattern}")
 LAYER_NUMBER = re.compile(r"(?:^|\.)(\d+)\.")
 ROUTERS = ("gate.weight", "router.weight", "router.layer.weight", "gate.wg.weight")
-ALTERNATING_ROWS = ("gpt_oss",)  # of gate and up
 
 
 @dataclass(eq=False)
@@ -39,6 +38,7 @@ class StoredExperts:
     config: Mapping[str, Any]
     number: int
     block: str
+    storage: ExpertStorage = USUAL_STORAGE
     keys: dict[tuple[int | None, str], str] = field(default_factory=dict)  # by expert (None: a stack) and projection
     _last: tuple[tuple[str, int], StoredMatrix] | None = None
 
@@ -123,7 +123,7 @@ class StoredExperts:
 
     def _half(self, projection: str, rows: int) -> slice:
         """Gate's or up's, of the rows that hold both."""
-        if self.config.get("model_type") in ALTERNATING_ROWS:
+        if self.storage.is_interleaved:
             return slice(0 if projection == "gate" else 1, None, 2)
         return slice(0, rows // 2) if projection == "gate" else slice(rows // 2, None)
 
@@ -137,35 +137,47 @@ class StoredExperts:
         return down[1] != hidden_size or first[1] < first[2]
 
 
-def find_experts(checkpoint: StoredCheckpoint, config: Mapping[str, Any]) -> list[StoredExperts]:
+def find_experts(
+    checkpoint: StoredCheckpoint, config: Mapping[str, Any], storage: ExpertStorage = USUAL_STORAGE
+) -> list[StoredExperts]:
     """Of the text model, by layer. `config` is that model's."""
-    return _find(checkpoint, config, lambda block: not NOT_THE_TEXT_MODEL.search(block))
+    return _find(checkpoint, config, storage, lambda block: not NOT_THE_TEXT_MODEL.search(block))
 
 
-def find_drafting_experts(checkpoint: StoredCheckpoint, config: Mapping[str, Any]) -> list[StoredExperts]:
+def find_drafting_experts(layers: Sequence[StoredExperts]) -> list[StoredExperts]:
     """Of its MTP layers. DeepSeek's and GLM's go on from the model's depth, and Qwen's have a name of their own."""
-    depth = config.get("num_hidden_layers") or math.inf
-    after_the_last = [layer for layer in find_experts(checkpoint, config) if layer.number >= depth]
-    return after_the_last + _find(checkpoint, config, lambda block: bool(DRAFTING_HEAD.search(block)))
+    first = layers[0]
+    depth = first.config.get("num_hidden_layers") or math.inf
+    named = _find(first.checkpoint, first.config, first.storage, lambda block: bool(DRAFTING_HEAD.search(block)))
+    return [layer for layer in layers if layer.number >= depth] + named
 
 
 def _find(
-    checkpoint: StoredCheckpoint, config: Mapping[str, Any], is_wanted: Callable[[str], bool]
+    checkpoint: StoredCheckpoint, config: Mapping[str, Any], storage: ExpertStorage, is_wanted: Callable[[str], bool]
 ) -> list[StoredExperts]:
     layers: dict[str, StoredExperts] = {}
     for key in checkpoint.keys:
-        if match := ONE_EXPERT.fullmatch(key):
-            block, expert, name = match[1], int(match[2]), match[3]
-        elif (match := STACK.fullmatch(key)) and match[2] in PROJECTIONS:
-            block, expert, name = match[1], None, match[2]
-        else:
+        if (place := place_of(key, storage)) is None:
             continue
+        block, expert, projection = place
         if block not in layers:
             if not is_wanted(block) or (number := layer_number(key)) is None:
                 continue
-            layers[block] = StoredExperts(checkpoint, config, number, block)
-        layers[block].keys[expert, PROJECTIONS[name]] = key
+            layers[block] = StoredExperts(checkpoint, config, number, block, storage)
+        layers[block].keys[expert, projection] = key
     return sorted(layers.values(), key=lambda layer: layer.number)
+
+
+def place_of(key: str, storage: ExpertStorage) -> tuple[str, int | None, str] | None:
+    """The block, the expert (None: it is a stack) and the projection. None: it is no routed expert's matrix."""
+    if match := ONE_EXPERT.fullmatch(key):
+        return match[1], int(match[2]), PROJECTIONS[match[3]]
+    if (match := STACK.fullmatch(key)) and match[2] in PROJECTIONS:
+        return match[1], None, PROJECTIONS[match[2]]
+    for name, projection in storage.stacks.items():
+        if key.endswith(f".{name}"):
+            return key.removesuffix(f".{name}"), None, projection
+    return None
 
 
 def layer_number(key: str) -> int | None:

@@ -35,6 +35,27 @@ def usual_name(key: str) -> str:
     return ".".join(["model.layers", number, *block, *(STEPS.get(step, step) for step in rest)])
 
 
+def own_name(key: str) -> str:
+    """The other way round. Servers take a scale under either name."""
+    steps = {usual: own for own, usual in STEPS.items() if not own.startswith("qscale")}
+    for own, usual in OUTSIDE_LAYERS.items():
+        if key.startswith(f"{usual}."):
+            return own + key.removeprefix(usual)
+    if not key.startswith("model.layers."):
+        return key
+    number, *rest = key.removeprefix("model.layers.").split(".")
+    if rest[0] == "mlp" and rest[1] in IN_MLP:
+        rest = rest[1:]
+    return ".".join(["layers", number, *(steps.get(step, step) for step in rest)])
+
+
+def cut_params(params: Mapping[str, Any], depth: int) -> dict[str, Any]:
+    """With so many layers, which all have experts."""
+    sparse = {"first_k_dense_replace": 0, "route_every_n": 1}
+    moe = {key: sparse.get(key, value) for key, value in params["moe"].items()}
+    return {**params, "n_layers": depth, "moe": moe}
+
+
 def usual_quantization(params: Mapping[str, Any]) -> Mapping[str, Any] | None:
     stated = params.get("quantization") or params.get("quantization_config")
     if not stated or stated.get("qformat_weight") != "fp8_e4m3":

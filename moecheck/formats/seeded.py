@@ -33,7 +33,8 @@ class Layout:
     of_experts: Collection[str]  # the keys of the routed experts' matrices
     dense: Collection[str] = ()  # of other matrices that a quantizer takes
     is_transposed: bool = False  # unquantized stacks are stored [E, in, out]
-    stds: Mapping[str, float] = field(default_factory=dict)  # of matrices that no row is multiplied with
+    stds: Mapping[str, float] = field(default_factory=dict)  # of tensors that no row is multiplied with as a matrix
+    tables: Mapping[str, int] = field(default_factory=dict)  # of token ids to experts, with the number of those
 
 
 class SeededCheckpoint(StoredCheckpoint):
@@ -109,6 +110,9 @@ class SeededCheckpoint(StoredCheckpoint):
     def _drawn(self, key: str, expert: int | None = None) -> Tensor:
         shape = self._layout.shapes[key][0 if expert is None else 1 :]
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(key.encode(), expert or 0))
+        if count := self._layout.tables.get(key):
+            order = torch.rand((shape[0], count), generator=generator, dtype=torch.float32, device=self._device)
+            return order.topk(shape[1]).indices
         values = torch.randn(shape, generator=generator, dtype=torch.float32, device=self._device)
         if key in self._layout.stds:
             return (self._layout.stds[key] * values).to(self._dtype)

@@ -24,7 +24,7 @@ from moecheck.causes import Cause
 from moecheck.tracer import conditions, judge
 from moecheck.tracer.judge import Judged, Population
 from moecheck.tracer.protocol import TracedLayer
-from moecheck.tracer.recording import RowFacts, Tapped
+from moecheck.tracer.recording import NO_TOKEN, RowFacts, Tapped
 
 SAMPLE_ROWS = 64
 ROWS_FOR_THE_LIMIT = 7
@@ -35,8 +35,13 @@ MAX_EXPERTS_APART = 4
 class BlockTrace:
     """`routed` and `shared` are the server's, as the model adds them. They are [N, H] on the oracle's device."""
 
-    def __init__(self, layer: TracedLayer, tapped: Tapped, seed: int, conversion: str | None = None) -> None:
-        """`conversion` is that of the weights at load. None: the one that fits best, which reads them once for each."""
+    def __init__(
+        self, layer: TracedLayer, tapped: Tapped, tokens: Tensor, seed: int, conversion: str | None = None
+    ) -> None:
+        """`tokens` has each row's id, or NO_TOKEN.
+
+        `conversion` is that of the weights at load. None: the one that fits best, which reads them once for each.
+        """
         spec, stored = layer.spec, layer.stored
         assert stored.router and stored.block and tapped.output is not None
         self._spec, self._block = spec, stored.block
@@ -45,7 +50,12 @@ class BlockTrace:
         self._router = replace(stored.router, coarser_logits=spec.dtype)
         self._inputs = tapped.input.to(spec.device)
         self._is_usable = tapped.is_present.to(spec.device) & self._inputs.isfinite().all(dim=1)
-        self._call, self._other_ids, self._is_clear = _route(self._router, self._inputs.nan_to_num(0, 0, 0))
+        router = self._router
+        if router.token_table is not None:
+            tokens = tokens.to(spec.device)
+            self._is_usable &= (tokens != NO_TOKEN) & router.has_distinct_experts()[tokens]
+            router = router.for_tokens(tokens)
+        self._call, self._other_ids, self._is_clear = _route(router, self._inputs.nan_to_num(0, 0, 0))
         self._either_ids = torch.cat([self._call.topk_ids, self._other_ids[:, -1:]], dim=1).cpu()
         self.routed = tapped.output.to(spec.device, torch.float32, copy=True)
         self.shared = None if tapped.shared is None else tapped.shared.to(spec.device, torch.float32)

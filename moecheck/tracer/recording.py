@@ -2,8 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
+import torch
 from torch import Tensor
+
+NO_TOKEN = -1
 
 
 @dataclass(frozen=True)
@@ -66,3 +70,11 @@ class Recording:
     max_position: int  # that the traffic went to
     has_nan_reply: bool = False
     drafter: "Recording | None" = None  # a few rows of each step, with no tokens or positions
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        """[N], each row's."""
+        tokens = torch.full((len(self.facts),), NO_TOKEN)
+        for sequence in self.sequences:
+            tokens[sequence.rows] = torch.tensor(sequence.tokens[: len(sequence.rows)], dtype=torch.long)
+        return tokens

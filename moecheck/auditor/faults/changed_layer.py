@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 
 from torch import Tensor
 
@@ -59,9 +58,12 @@ class ChangedLayer:
         output, router, block = self._layer.run_block(hidden_states.clone()), self._stored.router, self._stored.block
         assert router and block
         if routing := self._wrong_routing(hidden_states):
-            right = router.route(router.logits(hidden_states))
-            wrong, correct = (self._oracle(call)[0] for call in map(partial(_call, hidden_states), (routing, right)))
-            output = output + block.routed_scale * (wrong - correct)
+            right, rows = (
+                router.for_rows(hidden_states).route(router.logits(hidden_states)),
+                block.experts_input(hidden_states),
+            )
+            wrong, correct = (block.routed_term(self._oracle(Call(rows, *each))[0]) for each in (routing, right))
+            output = output + wrong - correct
         if block.shared and (injection := self._triggered("shared expert", len(hidden_states))):
             output = output + (injection.trigger.factor - 1) * shared_output(block.shared, hidden_states)
         return output.to(hidden_states.dtype)
@@ -87,14 +89,12 @@ class ChangedLayer:
 
     def _wrong_routing(self, hidden_states: Tensor) -> tuple[Tensor, Tensor] | None:
         injection, router = self._triggered("router", len(hidden_states)), self._stored.router
-        return injection.fault.action(router, router.logits(hidden_states)) if injection and router else None
+        if not (injection and router):
+            return None
+        return injection.fault.action(router.for_rows(hidden_states), router.logits(hidden_states))
 
     def _triggered(self, site: str, tokens: int) -> Injection | None:
         change = self._change
         if isinstance(change, Injection) and change.fault.site == site and change.triggers(self.spec.number, tokens):
             return change
         return None
-
-
-def _call(hidden_states: Tensor, routing: tuple[Tensor, Tensor]) -> Call:
-    return Call(hidden_states, *routing)

@@ -48,7 +48,7 @@ class StaticScales:
         stored = self._checkpoint.tensor(self._model.tensors[layer][name]).float()
         if stored.ndim != 1 or not len(stored) or not stored.isfinite().all():
             return None
-        weight = stored + 1 if self._model.has_zero_centered_norms else stored
+        weight = stored + 1 if self._model.spec.has_zero_centered_norms else stored
         # Both ways of applying the weight are allowed for, since the list of zero-centered models may lack one.
         typical = min(weight.abs().median(), (stored + 1).abs().median())
         largest = max(stored.abs().amax(), (stored + 1).abs().amax()) * math.sqrt(len(weight))

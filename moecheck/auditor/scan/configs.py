@@ -106,8 +106,7 @@ class ConfigComparison:
 
 
 def _model_type(model: Inventory) -> str:
-    name = str(model.config.get("model_type") or "").removesuffix("_text")
-    return names.SAME_MODEL_TYPES.get(name, name)
+    return model.model_type.removesuffix("_text")
 
 
 def _settings(config: Config) -> Settings:

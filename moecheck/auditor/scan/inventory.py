@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+from moecheck.architectures import MoeSpec
 from moecheck.auditor.report import NO_LAYER, Deviation
 from moecheck.causes import Cause
 from moecheck.formats.checkpoint import StoredCheckpoint
@@ -45,7 +46,6 @@ LATENT_NORMS = {
     "self_attn.kv_b_proj.weight": "self_attn.kv_a_layernorm.weight",
 }
 
-ZERO_CENTERED_NORMS = re.compile(r"qwen3_next|qwen3_5|qwen4|step3p|minimax_m3")  # they multiply by 1 + weight
 
 WithDefaults = Callable[[Config], dict[str, Any] | None]
 
@@ -54,8 +54,14 @@ class Inventory:
     """`tensors` has the keys by layer, and by a name that is the same inside a multimodal model."""
 
     def __init__(
-        self, checkpoint: StoredCheckpoint, layers: Sequence[StoredExperts], with_defaults: WithDefaults
+        self,
+        checkpoint: StoredCheckpoint,
+        layers: Sequence[StoredExperts],
+        with_defaults: WithDefaults,
+        spec: MoeSpec | None,
     ) -> None:
+        """A model with no spec is expected to have only what all have."""
+        self.spec = spec or MoeSpec(top_k=1)
         self.checkpoint, self.layers, self._with_defaults = checkpoint, layers, with_defaults
         self.config = _of_text_model(layers[0].config)
         self.depth: int | None = stated(self.config, DEPTH)
@@ -73,7 +79,12 @@ class Inventory:
 
     @cached_property
     def completed_config(self) -> Config | None:
-        return self._with_defaults(self.config)
+        return self._with_defaults(self.config) or self._with_defaults({**self.config, **self.spec.settings})
+
+    @property
+    def model_type(self) -> str:
+        """As transformers knows it."""
+        return str(self.spec.settings.get("model_type") or self.config.get("model_type") or "")
 
     @property
     def is_tied(self) -> bool:
@@ -81,16 +92,12 @@ class Inventory:
             return bool(self.config["tie_word_embeddings"])
         return bool((self.completed_config or {}).get("tie_word_embeddings"))
 
-    @property
-    def has_zero_centered_norms(self) -> bool:
-        return bool(ZERO_CENTERED_NORMS.match(str(self.config.get("model_type"))))
-
     @cached_property
     def has_plain_norms(self) -> bool:
         """Whether a norm that is all zero gives zeros. In an untrained model with zero-centered norms, all are."""
         keys = [tensors[name] for number, tensors in self.tensors.items() if (name := self.expert_norm(number))]
         means = [float(self.checkpoint.tensor(key).float().mean()) for key in keys]
-        return not self.has_zero_centered_norms and any(means)
+        return not self.spec.has_zero_centered_norms and any(means)
 
     def locate(self, key: str) -> tuple[int, str] | None:
         """Its layer and its name in `tensors`. None: it is no part of the text model."""

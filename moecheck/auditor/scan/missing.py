@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from moecheck.architectures import MoeSpec
 from moecheck.auditor.report import NO_LAYER, Deviation
 from moecheck.auditor.scan.inventory import EMBEDDINGS, HEAD, Inventory, deviation_in
 from moecheck.auditor.scan.others import UNCHANGED
@@ -18,9 +19,6 @@ ROUTER_BIAS = re.compile(r"(correction|expert|router)_bias|gate\.bias")
 OF_A_DRAFTER = re.compile(r"eh_proj|[eh]norm|shared_head")
 USUAL_TENSOR = re.compile(r"(\.weight|bias|\.sinks|\.A_log|\.D|\.tid2eid)$")
 DRAFTER_COUNT = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_hidden_layers")
-WITH_ROUTER_BIAS = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "kimi_k2", "minimax_m2")
-WITH_QK_NORM = ("qwen3_moe", "qwen3_vl_moe_text", "qwen3_next", "qwen3_5_moe_text", "olmoe")
-WITH_ONE_NORM = ("cohere2_moe",)  # attention and the MLP run side by side
 # A setting that states shared experts, and the names that they have in the models that use it.
 SHARED_EXPERTS = {
     "n_shared_experts": ("shared_experts",),
@@ -152,9 +150,9 @@ def _by_config(model: Inventory) -> dict[int, list[str]]:
         lacking[number].append(name)
     for number in range(model.depth or 0):
         names = list(model.tensors[number])
-        parts = [*_parts_of_a_layer(model.config, names, number in with_experts), *_companions(model.config, names)]
+        parts = [*_parts_of_a_layer(model.spec, names, number in with_experts), *_companions(model.config, names)]
         if number in with_experts:
-            parts += _parts_of_a_block(model.config, names)
+            parts += _parts_of_a_block(model.spec, model.config, names)
         lacking[number] = parts or lacking[number]
     return lacking
 
@@ -180,7 +178,7 @@ def _is_usual(model: Inventory, name: str) -> bool:
     return bool(USUAL_TENSOR.search(name))
 
 
-def _parts_of_a_layer(config: Config, names: list[str], has_experts: bool) -> Iterator[str]:
+def _parts_of_a_layer(spec: MoeSpec, names: list[str], has_experts: bool) -> Iterator[str]:
     norms = [name for name in names if "norm" in name and not ATTENTION.match(name)]
     if any(name.startswith("mixer.") for name in names):  # each of Nemotron-H's layers is one block
         yield from () if norms else ["its norm"]
@@ -189,17 +187,17 @@ def _parts_of_a_layer(config: Config, names: list[str], has_experts: bool) -> It
         yield "attention"
     if not has_experts and not any(map(MLP.match, names)):
         yield "its MLP"
-    if len(norms) < (1 if config.get("model_type") in WITH_ONE_NORM else 2):
+    if len(norms) < spec.norms_in_layer:
         yield "a norm before attention or the MLP"
-    if config.get("model_type") in WITH_QK_NORM and "self_attn.q_proj.weight" in names:
+    if spec.has_qk_norm and "self_attn.q_proj.weight" in names:
         yield from (name for name in ("self_attn.q_norm.weight", "self_attn.k_norm.weight") if name not in names)
 
 
-def _parts_of_a_block(config: Config, names: list[str]) -> Iterator[str]:
+def _parts_of_a_block(spec: MoeSpec, config: Config, names: list[str]) -> Iterator[str]:
     if not any(map(ROUTER.search, names)):
         yield "the router"
-    has_bias = config.get("topk_method") == "noaux_tc" or config.get("model_type") in WITH_ROUTER_BIAS
-    if has_bias and not config.get("num_hash_layers") and not any(map(ROUTER_BIAS.search, names)):
+    has_bias = config.get("topk_method") == "noaux_tc" or spec.has_router_bias
+    if has_bias and not spec.hash_layers and not any(map(ROUTER_BIAS.search, names)):
         yield "the router's bias"
     settings = [setting for setting in SHARED_EXPERTS if config.get(setting)]
     expected = {name for setting in settings for name in SHARED_EXPERTS[setting]}

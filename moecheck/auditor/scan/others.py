@@ -68,7 +68,7 @@ class OtherTensors:
             return []
         before, after = self._original.tensor(self._key_of[key]).float(), self._checkpoint.tensor(key).float()
         # Some norms multiply by one more than their weight. Where that is not known, either may be so.
-        is_zero_centered = self._model.has_zero_centered_norms and key.endswith("layernorm.weight")
+        is_zero_centered = self._model.spec.has_zero_centered_norms and key.endswith("layernorm.weight")
         offsets = (1,) if is_zero_centered else (0, 1)
         ratios = [(before + offset) / (after + offset) for offset in offsets]
         return [ratio.nan_to_num(1, MAX_NORM_FACTOR, -MAX_NORM_FACTOR) for ratio in ratios]

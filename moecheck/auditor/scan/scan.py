@@ -23,7 +23,6 @@ from moecheck.formats.experts import StoredExperts
 from moecheck.formats.matrix import StoredMatrix
 
 MAY_BE_TRAINED_SO = (Cause.EXPERT_DEAD, Cause.EXPERTS_DUPLICATED, Cause.BAD_WEIGHT_SCALE, Cause.TENSOR_ZERO)
-WITH_EXPERT_BIASES = ("gpt_oss",)
 NAMES_SHOWN = 5
 
 
@@ -138,7 +137,7 @@ class Scanner:
             return None
         if matrix.scheme is None and (scheme := self._checkpoint.scheme(key)):
             self._add(layer.number, expert, name, [(Cause.LEFT_UNQUANTIZED, f"its configuration says {scheme.name}")])
-        needs_bias = self._original is None and layer.config.get("model_type") in WITH_EXPERT_BIASES
+        needs_bias = self._original is None and self._model.spec.has_expert_bias
         if problem := wrong_bias(layer, expert, name, matrix.shape[0], needs_bias):
             self._add(layer.number, expert, name, [problem])
             return None

@@ -54,7 +54,7 @@ class Dialect(ABC):
         """Called before the server starts, which can take half an hour. None if the server must say what it has."""
         if target.model == SERVED_MODEL:
             return None
-        return _with_tokenizer(ModelFiles(target.model, target.revision), target)
+        return _with_tokenizer(ModelFiles(target.model, target.revision, target.architecture), target)
 
     @classmethod
     def key_variables(cls, url: str) -> list[str]:
@@ -145,7 +145,7 @@ class Dialect(ABC):
         if self._named_model:
             return self._named_model
         try:
-            files = ModelFiles(str(self.facts.model), self.target.revision)
+            files = ModelFiles(str(self.facts.model), self.target.revision, self.target.architecture)
         except UsageError as error:
             way_out = "Name its hub id or a folder with its tokenizer with --model."
             raise UsageError(

@@ -64,7 +64,7 @@ class Agent:
         call = call.map(lambda part: part.to(layer.device))
         return self._call(layer, call), call
 
-    def run_router(self, number: int, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    def run_router(self, number: int, hidden_states: Tensor, token_ids: Tensor | None) -> tuple[Tensor, Tensor]:
         """Through the block, so that these are the very ids and weights that its experts get."""
         calls = []
 
@@ -73,16 +73,15 @@ class Agent:
             raise _Routed
 
         with self._dispatcher.swapped(entry=keep), suppress(_Routed):
-            self.run_block(number, hidden_states)
+            self.run_block(number, hidden_states, token_ids)
         return calls[0].topk_ids, calls[0].topk_weights
 
     @torch.no_grad()
-    def run_block(self, number: int, hidden_states: Tensor) -> Tensor:
+    def run_block(self, number: int, hidden_states: Tensor, token_ids: Tensor | None) -> Tensor:
         layer, simulated = self._deployment.live(number), self._deployment.dense_inputs
         # The simulation of a shared expert's inputs is moecheck's own, and would only blur the block's sum.
         with reporting_out_of_memory(), simulated.paused() if simulated else nullcontext():
-            output = layer.block(hidden_states.to(layer.device)[None])
-        return (output[0] if isinstance(output, tuple) else output).reshape(hidden_states.shape)
+            return layer.run_block(hidden_states.to(layer.device), token_ids)
 
     def loaded_tensors(self, number: int) -> dict[str, Tensor] | None:
         return self._deployment.loaded_tensors(self._deployment.live(number))

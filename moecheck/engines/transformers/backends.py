@@ -167,7 +167,7 @@ def _require_library(backend: Backend, layer: MoeLayer, device: torch.device) ->
     # In bf16, since some refuse any other dtype before they look for their library.
     experts = copy.deepcopy(layer.experts).to(torch.bfloat16).to_empty(device=device)
     hidden_states = torch.zeros(1, layer.hidden_size, dtype=torch.bfloat16, device=device)
-    topk_ids = torch.arange(layer.top_k, device=device)[None]
+    topk_ids = torch.arange(min(2, layer.expert_count), device=device)[None]
     try:
         with torch.no_grad():
             backend.kernel(experts, hidden_states, topk_ids, torch.ones_like(topk_ids, dtype=torch.bfloat16))

@@ -28,7 +28,7 @@ class Checkpoint:
         self._conversion = Conversion(source)
         self._parts_of = self._conversion.parts_of
         is_read_by_formats = source.is_quantized or source.is_seeded
-        found = find_experts(self.stored, source.files.config) if is_read_by_formats else []
+        found = find_experts(self.stored, source.files.config, source.files.storage) if is_read_by_formats else []
         self._experts = {experts.number: experts for experts in found}
 
     def read(self, layer: MoeLayer) -> dict[str, Tensor]:

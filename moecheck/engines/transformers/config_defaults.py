@@ -4,8 +4,6 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from moecheck.formats.config import SAME_MODEL_TYPES
-
 
 def with_defaults(config: Mapping[str, Any]) -> dict[str, Any] | None:
     """A text model's config as its class completes and spells it. None: no installed class takes it.
@@ -18,7 +16,7 @@ def with_defaults(config: Mapping[str, Any]) -> dict[str, Any] | None:
         transformers.logging.set_verbosity_error()
         settings = copy.deepcopy(dict(config))
         model_type = settings.pop("model_type")
-        config_class = transformers.CONFIG_MAPPING[SAME_MODEL_TYPES.get(model_type, model_type)]
+        config_class = transformers.CONFIG_MAPPING[model_type]
         if "text_config" in config_class.sub_configs:
             settings = {"text_config": settings}
         return config_class(**settings).get_text_config().to_dict()

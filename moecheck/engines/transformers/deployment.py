@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moecheck.auditor.architectures import as_held
 from moecheck.config.target import Target
-from moecheck.engines.transformers import architectures, backends, validation
+from moecheck.engines.transformers import backends, validation
 from moecheck.engines.transformers.checkpoint import Checkpoint
 from moecheck.engines.transformers.dispatch import Dispatcher
-from moecheck.engines.transformers.layers import MoeLayer, find_moe_layers
+from moecheck.engines.transformers.layers import MoeLayer, as_held, find_moe_layers
 from moecheck.engines.transformers.memory import free_bytes, require_memory
 from moecheck.engines.transformers.preloading import take_preloaded
 from moecheck.engines.transformers.quant import looks_quantized, quantize, quantize_and_pack
@@ -43,7 +42,7 @@ class Deployment:
         self.backend = self._choose_backend()
         backends.require_runnable(self.backend, self.skeleton[0], source.device)
         validation.require_format(self.backend, self.quantizer, source)
-        validation.require_routable(self.backend, target, self.skeleton)
+        validation.require_routable(self.backend, target, source, self.skeleton)
         self.dispatcher = self.dispatcher_class(target.portable()["backend"] or self.backend.name, self.backend)
         # A backend of transformers that is named comes with its loader, faults and all.
         takes_stock_loader = not source.is_quantized or (bool(target.backend) and self.backend.is_transformers)
@@ -101,8 +100,7 @@ class Deployment:
 
     def read_around_experts(self, layer: MoeLayer) -> dict[str, Tensor]:
         """Nothing, for a block that the audit does not know."""
-        empty = self.whole(layer)
-        return self.checkpoint.read_around_experts(empty) if architectures.knows_router(empty) else {}
+        return {} if self.source.files.spec.unknown_router else self.checkpoint.read_around_experts(self.whole(layer))
 
     def live(self, number: int) -> MoeLayer:
         return next(layer for layer in self._alone or self.layers if layer.number == number)
@@ -148,7 +146,7 @@ class Deployment:
         block = copy.deepcopy(empty.block).eval().requires_grad_(False)
         layer = replace(empty, block=block, experts=getattr(block, empty.path.rpartition(".")[2]))
         layer.experts.to_empty(device=device).load_state_dict(self.read(layer))
-        held = as_held(empty.experts.config, around, self.source.dtype) if around else {}
+        held = as_held(self.source.files.spec, around, self.source.dtype)
         _assign(block, {name: tensor.to(device) for name, tensor in held.items()})
         with ExitStack() as lifetime:
             lifetime.callback(layer.experts.to_empty, device="meta")
@@ -226,7 +224,7 @@ class Deployment:
             layer.experts.inputs = self.checkpoint.inputs(layer)
         if self.backend.takes_logits:
             around = {name: tensor.to(layer.device) for name, tensor in self.read_around_experts(layer).items()}
-            layer.experts.router = architectures.router_and_block(self.whole(layer), around, self.source.dtype)[0]
+            layer.experts.router = self.whole(layer).described(self.source.files.spec, around, self.source.dtype).router
 
     def _pack(self, layer: MoeLayer) -> PackedWeights:
         assert self.quantizer is not None

@@ -9,10 +9,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moecheck.auditor.coverage import Gap
+from moecheck.auditor.from_spec import activation_of
 from moecheck.auditor.model import Expert, Matrix, StoredLayer
 from moecheck.auditor.protocol import LayerSpec
-from moecheck.engines.transformers import architectures
 from moecheck.engines.transformers.deployment import Deployment
 from moecheck.engines.transformers.layers import MoeLayer
 from moecheck.engines.transformers.quant import Quantizer
@@ -23,7 +22,7 @@ def layer_spec(deployment: Deployment, layer: MoeLayer, device: torch.device) ->
     return LayerSpec(
         number=layer.number,
         expert_count=layer.expert_count,
-        top_k=layer.top_k,
+        top_k=deployment.source.files.spec.top_k_of(layer.number),
         hidden_size=layer.hidden_size,
         dtype=deployment.source.dtype,
         device=device,
@@ -53,30 +52,27 @@ def stored_layer(deployment: Deployment, layer: MoeLayer, device: torch.device) 
         gate_up = _quantized(first, 2 if layer.experts.has_gate else 1, quantizer)
         return _cast(gate_up, device, held_as), _cast(_quantized(second, 1, quantizer), device, held_as)
 
-    activation = architectures.activation_of(layer)
-    router, block = architectures.router_and_block(layer, _on(device, deployment.read_around_experts(layer)), dtype)
-    post_norm = architectures.post_norm_of(layer, _on(device, tensors, without=layer.stacked_names))
-    gaps = []
-    if activation is None or post_norm:
-        gaps.append(Gap("experts", "the oracle borrows this architecture's own gate or norm", is_known=True))
+    spec, around = deployment.source.files.spec, deployment.read_around_experts(layer)
+    around |= {f"experts.{name}": tensor for name, tensor in tensors.items() if name not in layer.stacked_names}
+    described = layer.described(spec, _on(device, around), dtype)
     at_load = quantizer is not None and not is_compressed
     return StoredLayer(
         read_expert=read_quantized if at_load else read_stored,
-        activation=activation or architectures.borrowed_activation(layer),
+        activation=activation_of(spec, layer.number, layer.experts.has_gate),
         gated=layer.experts.has_gate,
-        router=router,
-        block=block,
+        router=described.router,
+        block=described.block,
         is_cast=not is_compressed and tensors[layer.matrix_names[0]].dtype == torch.float32 != dtype,
         weight_format=quantizer.weight_format if quantizer else None,
         read_unquantized=read_stored if at_load else None,
         input_peaks=None if input_peaks is None else input_peaks.to(device),
-        post_norm=post_norm,
-        gaps=tuple(gaps),
+        post_norm=described.expert_norm,
+        gaps=described.gaps,
     )
 
 
-def _on(device: torch.device, tensors: Mapping[str, Tensor], without: tuple[str, ...] = ()) -> dict[str, Tensor]:
-    return {name: tensor.to(device) for name, tensor in tensors.items() if name not in without}
+def _on(device: torch.device, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.to(device) for name, tensor in tensors.items()}
 
 
 def _cast(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> Matrix:

@@ -17,7 +17,6 @@ from moecheck.engines.auditing import AuditRequest
 from moecheck.engines.protocol import GenerateRequest, Generation, ScoreRequest, Scores, Speculated
 from moecheck.engines.transformers import backends, evidence
 from moecheck.engines.transformers.agent import Agent
-from moecheck.engines.transformers.architectures import knows_router
 from moecheck.engines.transformers.audited_layer import AuditedLayer
 from moecheck.engines.transformers.decoding.continuous import PACKABLE, PackedDecoder
 from moecheck.engines.transformers.decoding.plain import decode_plainly
@@ -122,7 +121,8 @@ class LocalEngine:
         self.deployment.lifetime.close()
 
     def layer_to_seed(self) -> int:
-        layers = self.deployment.skeleton
+        hash_layers, layers = self._source.files.spec.hash_layers, self.deployment.skeleton
+        layers = layers[hash_layers:] or layers
         return next(filter(self.deployment.checkpoint.is_quantized, layers), layers[0]).number
 
     @contextmanager
@@ -166,14 +166,14 @@ class LocalEngine:
         return self._injection is not None and not self._injection.has_triggered
 
     def _layers_asked_for(self, request: AuditRequest) -> list[MoeLayer]:
-        deployment = self.deployment
+        deployment, spec = self.deployment, self._source.files.spec
         by_number = {layer.number: layer for layer in deployment.skeleton}
         if unknown := sorted(set(request.layers) - set(by_number)):
             raise UsageError(f"Layer {unknown[0]} is no MoE layer. Choose from {min(by_number)} to {max(by_number)}.")
         layers = [by_number[number] for number in request.layers or by_number]
         site = self._injection.fault.site if self._injection else None
         is_in_block = site in ("router", "shared expert")
-        if request.layers and (site == "drafter" or (is_in_block and not knows_router(layers[0]))):
+        if request.layers and (site == "drafter" or (is_in_block and spec.unknown_router)):
             raise UsageError("That fault is outside what --layers loads. Drop one flag.")
         quantizer = deployment.quantizer if deployment.backend.quant else None
         require_cuttable(layers[0], request.expert_tp, quantizer.weight_format if quantizer else None)

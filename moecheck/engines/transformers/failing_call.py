@@ -8,10 +8,12 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from moecheck.architectures import MoeSpec
+from moecheck.auditor.from_spec import activation_of
+from moecheck.auditor.model import ACTIVATIONS, Activation
 from moecheck.auditor.protocol import FailingCall
 from moecheck.engines import import_scope
 from moecheck.engines.transformers import low_precision
-from moecheck.engines.transformers.architectures import is_plain_swiglu
 from moecheck.engines.transformers.backends import LOW_PRECISION
 from moecheck.engines.transformers.deployment import Deployment
 from moecheck.engines.transformers.layers import MoeLayer
@@ -50,7 +52,7 @@ def files(deployment: Deployment, empty: MoeLayer, failing: FailingCall) -> dict
         "layer": str(layer.number),
         "experts": str(layer.expert_count),
     }
-    if is_plain_swiglu(layer):
+    if _is_plain_swiglu(deployment.source.files.spec, layer):
         fields = vars(empty.experts).items()
         metadata["attributes"] = json.dumps({key: value for key, value in fields if isinstance(value, int | float)})
     stored = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
@@ -58,6 +60,11 @@ def files(deployment: Deployment, empty: MoeLayer, failing: FailingCall) -> dict
         "failing_call.safetensors": save(stored, metadata),
         "reproduce.py": _script().encode(),
     }
+
+
+def _is_plain_swiglu(spec: MoeSpec, layer: MoeLayer) -> bool:
+    is_plain = activation_of(spec, layer.number, layer.experts.has_gate) == Activation(ACTIVATIONS["SiLU"])
+    return is_plain and not spec.names.expert_norm
 
 
 def _script() -> str:

@@ -1,13 +1,15 @@
 """Finding a model's MoE layers, and seeing their weights in one layout whatever the architecture's."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from moecheck.architectures import MoeSpec
+from moecheck.auditor.from_spec import BlockTensors, Described, describe, held_dtype
 from moecheck.auditor.model import Expert, Matrix
 from moecheck.auditor.protocol import Call
 from moecheck.formats.experts import NOT_THE_TEXT_MODEL, layer_number
@@ -18,7 +20,6 @@ LayerCall = Callable[["MoeLayer", Call], Tensor]
 
 # `use_experts_implementation` sets these on every module that it decorates.
 INTERFACE_FLAGS = ("has_gate", "has_bias", "is_transposed")
-TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "top_k", "num_experts_per_token")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,11 +54,6 @@ class MoeLayer:
         return slice(self.first_expert, self.first_expert + self.expert_count)
 
     @property
-    def top_k(self) -> int:
-        counts = (getattr(self.experts.config, name, None) for name in TOP_K_NAMES)
-        return next((count for count in counts if isinstance(count, int)), min(2, self.expert_count))
-
-    @property
     def is_concatenated(self) -> bool:
         return getattr(self.experts, "is_concatenated", True)
 
@@ -74,6 +70,24 @@ class MoeLayer:
         """The block's other tensors."""
         prefix = self.path.rpartition(".")[2] + "."
         return {name: tensor for name, tensor in self.block.state_dict().items() if not name.startswith(prefix)}
+
+    def described(self, spec: MoeSpec, around: Mapping[str, Tensor], dtype: torch.dtype) -> Described:
+        """`around` has the block's tensors. The routed scale is where transformers' own code applies it."""
+        held = as_held(spec, around, dtype)
+        tensors = BlockTensors(held, held.__getitem__)
+        found = describe(spec, self.number, (self.expert_count, self.hidden_size), tensors, dtype)
+        if not (spec.scale_on_output and found.router):
+            return found
+        block = found.block and replace(found.block, routed_scale=spec.routed_scale)
+        return replace(found, router=replace(found.router, scale=1.0), block=block)
+
+    def run_block(self, hidden_states: Tensor, token_ids: Tensor | None) -> Tensor:
+        if norm := getattr(self.block, "pre_feedforward_layernorm_2", None):  # Gemma 4's layer has no block
+            _, topk_weights, topk_ids = self.block.router(hidden_states)  # type: ignore[operator]
+            return self.experts(norm(hidden_states), topk_ids, topk_weights)
+        further = [] if token_ids is None else [token_ids.to(hidden_states.device)[None]]
+        output = self.block(hidden_states[None], *further)
+        return (output[0] if isinstance(output, tuple) else output).reshape(hidden_states.shape)
 
     def expert(self, tensors: Mapping[str, Tensor], number: int, scales: Mapping[str, Tensor] | None = None) -> Expert:
         """In the oracle's layout, from `tensors` like the module's. `scales` are global ones, [E, out, 1]."""
@@ -100,6 +114,10 @@ class MoeLayer:
             return {"up": oriented["up_proj"], "down": oriented["down_proj"]}
         gate, up = split_gate_up(oriented["gate_up_proj"], self.is_concatenated)
         return {"gate": gate, "up": up, "down": oriented["down_proj"]}
+
+
+def as_held(spec: MoeSpec, stored: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    return {name: tensor.to(held_dtype(spec, name, tensor, dtype)) for name, tensor in stored.items()}
 
 
 def split_gate_up(fused: Tensor, concatenated: bool) -> tuple[Tensor, ...]:

@@ -33,7 +33,7 @@ class ModelSource:
         self.is_seeded = isinstance(target, SeededTarget)
         self.devices = choose_devices(target.device)
         self.device = self.devices[0]
-        self.files = ModelFiles(self.name, target.revision)
+        self.files = ModelFiles(self.name, target.revision, target.architecture)
         self._has_config = self.files.path("config.json") is not None
         path = self.files.path("config.json" if self._has_config else "params.json")
         if path is None:
@@ -51,7 +51,9 @@ class ModelSource:
     @cached_property
     def stored(self) -> StoredCheckpoint:
         if self.is_seeded:
-            return SeededCheckpoint(self.name, self.family, of_blocks(self.skeleton), self.dtype, self.device)
+            return SeededCheckpoint(
+                self.name, self.family, of_blocks(self.skeleton, self.files.spec), self.dtype, self.device
+            )
         return StoredCheckpoint(self.name, self.file, self.family)
 
     @property
@@ -62,7 +64,7 @@ class ModelSource:
     @cached_property
     def tokenizer(self) -> LocalTokenizer:
         with self.reading("tokenizer"):
-            config = {"config": self.config} if self._has_bom else {}
+            config = {"config": self.config} if self._is_handed_config else {}
             tokenizer = LocalTokenizer(transformers.AutoTokenizer.from_pretrained(self.name, **config, **self._origin))
         if not tokenizer.encode("a test", add_special_tokens=False):
             raise UsageError(f"{self.name} has no tokenizer. Put tokenizer.json beside the weights.")
@@ -117,16 +119,26 @@ class ModelSource:
     @property
     def _stored_weights(self) -> dict[str, Any]:
         origin: dict[str, Any] = {**self._origin, "use_safetensors": True}
-        if self.is_quantized or self._has_bom:
+        if self.is_quantized or self._is_handed_config:
             origin["config"] = copy.deepcopy(self.skeleton.config)
         if self.is_quantized:
             origin["config"].quantization_config = {**(self.files.quantization or {}), "run_compressed": False}
         return origin
 
     @cached_property
-    def _has_bom(self) -> bool:
-        """transformers cannot read such a config.json, so it must be handed the config wherever it would."""
-        return self._has_config and (self.folder / "config.json").read_bytes().startswith(codecs.BOM_UTF8)
+    def _is_handed_config(self) -> bool:
+        """Wherever transformers would read config.json: it takes no byte-order mark, and knows some types by others."""
+        if not self._has_config:
+            return False
+        return bool(self._respelled) or (self.folder / "config.json").read_bytes().startswith(codecs.BOM_UTF8)
+
+    @cached_property
+    def _respelled(self) -> dict[str, Any]:
+        """A multimodal model's config is left to its own class."""
+        spec, config = self.files.known_spec, self.files.config
+        if spec is None or "text_config" in config or spec.settings.get("model_type") in (None, config["model_type"]):
+            return {}
+        return dict(spec.settings)
 
     def _read_config(self) -> Any:
         """Without its quantization, so that the skeleton is the dense model that the checkpoint decompresses to."""
@@ -134,13 +146,26 @@ class ModelSource:
         transformers.logging.disable_progress_bar()
         if not self._has_config:
             return config_from_params(self.name, self.files.config)
-        if self._has_bom:
-            config = transformers.AutoConfig.for_model(**self.files.json("config.json"))
+        if self._is_handed_config:
+            config = transformers.AutoConfig.for_model(**self.files.json("config.json") | self._respelled)
         else:
+            self._require_class()
             config = transformers.AutoConfig.from_pretrained(self.name, **self._origin)
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
         return config
+
+    def _require_class(self) -> None:
+        model_type = self.files.config.get("model_type")
+        if not isinstance(model_type, str) or model_type in transformers.CONFIG_MAPPING or self._trusted:
+            return
+        if self.files.known_spec:
+            raise UsageError(f"transformers has no class for {self.name} ({model_type}). Use --engine vllm or sglang.")
+        if "auto_map" not in self.files.config:
+            raise UsageError(
+                f"{self.name} has the model_type '{model_type}', which neither transformers {transformers.__version__} "
+                "nor moecheck knows. Use --engine vllm or sglang, where the audit names the nearest spec to try."
+            )
 
     def _build_skeleton(self) -> Any:
         """The model without weights: enough to refuse it before any are fetched."""
@@ -149,14 +174,19 @@ class ModelSource:
         with self.reading("configuration"), torch.device("meta"):
             if type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
                 return automatic(self.config, trust_remote_code=False, **options)
-            if "AutoModelForCausalLM" in getattr(self.config, "auto_map", {}):
+            is_multimodal = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            has_own_code = "AutoModelForCausalLM" in (getattr(self.config, "auto_map", None) or {})
+            if has_own_code and not (is_multimodal or self._respelled):
                 return automatic(self.config, trust_remote_code=self._trusted, code_revision=self.revision, **options)
             # Some, such as Mistral 4's, exist but are missing from the table of the Auto classes.
-            if unlisted := getattr(transformers, type(self.config).__name__.replace("Config", "ForCausalLM"), None):
+            unlisted = getattr(transformers, type(self.config).__name__.replace("Config", "ForCausalLM"), None)
+            if unlisted and not hasattr(self.config, "text_config"):
                 return unlisted._from_config(self.config, **options)
             # A multimodal model that is given only text runs its text model.
-            if type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-                return transformers.AutoModelForImageTextToText.from_config(self.config, **options)
+            if is_multimodal:
+                return transformers.AutoModelForImageTextToText.from_config(
+                    self.config, trust_remote_code=False, **options
+                )
         raise UsageError(f"{self.name} ({self.config.model_type}) is not a causal language model to transformers.")
 
     @contextmanager

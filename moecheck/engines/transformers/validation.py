@@ -1,7 +1,6 @@
 """Whether a target, its model and its backend fit together."""
 
 from moecheck.config.target import ServerSettings, Target
-from moecheck.engines.transformers.architectures import knows_router
 from moecheck.engines.transformers.backends import LOW_PRECISION, Backend
 from moecheck.engines.transformers.checkpoint import Checkpoint
 from moecheck.engines.transformers.layers import MoeLayer, find_moe_layers
@@ -22,9 +21,10 @@ def refuse_server_settings(target: Target) -> None:
 def require_moe_layers(source: ModelSource) -> list[MoeLayer]:
     model, layers = f"{source.name} ({source.config.model_type})", find_moe_layers(source.skeleton)
     if not layers:
+        way_out = "Audit it with --engine vllm." if source.files.known_spec else "Give a Mixture-of-Experts model."
         raise UsageError(
             f"{model} has no MoE layer that uses transformers' experts interface: "
-            "it is dense, or its architecture is unsupported. Give a Mixture-of-Experts model."
+            f"it is dense, or its architecture is unsupported. {way_out}"
         )
     if len({layer.number for layer in layers}) < len(layers):
         raise UsageError(f"{model} has several sets of experts in one layer, which is unsupported.")
@@ -50,14 +50,15 @@ def require_format(backend: Backend, quantizer: Quantizer | None, source: ModelS
         raise UsageError(f"Backend '{backend.name}' takes {formats} weights, and these are {held}. {way_out}")
 
 
-def require_routable(backend: Backend, target: Target, layers: list[MoeLayer]) -> None:
+def require_routable(backend: Backend, target: Target, source: ModelSource, layers: list[MoeLayer]) -> None:
     """A kernel that takes logits must be told the routing function, and must see every token of a call."""
     if not backend.takes_logits:
         return
     way_out = "Give it ids and weights: remove `takes`."
-    if not all(layer.router and knows_router(layer) for layer in layers):
+    routers = [layer.described(source.files.spec, layer.around_experts(), source.dtype).router for layer in layers]
+    if not all(layer.router for layer in layers) or not all(router and router.is_common for router in routers):
         raise UsageError(
-            f"Backend '{backend.name}' takes logits, and this model's router is not a known one. {way_out}"
+            f"Backend '{backend.name}' takes logits, and this model's router is not a common one. {way_out}"
         )
     if max(target.tp, target.ep) > 1:
         raise UsageError(f"Backend '{backend.name}' takes logits, and ranks route before the experts. {way_out}")

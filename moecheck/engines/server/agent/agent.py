@@ -62,11 +62,11 @@ class Agent:
         from moecheck.agent_client.model import LiveModel
 
         checkpoint, layers = self.checkpoint, self.layers()
-        experts, drafter = checkpoint.layers, []
+        model, drafter = (checkpoint.layers, checkpoint.spec), None
         if any(layer.is_drafter for layer in layers.values()):
             drafter = checkpoint.drafters_layers(ranks.all[-1].description.drafter)
         with self.naming_version():
-            return LiveModel(ranks, layers, experts, checkpoint.numbers, traced_rows, drafter)
+            return LiveModel(ranks, layers, model, checkpoint.numbers, traced_rows, drafter)
 
     @contextmanager
     def naming_version(self) -> Iterator[None]:

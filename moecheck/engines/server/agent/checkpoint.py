@@ -18,6 +18,7 @@ from moecheck.store.ran import Ran
 from moecheck.supervision.scratch import scratch_folder
 
 if TYPE_CHECKING:  # these import torch, which a server without an agent does not need
+    from moecheck.architectures import MoeSpec
     from moecheck.engines.server.agent.seeding import SeededModel
     from moecheck.formats.experts import StoredExperts
 
@@ -33,7 +34,7 @@ class ServedCheckpoint:
 
     def layer_to_seed(self) -> int:
         quantized = self._seeded.first_quantized_layer
-        return self._seeded.moe_layers[0] if quantized is None else quantized
+        return self._seeded.usual_layers[0] if quantized is None else quantized
 
     def keep_only(self, layers: Sequence[int]) -> None:
         """Before the server starts."""
@@ -50,9 +51,9 @@ class ServedCheckpoint:
         else:
             from moecheck.formats.cutting import write_layers
 
-            files = ModelFiles(self._target.model, self._target.revision)
+            files = ModelFiles(self._target.model, self._target.revision, self._target.architecture)
             checkpoint, stored = files.checkpoint()
-            write_layers(checkpoint, stored, self.numbers, files.path, folder)
+            write_layers(checkpoint, stored, self.numbers, files.path, folder, files.spec.cut)
             quantizes_any = any(layer.has_scheme for layer in stored)
         kept = [layer for layer in stored if layer.number in self.numbers]
         self._only_ignored_layers = quantizes_any and not any(layer.has_scheme for layer in kept)
@@ -89,23 +90,32 @@ class ServedCheckpoint:
             raise Unsupported("the checkpoint's safetensors files are not on this machine")
         return files.checkpoint()[1]
 
-    def drafters_layers(self, own_checkpoint: str | None) -> list["StoredExperts"]:
+    @property
+    def spec(self) -> "MoeSpec":
+        if self._seeded_experts:
+            return self._seeded.spec
+        assert self._connection.dialect.files
+        return self._connection.dialect.files.spec
+
+    def drafters_layers(self, own_checkpoint: str | None) -> tuple[list["StoredExperts"], "MoeSpec"]:
         from moecheck.formats.experts import find_drafting_experts
 
         if own_checkpoint is None:
-            return find_drafting_experts(self.layers[0].checkpoint, self.layers[0].config)
+            return find_drafting_experts(self.layers), self.spec
         if not _is_here(own_checkpoint, None):
             raise Unsupported("the drafter's safetensors files are not on this machine")
-        checkpoint, layers = ModelFiles(own_checkpoint, None).checkpoint()
-        return find_drafting_experts(checkpoint, layers[0].config) or layers
+        files = ModelFiles(own_checkpoint, None)
+        _, layers = files.checkpoint()
+        return find_drafting_experts(layers) or layers, files.known_spec or self.spec
 
     def as_target(self) -> Target:
         """The model that the server has loaded."""
-        files, is_trusted = self._connection.dialect.files, self._target.trust_remote_code
+        files = self._connection.dialect.files
         assert files
+        alike = self._target.model_dump(include={"architecture", "trust_remote_code"})
         if self.cut_weights:
-            return Target(model=str(self.cut_weights[0].parent), trust_remote_code=is_trusted, device="cpu")
-        return Target(model=files.name, revision=files.revision, trust_remote_code=is_trusted, device="cpu")
+            return Target(model=str(self.cut_weights[0].parent), device="cpu", **alike)
+        return Target(model=files.name, revision=files.revision, device="cpu", **alike)
 
     @cached_property
     def _seeded(self) -> "SeededModel":

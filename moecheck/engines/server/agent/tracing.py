@@ -94,6 +94,8 @@ class Tracing:
         layers = [layer.for_trace() for layer in self._agent.live_model(rows).layers.values()]
         if not all(layer.stored.router and layer.stored.block for layer in layers):
             raise Unsupported("the oracle does not know this model's whole MoE block, and so cannot judge its rows")
+        if any(layer.stored.block and layer.stored.block.has_transforms for layer in layers):
+            raise Unsupported("the tap holds only the experts' rows, and this model's router sees others")
         return layers
 
     def _precision(self, layers: list["TracedLayer"]) -> "Precision":

@@ -13,11 +13,11 @@ from moecheck.auditor.faults.catalogue import SITES, Subject
 from moecheck.auditor.faults.in_kernel import HARMLESS, Kernel
 from moecheck.auditor.faults.in_weights import Victim
 from moecheck.auditor.faults.injection import Injection, list_changes
+from moecheck.auditor.from_spec import activation_of
 from moecheck.auditor.model import Expert
 from moecheck.auditor.oracle import Oracle
 from moecheck.auditor.protocol import Call
 from moecheck.auditor.report import Change
-from moecheck.engines.transformers import architectures
 from moecheck.engines.transformers.deployment import Deployment
 from moecheck.engines.transformers.describing import layer_spec
 from moecheck.engines.transformers.dispatch import CallLog
@@ -78,9 +78,9 @@ class ModelInjection(Injection):
             first, second = layer.expert(tensors, expert)
             return first.float(), second.float()
 
-        activation = architectures.activation_of(self._deployment.whole(layer))
+        activation = activation_of(self._deployment.source.files.spec, layer.number, experts.has_gate)
         post_norm = experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None
-        return Oracle(read, layer.expert_count, activation or architectures.borrowed_activation(layer), post_norm, 8)
+        return Oracle(read, layer.expert_count, activation, post_norm, 8)
 
     @contextmanager
     def _damaged(self, layer: MoeLayer, undo: bool) -> Iterator[None]:
@@ -145,12 +145,13 @@ def _harmless(name: str, correct: LayerCall, layer: MoeLayer, call: Call) -> Ten
 
 def _subject(deployment: Deployment, number: int) -> Subject:
     layer = next(layer for layer in deployment.skeleton if layer.number == number)
-    activation, backend = architectures.activation_of(layer), deployment.backend
+    activation = activation_of(deployment.source.files.spec, number, layer.experts.has_gate)
+    backend = deployment.backend
     return Subject(
         layer_spec(deployment, layer, deployment.source.device),
         sites=frozenset(SITES if deployment.target.speculative else set(SITES) - {"drafter"}),
         gated=layer.experts.has_gate,
-        clamped=activation is not None and activation.limit is not None,
+        clamped=activation.limit is not None,
         # A kernel that routes by itself takes no more than the logits from the model's router.
         router_dtype=deployment.source.dtype if layer.router and not backend.takes_logits else None,
         has_shared_expert=in_block.find_shared_expert(layer) is not None,

@@ -1,0 +1,53 @@
+"""DeepSeek V4: scores of sqrt(softplus), clamped experts, and first layers that route by token id."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from moecheck.architectures.cutting import cut_config
+from moecheck.architectures.spec import ModelConfig, MoeSpec, Shapes, TensorNames
+from moecheck.formats.config import Config
+
+NAMES = TensorNames(bias=("gate.e_score_correction_bias", "gate.bias"), token_table=("gate.tid2eid",))
+# The defaults of transformers' class, which servers use too. The re-export leaves these out.
+DEFAULTS = {"routed_scaling_factor": 1.5, "swiglu_limit": 10.0, "num_hash_layers": 3}
+
+
+def deepseek_v4(config: ModelConfig) -> MoeSpec:
+    settings = {key: config.get(key, default) for key, default in DEFAULTS.items()}
+    kinds = config.get("mlp_layer_types")
+    return MoeSpec(
+        top_k=config.top_k,
+        scoring=config.get("scoring_func", "sqrtsoftplus"),
+        renormalize=config.get("norm_topk_prob", True),
+        hash_layers=kinds.count("hash_moe") if kinds else settings["num_hash_layers"],
+        routed_scale=settings["routed_scaling_factor"],
+        activation=config.activation,
+        limit=settings["swiglu_limit"],
+        shared_limit=settings["swiglu_limit"],
+        names=NAMES,
+        cut=_cut,
+        as_published=_as_published,
+    )
+
+
+def deepseek_ref(config: ModelConfig) -> MoeSpec:
+    """SGLang's re-export, with its experts in fp8."""
+    settings = {"model_type": "deepseek_v4", "expert_dtype": config.get("expert_dtype", "fp8")}
+    return deepseek_v4(config).but(settings=settings)
+
+
+def _cut(config: Config, numbers: Sequence[int]) -> dict[str, Any]:
+    hash_layers = deepseek_v4(ModelConfig(config)).hash_layers
+    return cut_config(config, numbers) | {"num_hash_layers": sum(number < hash_layers for number in numbers)}
+
+
+def _as_published(shapes: Shapes) -> Shapes:
+    return {re.sub(r"^model\.(hc_head\.hc_)?", _without_prefix, name): shape for name, shape in shapes.items()}
+
+
+def _without_prefix(match: re.Match[str]) -> str:
+    return "hc_head_" if match[1] else ""
+
+
+SPECS = {"deepseek_v4": deepseek_v4, "deepseek_ref": deepseek_ref}
