@@ -4,11 +4,12 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from moecheck.architectures.spec import MoeSpec, Shapes
 from moecheck.engines.transformers.layers import find_moe_layers
-from moecheck.formats.experts import FUSED, layer_number, place_of
+from moecheck.formats.experts import FUSED, NOT_THE_TEXT_MODEL, layer_number, place_of
 from moecheck.formats.matrix import Family
 from moecheck.formats.mxfp4 import Mxfp4
 from moecheck.formats.seeded import Layout
@@ -35,7 +36,7 @@ def of_blocks(skeleton: Any, spec: MoeSpec) -> Layout:
 
 def as_published(skeleton: Any, spec: MoeSpec, numbers: Collection[int], family: Family | None) -> Layout:
     """These layers, and all that lies outside any layer, under the names that servers load."""
-    state = {key: tensor for key, tensor in skeleton.state_dict().items() if layer_number(key) in (None, *numbers)}
+    state = {key: tensor for key, tensor in _text_model(skeleton).items() if layer_number(key) in (None, *numbers)}
     if getattr(skeleton.config, "tie_word_embeddings", False):
         state.pop("lm_head.weight", None)
     saved = {key: tuple(tensor.shape) for key, tensor in revert_weight_conversion(skeleton, state).items()}
@@ -52,8 +53,12 @@ def as_published(skeleton: Any, spec: MoeSpec, numbers: Collection[int], family:
 
 
 def moe_layer_numbers(skeleton: Any, spec: MoeSpec) -> list[int]:
-    numbers = {layer_number(key) for key in skeleton.state_dict() if place_of(key, spec.storage)}
+    numbers = {layer_number(key) for key in _text_model(skeleton) if place_of(key, spec.storage)}
     return sorted(number for number in numbers if number is not None)
+
+
+def _text_model(skeleton: Any) -> dict[str, Tensor]:
+    return {key: tensor for key, tensor in skeleton.state_dict().items() if not NOT_THE_TEXT_MODEL.search(key)}
 
 
 def _stacks(shapes: Shapes, spec: MoeSpec) -> dict[str, tuple[str, str]]:

@@ -153,7 +153,7 @@ class ModelSource:
             config = transformers.AutoConfig.from_pretrained(self.name, **self._origin)
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
-        return config
+        return _in_its_multimodal_config(config)
 
     def _require_class(self) -> None:
         model_type = self.files.config.get("model_type")
@@ -210,6 +210,15 @@ class ModelSource:
                 f"Cannot read the {part} of {self.name} ({reason}). "
                 "Give a hub id that you can reach, or a folder with config.json and safetensors weights."
             ) from error
+
+
+def _in_its_multimodal_config(config: Any) -> Any:
+    """If that is the only way in which transformers builds this text model."""
+    name = type(config).__name__
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not name.endswith("TextConfig"):
+        return config
+    outer = getattr(transformers, name.replace("TextConfig", "Config"), None)
+    return outer(text_config=config, dtype=config.dtype) if outer else config
 
 
 def unknown_names(model: str, stored: str, wanted: str) -> UsageError:
