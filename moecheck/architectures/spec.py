@@ -134,6 +134,7 @@ class MoeSpec(_Frozen):
     cut: Callable[[Config, Sequence[int]], dict[str, Any]] = cut_config
     settings: Mapping[str, Any] = {}  # that make the text model's config one that transformers and servers load
     as_published: Callable[[Shapes], Shapes] = dict  # from the tensors that transformers would save
+    as_served: Callable[[Config], dict[str, Any]] = dict  # the config that a server gets with random weights
     has_transposed_stacks: bool = False  # [E, in, out], unless they are quantized
 
     def top_k_of(self, layer: int) -> int:
