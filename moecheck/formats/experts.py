@@ -22,7 +22,8 @@ PROJECTIONS = {
     **dict.fromkeys(("gate_up_proj", "input_linear"), FUSED),
 }
 ONE_EXPERT = re.compile(rf"(.+)\.experts\.(\d+)\.({'|'.join(PROJECTIONS)})\.weight")
-STACK = re.compile(r"(.+?)\.(?:experts\.|moe\.|(?<=_moe\.)(?=\w+_linear))(\w+_proj|\w+_linear)(?:\.weight)?")
+IN_BLOCK = r"(?<=_moe\.)(?=\w+_linear)|(?<=\.moe\.)(?=\w+_proj\.weight)"  # Granite's stacks, and Step's
+STACK = re.compile(rf"(.+?)\.(?:experts\.|moe\.(?!\w+_proj\.weight)|{IN_BLOCK})(\w+_proj|\w+_linear)(?:\.weight)?")
 OTHER_MEDIA = re.compile(r"(^|[._])(vision|visual|audio|projector)[._]")
 DRAFTING_HEAD = re.compile(r"(^|[._])mtp[._]")
 NOT_THE_TEXT_MODEL = re.compile(f"{OTHER_MEDIA.pattern}|{DRAFTING_HEAD.pattern}")
