@@ -1,16 +1,22 @@
 """DeepSeek V4: scores of sqrt(softplus), clamped experts, and first layers that route by token id."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from moecheck.architectures.cutting import cut_config
+from moecheck.architectures.shapes import renamed
 from moecheck.architectures.spec import ModelConfig, MoeSpec, Shapes, TensorNames
 from moecheck.formats.config import Config
 
 NAMES = TensorNames(bias=("gate.e_score_correction_bias", "gate.bias"), token_table=("gate.tid2eid",))
 # The defaults of transformers' class, which servers use too. The re-export leaves these out.
 DEFAULTS = {"routed_scaling_factor": 1.5, "swiglu_limit": 10.0, "num_hash_layers": 3}
+PUBLISHED_NAMES = {
+    r"^model\.": "",
+    r"^hc_head\.hc_": "hc_head_",
+    r"^embed_tokens\.": "embed.",
+    r"\.attn\.norm\.": ".attn.kv_norm.",
+}
 
 
 def deepseek_v4(config: ModelConfig) -> MoeSpec:
@@ -43,11 +49,7 @@ def _cut(config: Config, numbers: Sequence[int]) -> dict[str, Any]:
 
 
 def _as_published(shapes: Shapes) -> Shapes:
-    return {re.sub(r"^model\.(hc_head\.hc_)?", _without_prefix, name): shape for name, shape in shapes.items()}
-
-
-def _without_prefix(match: re.Match[str]) -> str:
-    return "hc_head_" if match[1] else ""
+    return renamed(shapes, PUBLISHED_NAMES)
 
 
 SPECS = {"deepseek_v4": deepseek_v4, "deepseek_ref": deepseek_ref}

@@ -1,10 +1,11 @@
 """Kimi Linear, and K3, whose experts work between two projections and have the capped gate `situ`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from moecheck.architectures.cutting import cut_config
-from moecheck.architectures.spec import ModelConfig, MoeSpec, TensorNames
+from moecheck.architectures.spec import ModelConfig, MoeSpec, Shapes, TensorNames
 from moecheck.formats.config import GROUPS, TOP_GROUPS, Config
 
 NAMES = TensorNames(
@@ -12,11 +13,12 @@ NAMES = TensorNames(
     output_norm=("routed_expert_norm.weight",),
     output_projection=("routed_expert_up_proj",),
 )
+PACKED_MXFP4 = "mxfp4-pack-quantized"
 
 
 def kimi_linear(config: ModelConfig) -> MoeSpec:
     is_situ = config.activation == "situ"
-    return MoeSpec(
+    spec = MoeSpec(
         top_k=config.top_k,
         scoring=config.get("moe_router_activation_func", "sigmoid"),
         renormalize=config["moe_renormalize", "norm_topk_prob"],
@@ -32,6 +34,44 @@ def kimi_linear(config: ModelConfig) -> MoeSpec:
         names=NAMES,
         cut=_cut,
     )
+    if not (width := config.get("routed_expert_hidden_size")):
+        return spec
+    with_latent_experts = partial(_with_latent_experts, width, config.get("latent_moe_use_norm", False))
+    return spec.but(settings=_k3_settings(config), as_published=with_latent_experts, as_served=_as_served)
+
+
+def _k3_settings(config: ModelConfig) -> dict[str, Any]:
+    """transformers has only Kimi Linear's layers, so those around the block are its layers of full attention."""
+    kinds = {"kda_layers": [], "full_attn_layers": list(range(1, config["num_hidden_layers"] + 1))}
+    attention = config.get("linear_attn_config", {}) | kinds
+    settings = {"linear_attn_config": attention, "attn_res_block_size": None, "mla_use_output_gate": False}
+    quantization = config.get("quantization_config", {})
+    if quantization.get("format") == PACKED_MXFP4:  # servers quantize only the experts, though it does not say so
+        ignored = [*quantization.get("ignore", ()), "re:.*routed_expert_(down|up)_proj"]
+        settings["quantization_config"] = quantization | {"ignore": ignored}
+    return settings
+
+
+def _as_served(config: Config) -> dict[str, Any]:
+    """vLLM does this for the multimodal model. The text model alone would get other kernels."""
+    quantization = config.get("quantization_config") or {}
+    if quantization.get("format") != PACKED_MXFP4:
+        return dict(config)
+    return {**config, "quantization_config": quantization | {"quant_method": "mxfp4"}}
+
+
+def _with_latent_experts(width: int, has_norm: bool, shapes: Shapes) -> Shapes:
+    latent = dict(shapes)
+    for key, shape in shapes.items():
+        if ".experts." in key:
+            latent[key] = (width, shape[1]) if key.endswith(".w2.weight") else (shape[0], width)
+        elif key.endswith(".gate.weight"):
+            block, hidden_size = key.removesuffix(".gate.weight"), shape[1]
+            latent[f"{block}.routed_expert_down_proj.weight"] = (width, hidden_size)
+            latent[f"{block}.routed_expert_up_proj.weight"] = (hidden_size, width)
+            if has_norm:
+                latent[f"{block}.routed_expert_norm.weight"] = (width,)
+    return latent
 
 
 def _cut(config: Config, numbers: Sequence[int]) -> dict[str, Any]:

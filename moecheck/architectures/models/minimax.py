@@ -4,8 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from moecheck.architectures.cutting import cut_config
-from moecheck.architectures.spec import ModelConfig, MoeSpec
+from moecheck.architectures.shapes import NUMBERED, one_matrix_each, renamed
+from moecheck.architectures.spec import ModelConfig, MoeSpec, Shapes
 from moecheck.formats.config import Config
+
+PUBLISHED_NAMES = {
+    r"\.mlp\.gate\.(?=e_score_correction_bias)": ".block_sparse_moe.",
+    r"\.mlp\.(?=experts|shared_experts|gate\.)": ".block_sparse_moe.",
+    r"\.indexer\.": ".index_",
+}
 
 
 def m2(config: ModelConfig) -> MoeSpec:
@@ -30,7 +37,12 @@ def m3(config: ModelConfig) -> MoeSpec:
         has_zero_centered_norms=True,
         cut=_cut,
         settings={"model_type": "minimax_m3_vl_text", "architectures": ["MiniMaxM3SparseForCausalLM"]},
+        as_published=_as_published,
     )
+
+
+def _as_published(shapes: Shapes) -> Shapes:
+    return renamed(one_matrix_each(shapes, NUMBERED), PUBLISHED_NAMES)
 
 
 def _cut(config: Config, numbers: Sequence[int]) -> dict[str, Any]:

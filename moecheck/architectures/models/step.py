@@ -4,10 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from moecheck.architectures.cutting import cut_config, without
-from moecheck.architectures.spec import ModelConfig, MoeSpec, TensorNames
+from moecheck.architectures.shapes import gate_and_up_apart, renamed
+from moecheck.architectures.spec import ModelConfig, MoeSpec, Shapes, TensorNames
 from moecheck.formats.config import EXPERTS, Config
 
 NAMES = TensorNames(bias=("gate.e_score_correction_bias", "router_bias"), shared=("shared_experts", "../share_expert"))
+PUBLISHED_NAMES = {
+    r"\.mlp\.gate\.e_score_correction_bias$": ".moe.router_bias",
+    r"\.mlp\.gate\.": ".moe.gate.",
+    r"\.mlp\.experts\.(\w+_proj)$": r".moe.\1.weight",
+    r"\.mlp\.shared_experts\.": ".share_expert.",
+}
 
 
 def step(config: ModelConfig) -> MoeSpec:
@@ -19,6 +26,7 @@ def step(config: ModelConfig) -> MoeSpec:
         "n_routed_experts": config[EXPERTS],
         "norm_expert_weight": renormalize,
         "need_fp32_gate": True,
+        "pad_token_id": config.get("pad_token_id", 1),
     }
     return MoeSpec(
         top_k=config["moe_top_k", "num_experts_per_tok"],
@@ -34,7 +42,12 @@ def step(config: ModelConfig) -> MoeSpec:
         has_zero_centered_norms=True,
         cut=_cut,
         settings=settings,
+        as_published=_as_published,
     )
+
+
+def _as_published(shapes: Shapes) -> Shapes:
+    return renamed(gate_and_up_apart(shapes), PUBLISHED_NAMES)
 
 
 def _cut(config: Config, numbers: Sequence[int]) -> dict[str, Any]:

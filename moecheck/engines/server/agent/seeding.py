@@ -1,6 +1,7 @@
 """A model with random weights for a server to start on, from a config.json alone."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +23,7 @@ from moecheck.formats.seeded import SeededCheckpoint
 # The audit gives the experts its own rows, so a real vocabulary would be gigabytes for nothing.
 VOCABULARY, END = 512, "<|end|>"
 TOKEN_SETTINGS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+IN_WRAPPER = re.compile(r'(?:(?<=")|(?<="model\.))language_model\.')  # in a module's name, in JSON
 
 
 class SeededModel:
@@ -34,7 +36,8 @@ class SeededModel:
         name = "config.json" if files.path("config.json") else "params.json"
         config = _text_config(files) if name == "config.json" else _params(files)
         _write_tokenizer(folder)
-        (folder / name).write_text(json.dumps(config), encoding="utf-8")
+        # No shape depends on the activation, and transformers lacks some.
+        (folder / name).write_text(json.dumps(config | {"hidden_act": "silu"}), encoding="utf-8")
         try:
             self._source = source = ModelSource(Target(model=str(folder), dtype=dtype))
         except UsageError as error:
@@ -45,7 +48,7 @@ class SeededModel:
             raise UsageError(f"{target.model} has no MoE layer. Give a Mixture-of-Experts model.")
         if name == "config.json":
             config["architectures"] = self.spec.settings.get("architectures") or [type(source.skeleton).__name__]
-            (folder / name).write_text(json.dumps(config), encoding="utf-8")
+        (folder / name).write_text(json.dumps(config), encoding="utf-8")
 
     @property
     def usual_layers(self) -> list[int]:
@@ -64,6 +67,8 @@ class SeededModel:
         require_moe_numbers(numbers, self.moe_layers)
         layers = self._layers(numbers)
         write_layers(layers[0].checkpoint, layers, numbers, self._source.files.path, folder, self.spec.cut)
+        if (path := folder / "config.json").exists():
+            path.write_text(json.dumps(self.spec.as_served(json.loads(path.read_bytes()))), encoding="utf-8")
         if self._source.device.type != "cpu":
             torch.accelerator.empty_cache()  # a server takes its share of what is free
         return layers
@@ -81,10 +86,9 @@ class SeededModel:
 def _text_config(files: ModelFiles) -> dict[str, Any]:
     stated = files.json("config.json")
     config = without(stated.get("text_config") or stated, "auto_map", "torch_dtype")
-    config |= {**TOKEN_SETTINGS, "dtype": _dtype_of(files.config), **files.spec.settings}
     if quantization := _quantization_of(files):
         config["quantization_config"] = quantization
-    return config
+    return config | {**TOKEN_SETTINGS, "dtype": _dtype_of(files.config), **files.spec.settings}
 
 
 def _params(files: ModelFiles) -> dict[str, Any]:
@@ -98,9 +102,15 @@ def _dtype_of(config: dict[str, Any]) -> str:
 
 
 def _quantization_of(files: ModelFiles) -> dict[str, Any] | None:
-    """ModelOpt's own file does not name the method."""
-    stated = files.quantization
-    return {"quant_method": "modelopt"} | stated if stated and "quant_algo" in stated else stated
+    """For the text model alone, whose head is written unquantized."""
+    if not files.quantization:
+        return None
+    stated = json.loads(IN_WRAPPER.sub("", json.dumps(files.quantization)))
+    if "quant_algo" not in stated:
+        return stated
+    key = "ignore" if "ignore" in stated else "exclude_modules"
+    # ModelOpt's own file does not name the method.
+    return {"quant_method": "modelopt"} | stated | {key: [*(stated.get(key) or ()), "lm_head"]}
 
 
 def _write_tokenizer(folder: Path) -> None:
