@@ -68,7 +68,8 @@ def judged(model, recording, description, **precision):
     ranks = Ranks([], timeout=1)
     ranks.all = [Rank(None, description)]
     facts = {layer.number: layer for layer in description.layers}
-    live = LiveModel(ranks, facts, ModelFiles(str(model), None).checkpoint()[1], ())
+    files = ModelFiles(str(model), None)
+    live = LiveModel(ranks, facts, (files.checkpoint()[1], files.spec), ())
     layers = [layer.for_trace() for layer in live.layers.values()]
     follower = partial(Follower, Target(model=str(model)), Precision(layers[0].spec.dtype, **precision), CPU)
     tracer, measured = Tracer(layers, recording, follower), Measurement(CheckHeader(kind="trace"))

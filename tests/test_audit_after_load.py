@@ -89,7 +89,9 @@ def test_without_a_first_verdict_the_load_is_not_blamed(first):
     assert "after load" not in finding.message
 
 
-@pytest.mark.parametrize(("architecture", "parts"), [("deepseek_v3", "experts, router, block"), ("phimoe", "experts.")])
+@pytest.mark.parametrize(
+    ("architecture", "parts"), [("deepseek_v3", "experts, router, block"), ("inkling_text", "experts.")]
+)
 def test_a_real_model_whose_scales_go_wrong_under_load(engine, architecture, parts):
     local = engine(architecture, dtype="bf16")
     plans = {"audit": AuditPlan(RECIPE, local), AFTER_LOAD: AuditPlan(RECIPE, local, after_load=True)}

@@ -106,11 +106,11 @@ def test_the_models_own_code_passes(audit):
     assert audit().code == 0
 
 
-def test_an_unknown_router_is_borrowed_and_labelled(moecheck, model):
-    check = moecheck("audit", "--model", model("phimoe"), "--layers", "0", "--json").check("audit")
+def test_a_router_that_the_oracle_does_not_follow_is_named_in_the_last_line(moecheck, model):
+    check = moecheck("audit", "--model", model("longcat_flash"), "--layers", "0", "--json").check("audit")
     assert (check["status"], check["metrics"]["parts"]) == ("pass", ["experts"])
     assert [gap["part"] for gap in check["gaps"] if gap["is_whole"]] == ["router", "block"]
-    shown = moecheck("audit", "--model", model("phimoe"), "--layers", "0").out
+    shown = moecheck("audit", "--model", model("longcat_flash"), "--layers", "0").out
     assert shown.splitlines()[-1] == "PASS (not checked: the router, the block)"
 
 

@@ -154,7 +154,7 @@ def test_a_raising_kernel_is_given_its_file_and_line(moecheck, model, tmp_path):
     [
         ("forward.takes = 'logit'", "mixtral", "Set it to 'logits'"),
         ("forward.prepare = True", "mixtral", "Set it to a function"),
-        ("forward.takes = 'logits'", "phimoe", "router is not a known one"),
+        ("forward.takes = 'logits'", "phimoe", "router is not a common one"),
     ],
 )
 def test_a_declaration_that_cannot_be_met_is_refused(moecheck, model, tmp_path, line, architecture, words):

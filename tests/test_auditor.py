@@ -40,6 +40,7 @@ sys.exit(invoke(["selftest", "--engine", "toy", "--json", *sys.argv[2:]]))
 ALONE = """
 import importlib, pkgutil, sys
 import safetensors, torch
+import moecheck.architectures
 before = {name.partition(".")[0] for name in sys.modules}
 import moecheck.auditor, moecheck.formats
 for package in (moecheck.auditor, moecheck.formats):
@@ -69,7 +70,7 @@ def test_a_toy_engine_passes_the_whole_selftest(tmp_path):
     assert {results[name] for name in ("wrong-scoring", "router-bf16", "shared-weight", "race")} == {"caught"}
 
 
-def test_the_auditor_and_the_formats_need_only_torch_and_safetensors():
+def test_the_auditor_and_the_formats_need_only_torch_safetensors_and_the_specs():
     done = subprocess.run([sys.executable, "-c", ALONE], capture_output=True, text=True)
     assert done.stdout.split() == ["moecheck"], done.stderr
 

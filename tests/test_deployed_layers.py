@@ -46,7 +46,8 @@ def audited(deploy, model):
     def run(layout, **fields):
         replica, ranks = deploy(**LAYOUTS[layout] | fields), deploy.connect()
         facts = {layer.number: layer for layer in ranks.all[0].description.layers}
-        live = LiveModel(ranks, facts, ModelFiles(str(model()), None).checkpoint()[1], [LAYER])
+        files = ModelFiles(str(model()), None)
+        live = LiveModel(ranks, facts, (files.checkpoint()[1], files.spec), [LAYER])
         live.try_out()
         rows = torch.randn(REAL_ROWS, 64, generator=torch.Generator().manual_seed(0))
         with live.audited([LAYER], lambda: replica.step(LAYER, rows)) as layers:

@@ -16,6 +16,7 @@ WITH_TASKS = {"run", "record", "nightly", "compare"}
 # By the start of a module's path, the commands that can print its messages. The longest match counts, and a module
 # that is not listed can be reached from any command. A message about a flag's value needs that flag to have been given.
 PRINTED_BY = {
+    "architectures/models/": {"audit", "trace"},
     "auditor/faults/": WITH_TARGET,
     "checks/comparability.py": {"run", "diff"},
     "checks/ran.py": WITH_TARGET,

@@ -210,7 +210,8 @@ def test_a_drafters_block_is_judged_on_its_own_rows(tapped, factor):
     server.spoil(BLOCK, times(factor))
     facts = {layer.number: layer for layer in server.all[0].description.layers}
     ranks = SimpleNamespace(all=server.all, of_layer=lambda _: server.all)
-    live = LiveModel(ranks, facts, ModelFiles(str(server.folder), None).checkpoint()[1], [LAYER])
+    files = ModelFiles(str(server.folder), None)
+    live = LiveModel(ranks, facts, (files.checkpoint()[1], files.spec), [LAYER])
     with server.recorded() as recording:
         trace_drafter(live.layers[LAYER].for_trace(), recording, report, seed=0)
     found = [(deviation.layer, deviation.is_drafter) for deviation in report.deviations]

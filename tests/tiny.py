@@ -99,6 +99,10 @@ def save_with_large_weights(model, folder):
     for name, tensor in model.state_dict().items():
         if "bias" in name or "sinks" in name:
             tensor.normal_(std=0.05 if "correction" in name else 0.3)
+        elif name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), model.config.n_routed_experts).topk(tensor.shape[1]).indices)
+        elif name.endswith(("per_expert_scale", "layernorm_2.weight", "router.scale")):  # Gemma 4's
+            tensor.uniform_(0.5, 1.5).mul_(8 if name.endswith("router.scale") else 1)
         elif name in buffers:
             continue
         elif "embed" in name:

@@ -19,6 +19,7 @@ from moecheck.formats.config import Config
 MakeSpec = Callable[[ModelConfig], MoeSpec]
 ENTRY_POINTS = "moecheck.architectures"
 MIN_NAME_LIKENESS = 0.7
+MOST_COPIED = ("mixtral", "qwen3_moe", "deepseek_v3")
 
 
 @cache
@@ -53,24 +54,30 @@ def find_spec(
     make = specs.get(str(like or stated)) or specs.get(f"{stated}_text")
     if make is None and not changes:
         raise Unsupported(_unknown(config, stated))
-    try:
-        spec = make(settings) if make else MoeSpec(top_k=changes.get("top_k") or settings.top_k)
-    except ValidationError as error:
-        raise Unsupported(f"config.json states what the oracle cannot follow ({_problem(error)})") from error
+    spec = _made(make or (lambda _: MoeSpec(top_k=changes.get("top_k") or settings.top_k)), settings)
     return _changed(spec if like is None else spec.but(settings={}), changes)
 
 
 def nearest(config: Config, model_type: str) -> str:
     """The one with the most similar name, or else the one that reads the most of this config."""
 
-    def likeness(name: str) -> tuple[bool, float, int, int]:
-        settings, is_made = ModelConfig(config), False
-        with suppress(Unsupported, ValidationError):
-            is_made = bool(built_in()[name](settings))
+    def likeness(name: str) -> tuple[bool, float, int, bool]:
+        settings, fits = ModelConfig(config), False
+        with suppress(Unsupported):
+            fits = _made(built_in()[name], settings).unknown_router is None
         ratio = SequenceMatcher(None, model_type, name).ratio()
-        return is_made, ratio * (ratio >= MIN_NAME_LIKENESS), len(settings.read), -len(name)
+        return fits, ratio * (ratio >= MIN_NAME_LIKENESS), len(settings.read), name in MOST_COPIED
 
     return max(built_in(), key=likeness)
+
+
+def _made(make: MakeSpec, config: ModelConfig) -> MoeSpec:
+    try:
+        return make(config)
+    except ValidationError as error:
+        raise Unsupported(f"config.json states what the oracle cannot follow ({_problem(error)})") from error
+    except (AttributeError, TypeError) as error:
+        raise Unsupported(f"config.json has a setting of the wrong type ({describe(error)})") from error
 
 
 def _unknown(config: Config, model_type: str | None) -> str:

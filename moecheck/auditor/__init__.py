@@ -1,1 +1,1 @@
-"""The audit, for any engine that offers `protocol.EngineLayer`. It needs only torch and safetensors."""
+"""The audit, for any engine that offers `protocol.EngineLayer`. It needs no engine's library."""

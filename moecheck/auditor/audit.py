@@ -238,10 +238,22 @@ class Auditor:
         shared = ["shared expert"] if block.maker.pool.shared is not None else []
         around = ["norms and projections"] if block.has_transforms else []
         add_once(self.report.coverage.parts, "router", "routed scale", *shared, *around)
-        if deviations := self._run_on_block(block, tests) or block.check_terms():
+        if deviations := self._run_on_block(block, tests) or block.check_terms() or self._past_clamp(block):
             return deviations
         self._claim(block.bench, block.maker, block.smallest_gain)
         return []
+
+    def _past_clamp(self, block: BlockAudit) -> list[Deviation]:
+        spec, stored = block.bench.layer.spec, block.maker.stored
+        if not (stored.block and stored.block.shared and stored.block.shared.activation.saturates):
+            return []
+        if stored.input_peaks is not None:
+            self._gap(spec, "block", "rows that reach the shared expert's clamp would be clipped by static scales")
+            return []
+        trial = block.run_past_clamp()
+        if not trial.case.is_usable.any():
+            self._gap(spec, "block", "every row that reaches the shared expert's clamp is a near-tie in the router")
+        return [block.explain(trial)] if trial.failed else []
 
     def _open_block(self, experts: ExpertsAudit, router: Router | None) -> BlockAudit | None:
         spec, stored = experts.bench.layer.spec, experts.maker.stored

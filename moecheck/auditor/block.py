@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from moecheck.auditor import limits
-from moecheck.auditor.calls import CallMaker
+from moecheck.auditor.calls import LARGE_INPUTS, PAST_CLAMP, CallMaker, scaled_to_peak
 from moecheck.auditor.fitting import TYPICAL_QUANTILE
 from moecheck.auditor.judge import MedianTest, scaled_terms
 from moecheck.auditor.mistakes import misapplied_routed_scale, repeated_reduction
 from moecheck.auditor.model import Block, StoredLayer, Transform
-from moecheck.auditor.oracle import shared_as_routed, shared_output
+from moecheck.auditor.oracle import FIRST, shared_as_routed, shared_output
 from moecheck.auditor.protocol import Call, by_rank
 from moecheck.auditor.report import Deviation
 from moecheck.auditor.rounding import RMS_OF_EPS, Operands, Rounding, Spread
@@ -25,6 +25,7 @@ POOL_ROWS = 128
 CANDIDATE_ROWS = 1024  # of which those are kept that have no near-tie
 ROWS_FOR_NOISE = 16
 ROWS_FOR_TERMS = 64
+ROWS_PAST_CLAMP = 32
 ROWS_FOR_A_FACTOR = 8  # a smaller size is called until it has so many
 MAX_LEFT_BY_FACTORS = 0.7  # of the error, if they are to explain it
 MAIN_TERM_FACTOR = 3  # a term that is off by this much more than the other is the wrong one
@@ -121,6 +122,14 @@ class BlockAudit:
             return self.bench.run_in_calls(self.maker.draw(ROWS_FOR_A_FACTOR), count)
         return self.bench.run(self.maker.draw(count))
 
+    def run_past_clamp(self) -> Trial:
+        """Ordinary rows never reach the shared expert's clamp."""
+        assert self._block.shared
+        rows = scaled_to_peak(self.maker.pool.call.hidden_states, self._block.shared.expert[FIRST], PAST_CLAMP)
+        call, is_clear = _routed(self._router, rows)
+        count = min(ROWS_PAST_CLAMP, self.bench.max_tokens or ROWS_PAST_CLAMP)
+        return self.bench.run(self.maker.draw(count, self.bench.tolerance.rows(call, is_clear), LARGE_INPUTS))
+
     def explain(self, trial: Trial) -> Deviation:
         number, tolerance = self.bench.layer.spec.number, self.bench.tolerance
         if trial.contract_violation:
@@ -130,6 +139,8 @@ class BlockAudit:
         if not output.isfinite().all():
             return Deviation(number, "block", Cause.NON_FINITE, "its output holds NaN or infinity")
         cause, detail = _explain_terms(tolerance.metric, self.maker.stored, case.terms, output - case.expected)
+        if case.occasion == LARGE_INPUTS:
+            cause, detail = Cause.SHARED_EXPERT, f"it is wrong only {LARGE_INPUTS}, which reach its clamp"
         error = float(trial.errors[rows].max())
         limit = tolerance.row_limit if error > tolerance.row_limit else tolerance.floors.call_gain
         return Deviation(number, "block", cause, detail, error, limit)
@@ -200,13 +211,18 @@ def explain_by_factors(
 def clearly_routed(maker: CallMaker, router: Router) -> Call:
     """Rows that go to the same experts in a call of any size, however the router rounds. There may be none."""
     hidden_states = maker.router_rows(CANDIDATE_ROWS)
-    hidden_states = hidden_states[hidden_states.any(dim=1)]
+    call, is_clear = _routed(router, hidden_states[hidden_states.any(dim=1)])
+    clear = is_clear.nonzero()[: 2 * POOL_ROWS, 0]
+    return call[clear[maker.random.uniform(len(clear)).argsort()[:POOL_ROWS]]]
+
+
+def _routed(router: Router, hidden_states: Tensor) -> tuple[Call, Tensor]:
+    """And which rows have no near-tie."""
     router = router.for_rows(hidden_states)
     logits = router.logits(hidden_states)
     topk_ids, topk_weights = router.route(logits)
     is_clear = router.must_choose(logits, router.logit_error(hidden_states), topk_ids, topk_ids)
-    clear = is_clear.nonzero()[: 2 * POOL_ROWS, 0]
-    return Call(hidden_states, topk_ids, topk_weights)[clear[maker.random.uniform(len(clear)).argsort()[:POOL_ROWS]]]
+    return Call(hidden_states, topk_ids, topk_weights), is_clear
 
 
 def _dense_rounding(inputs: ActivationFormat | None, in_experts: Rounding) -> Rounding:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moecheck.auditor.matmul import full_precision
-from moecheck.auditor.model import StoredLayer
+from moecheck.auditor.model import Matrix, StoredLayer
 from moecheck.auditor.oracle import FIRST
 from moecheck.auditor.protocol import PADDING_ID, Call, LayerSpec
 from moecheck.auditor.rounding import Random
@@ -84,6 +84,12 @@ def seeded_call(spec: LayerSpec, stored: StoredLayer, random: Random) -> Call:
         return Call(hidden_states, *stored.router.route(logits), logits.to(stored.router.logits_dtype))
     top_logits, topk_ids = logits.topk(spec.top_k)
     return Call(hidden_states, topk_ids, top_logits.softmax(dim=1).to(spec.dtype))
+
+
+@full_precision()
+def scaled_to_peak(rows: Tensor, first: Matrix, peak: float) -> Tensor:
+    peaks = (rows.float() @ first.weight.float().T).abs().amax(dim=1, keepdim=True)
+    return (rows.float() * peak / peaks.clamp(min=1e-6)).to(rows.dtype)
 
 
 def as_routers_rows(rows: Tensor, stored: StoredLayer, random: Random) -> Tensor:
@@ -191,9 +197,7 @@ class CallMaker:
             peak = PAST_CLAMP  # far past a clamp, the rounding of a sum is wider than it, and decides the output
         call = self._on_same_experts(VARIANT_ROWS)
         first = self.tolerance.oracle.read_expert(int(call.topk_ids[0, 0]))[FIRST]
-        with full_precision():
-            peaks = (call.hidden_states.float() @ first.weight.T).abs().amax(dim=1, keepdim=True)
-        hidden_states = (call.hidden_states.float() * peak / peaks.clamp(min=1e-6)).to(self.spec.dtype)
+        hidden_states = scaled_to_peak(call.hidden_states, first, peak)
         return self.draw(count, self._rows(replace(call, hidden_states=hidden_states)), LARGE_INPUTS)
 
     def named_twice(self) -> Case:

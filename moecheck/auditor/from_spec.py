@@ -13,6 +13,7 @@ from moecheck.auditor.coverage import Gap
 from moecheck.auditor.functions import rms_normed, soft_capped
 from moecheck.auditor.model import ACTIVATIONS, Activation, Block, Matrix, SharedExpert, Transform
 from moecheck.auditor.routers import Router
+from moecheck.errors import UsageError
 from moecheck.formats.activations import ActivationFormat
 
 FUNCTIONS = {
@@ -86,20 +87,29 @@ def held_dtype(spec: MoeSpec, name: str, tensor: Tensor, dtype: torch.dtype) -> 
 def describe(spec: MoeSpec, layer: int, shape: tuple[int, int], tensors: BlockTensors, dtype: torch.dtype) -> Described:
     """`shape` is the number of routed experts, and the width of their rows."""
     expert_count, width = shape
+    _require_enough_experts(spec, layer, expert_count)
     norm_weights = tensors.take(spec.names.expert_norm)
     expert_norm = None if norm_weights is None else partial(_normed_by_expert, norm_weights, spec.norm_eps)
     if spec.unknown_router:
         gap = Gap("router", f"the oracle does not follow it: {spec.unknown_router}", is_known=True, is_whole=True)
         return Described(None, None, expert_norm, (gap,))
     router = _router(spec, layer, tensors, dtype)
-    if router is None or len(router.weight) != expert_count:
-        reason = f"the checkpoint has no router for {expert_count} experts under a name of its spec's"
+    if reason := _problem_of_router(router, expert_count):
         return Described(None, None, expert_norm, (Gap("router", reason, is_known=False, is_whole=True),))
+    assert router
     block = _block(spec, layer, tensors)
-    if problem := spec.unknown_block or _problem_of(spec, block, tensors, router.weight.shape[1] != width):
+    if problem := spec.unknown_block or _problem_of_block(spec, block, tensors, router.weight.shape[1] != width):
         gap = Gap("block", f"the oracle does not follow it: {problem}", is_known=True, is_whole=True)
         return Described(router, None, expert_norm, (gap,))
     return Described(router, block, expert_norm, ())
+
+
+def _require_enough_experts(spec: MoeSpec, layer: int, count: int) -> None:
+    way_out = "Correct config.json, or target.architecture."
+    if count % spec.groups:
+        raise UsageError(f"{count} experts cannot be put into {spec.groups} equal groups. {way_out}")
+    if (top_k := spec.top_k_of(layer)) > (choices := count // spec.groups * spec.top_groups):
+        raise UsageError(f"top_k is {top_k}, and a token has only {choices} experts to choose from. {way_out}")
 
 
 def _activation(spec: MoeSpec, limit: Limit, gated: bool) -> Activation:
@@ -177,7 +187,15 @@ def _shared_expert(spec: MoeSpec, layer: int, tensors: BlockTensors) -> SharedEx
     return SharedExpert((joined, down[0]), activation, weight_of_output, quantized_to=down[1])
 
 
-def _problem_of(spec: MoeSpec, block: Block, tensors: BlockTensors, has_latent_experts: bool) -> str | None:
+def _problem_of_router(router: Router | None, expert_count: int) -> str | None:
+    if router is None or len(router.weight) != expert_count:
+        return f"the checkpoint has no router for {expert_count} experts under a name of its spec's"
+    if router.token_table is not None and not router.token_table.is_meta and not router.has_distinct_experts().any():
+        return f"its token table gives no token {router.top_k} different experts"
+    return None
+
+
+def _problem_of_block(spec: MoeSpec, block: Block, tensors: BlockTensors, has_latent_experts: bool) -> str | None:
     if tensors.unused and not spec.block_is_layer:
         return f"its spec has no place for {min(tensors.unused)}"
     projections = [transform and transform.projection for transform in (block.before, block.after)]

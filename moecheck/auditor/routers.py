@@ -70,9 +70,10 @@ class Router:
         return tokens[(bits * factors).sum(dim=1) % HASH_PRIME % len(tokens)]
 
     def has_distinct_experts(self) -> Tensor:
-        """[vocabulary]"""
+        """[vocabulary]: the tokens whose row of the table names K different experts."""
         assert self.token_table is not None
-        return (self.token_table.sort().values.diff() != 0).all(dim=1)
+        ids = self.token_table.sort().values
+        return (ids.diff() != 0).all(dim=1) & (ids[:, 0] >= 0) & (ids[:, -1] < len(self.weight))
 
     def for_rows(self, hidden_states: Tensor) -> "Router":
         """One whose choice, for these rows alone, follows from their logits."""
@@ -83,7 +84,8 @@ class Router:
         """A bias for each row, [T, E], puts its token's experts first."""
         assert self.token_table is not None
         bias = torch.zeros(len(token_ids), len(self.weight), device=token_ids.device)
-        return replace(self, bias=bias.scatter(1, self.token_table[token_ids].long(), TABLE_BIAS), token_table=None)
+        ids = self.token_table[token_ids].long().clamp(0, len(self.weight) - 1)
+        return replace(self, bias=bias.scatter(1, ids, TABLE_BIAS), token_table=None)
 
     def route(self, router_logits: Tensor) -> tuple[Tensor, Tensor]:
         """topk_ids and topk_weights, [T, K]."""
