@@ -24,6 +24,8 @@ PECULIAR = {
     "gemma4_text": {"enable_moe_block": True},
     "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "qwen4_exp_text": {"indexer_kv_heads": 1, "indexer_budget": 64, "indexer_compress_ratio": 4},
+    "llama4_text": {"num_experts_per_tok": 1},
+    "step3p5": {"pad_token_id": 0},
     "zaya": {"num_experts_per_tok": 1},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 0},
     "longcat_flash": {"num_layers": 2, "head_dim": 8},

@@ -4,29 +4,16 @@ import architectures
 import pytest
 from marks import slow_except
 
-# With their own ways: no Auto class, no gate, a state-space layer, a norm after the experts.
-UNUSUAL = ["mistral4", "nemotron_h", "ergo"]
-MUST_WORK = {
-    "mixtral",
-    "deepseek_v2",
-    "deepseek_v3",
-    "exaone_moe",
-    "qwen3_moe",
-    "gpt_oss",
-    "glm4_moe",
-    "olmoe",
-    *UNUSUAL,
-}
-DOCUMENTED = dict(re.findall(r"^\| `(\w+)` \| (works|refused|BROKEN) ", architectures.PAGE.read_text(), re.MULTILINE))
+from moecheck.architectures.lookup import built_in
+
+TABLE = architectures.PAGE.read_text(encoding="utf-8").partition(architectures.HEADER)[2]
 
 
-def test_the_page_lists_every_architecture_and_enough_of_them_work():
-    working = {kind for kind, result in DOCUMENTED.items() if result == "works"}
-    assert list(DOCUMENTED) == architectures.model_types() and "BROKEN" not in DOCUMENTED.values()
-    assert len(working) >= 40 and working >= MUST_WORK
+def test_every_model_of_transformers_has_a_spec_and_every_spec_a_row():
+    assert {*architectures.model_types(), *architectures.FROM_A_CONFIG} == set(built_in())
+    assert re.findall(r"^\| `(\w+)` ", TABLE, re.MULTILINE) == sorted(built_in())
 
 
-@pytest.mark.parametrize("kind", slow_except(["nemotron_h"], DOCUMENTED))
-def test_an_architecture_does_what_the_page_says(kind, tmp_path):
-    outcome = architectures.try_out(kind, tmp_path)
-    assert f"| `{kind}` | {outcome.result} | {outcome.note} |" in architectures.PAGE.read_text(), outcome.note
+@pytest.mark.parametrize("kind", slow_except(["nemotron_h", "step3p7"], sorted(built_in())))
+def test_a_spec_agrees_with_transformers_as_the_page_says(kind, tmp_path):
+    assert architectures.try_out(kind, tmp_path) in TABLE

@@ -36,7 +36,7 @@ class ModelConfig:
         if any(name in self._config for name in names):
             return self.get(names)
         if not any(name in (self._defaults() or {}) for name in names):
-            raise Unsupported(f"config.json has no {names[0]}")
+            raise Unsupported(f"config.json has no {names[0]}. Add it, or give another spec in target.architecture")
         return stated(self._defaults() or {}, names)
 
     def get(self, key: str | Names, default: Any = None) -> Any:

@@ -137,7 +137,6 @@ class Block:
 class StoredLayer:
     read_expert: Callable[[int], Expert]  # as the kernel should have it: quantized, if that is done at load
     activation: Activation
-    gated: bool = True
     router: Router | None = None  # None: not one that the oracle knows
     block: Block | None = None
     is_cast: bool = False  # the checkpoint is in fp32, and the run in 16 bits
@@ -149,6 +148,10 @@ class StoredLayer:
     notes: tuple[str, ...] = ()  # for the verdict, on how the engine works
     gaps: tuple[Gap, ...] = ()  # that only the engine knows of
     bytes_held: int = 2**29  # of experts in fp32, by the oracle; one is held whatever its size
+
+    @property
+    def gated(self) -> bool:
+        return self.activation.gated
 
     @property
     def routed_scale(self) -> float:

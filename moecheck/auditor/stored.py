@@ -45,7 +45,6 @@ class CheckpointLayer:
         return StoredLayer(
             read_expert=self.readers(AS_STORED)[0],
             activation=activation_of(self.spec, number, is_gated),
-            gated=is_gated,
             router=around.router,
             block=around.block,
             is_cast=self._has_fp32_tensors and self.dtype != torch.float32,

@@ -28,7 +28,6 @@ OTHER_MEDIA = re.compile(r"(^|[._])(vision|visual|audio|projector)[._]")
 DRAFTING_HEAD = re.compile(r"(^|[._])mtp[._]")
 NOT_THE_TEXT_MODEL = re.compile(f"{OTHER_MEDIA.pattern}|{DRAFTING_HEAD.pattern}")
 LAYER_NUMBER = re.compile(r"(?:^|\.)(\d+)\.")
-ROUTERS = ("gate.weight", "router.weight", "router.layer.weight", "gate.wg.weight")
 
 
 @dataclass(eq=False)
@@ -66,10 +65,6 @@ class StoredExperts:
     def stack(self) -> str:
         """What comes before the layer's number, such as model.layers. Gemma 4's block is the layer itself."""
         return LAYER_NUMBER.split(f"{self.block}.")[0]
-
-    @property
-    def router(self) -> str | None:
-        return next((key for name in ROUTERS if (key := f"{self.block}.{name}") in self.checkpoint.keys), None)
 
     @property
     def is_quantized(self) -> bool:

@@ -99,6 +99,11 @@ class Inventory:
         means = [float(self.checkpoint.tensor(key).float().mean()) for key in keys]
         return not self.spec.has_zero_centered_norms and any(means)
 
+    def router(self, layer: StoredExperts) -> str | None:
+        """Its key."""
+        keys = (f"{layer.block}.{name}" for name in self.spec.names.router)
+        return next((key for key in keys if key in self.checkpoint.keys), None)
+
     def locate(self, key: str) -> tuple[int, str] | None:
         """Its layer and its name in `tensors`. None: it is no part of the text model."""
         prefix = self._stack.rpartition(".")[0]

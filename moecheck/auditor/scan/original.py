@@ -43,6 +43,7 @@ class Compared:
 class Comparison:
     def __init__(self, own: Inventory, original: Inventory) -> None:
         self._model, self._checkpoint, self._original = own, own.checkpoint, original.checkpoint
+        self._original_model = original
         self._layers = {layer.number: layer for layer in original.layers}
         self._require_same_model(own, original)
         self.is_rotated = bool(self._checkpoint.family and self._checkpoint.family.is_rotated)
@@ -58,9 +59,9 @@ class Comparison:
     def start_layer(self, layer: StoredExperts, readable: Sequence[int]) -> None:
         self._first_rows.clear()
         self._input_factors = self._find_input_factors(layer, readable[:PROBED_EXPERTS])
-        router, right = _router(layer), _router(self._layers[layer.number])
-        if layer.router and router and right and router.shape == right.shape:
-            self._others.judged.add(layer.router)
+        router, right = _router(self._model, layer), _router(self._original_model, self._layers[layer.number])
+        if (key := self._model.router(layer)) and router and right and router.shape == right.shape:
+            self._others.judged.add(key)
             factors = self._input_factors
             # A rotation folds the norm into the matrices after it, but a router that it has missed is as it was.
             choices = (factors, None) if self.is_rotated else (factors,)
@@ -243,7 +244,7 @@ class Comparison:
         )
 
 
-def _router(layer: StoredExperts) -> StoredMatrix | None:
+def _router(model: Inventory, layer: StoredExperts) -> StoredMatrix | None:
     with suppress(DamagedMatrix):  # which is reported with the other matrices
-        return layer.checkpoint.matrix(layer.router) if layer.router else None
+        return layer.checkpoint.matrix(key) if (key := model.router(layer)) else None
     return None

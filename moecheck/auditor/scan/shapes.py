@@ -111,10 +111,11 @@ def _router(model: Inventory, layer: StoredExperts, shapes: Mapping[str, Shape])
     """A few routers also score experts that have no weights, or the shared ones."""
     extra = [stated_size(model.config, [name], layer.number) or 0 for name in ("zero_expert_num", "n_shared_experts")]
     counts = [(layer.count + more,) for more in (0, *extra)]
+    router = model.router(layer)
     for key in model.tensors[layer.number].values():
         shape = shapes.get(key, ())
         scores = shape[0] if shape[:1] in counts else layer.count
-        if key == layer.router:
+        if key == router:
             yield key, (scores, model.config.get("hidden_size"))
         elif key.endswith(("gate.e_score_correction_bias", "router.bias")):
             yield key, (scores,)

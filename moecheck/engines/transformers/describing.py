@@ -59,7 +59,6 @@ def stored_layer(deployment: Deployment, layer: MoeLayer, device: torch.device) 
     return StoredLayer(
         read_expert=read_quantized if at_load else read_stored,
         activation=activation_of(spec, layer.number, layer.experts.has_gate),
-        gated=layer.experts.has_gate,
         router=described.router,
         block=described.block,
         is_cast=not is_compressed and tensors[layer.matrix_names[0]].dtype == torch.float32 != dtype,

@@ -37,6 +37,8 @@ def wrong_scoring(forward: Forward, _: float) -> Any:
     def swap(function: Any, logits: Tensor, result: Tensor) -> Tensor:
         if function in SOFTMAXES:
             return F.normalize(logits.sigmoid(), p=1, dim=-1).to(result.dtype)
+        if function is F.softplus:  # DeepSeek V4 takes the root of it
+            return logits.sigmoid().square()
         return logits.softmax(dim=-1) if function in SIGMOIDS else result
 
     with _Rewrite(swap):
