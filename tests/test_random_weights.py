@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import architectures
 import checkpoints
 import pytest
 import serving
@@ -10,7 +11,6 @@ import torch
 from compressed_tensors.quantization import preset_name_to_scheme
 from marks import slow_except
 from safetensors.torch import load_file
-from test_architectures import DOCUMENTED
 from transformers import AutoModelForCausalLM
 
 from moecheck.config.target import Target
@@ -44,7 +44,7 @@ def places(result):
     return [(found["layers"], found["experts"], found["cause"]) for found in result.check("audit")["findings"]]
 
 
-@pytest.mark.parametrize("kind", slow_except(["deepseek_v3", "gpt_oss"], DOCUMENTED))
+@pytest.mark.parametrize("kind", slow_except(["deepseek_v3", "gpt_oss"], architectures.model_types()))
 def test_one_layer_of_an_architecture_passes_and_shows_a_fault(audit, kind):
     healthy = audit(on=kind)
     assert healthy.code == 0, healthy.out
