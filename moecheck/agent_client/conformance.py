@@ -69,9 +69,14 @@ class Conformance:
 
     def weights(self) -> None:
         """`experts` takes the given weights, and leaves out the shared expert"""
-        if not self._facts.takes_logits:
-            call = self._call()
-            halved = self._experts(call | {"topk_weights": call["topk_weights"] / 2})
+        if self._facts.takes_logits:
+            return
+        call = self._call()
+        halved = self._experts(call | {"topk_weights": call["topk_weights"] / 2})
+        if self._facts.weight_on_input:
+            of_half_rows = self._experts(call | {"hidden_states": call["hidden_states"] / 2})
+            require(_is_near(halved, of_half_rows), "half the weights did not give what half the rows do")
+        else:
             require(_is_near(2 * halved, self._experts(call)), "half the weights did not give half the output")
 
     def reduction(self) -> None:
@@ -115,8 +120,8 @@ class Conformance:
 
     def _call(self) -> Tensors:
         join = joined_chunks if self._facts.is_sequence_parallel else lambda replies, _: replies
-        call = {"hidden_states": self._rows}
-        return call | self._topology.on_every_rank("router", call, join)[0]
+        routing = self._topology.on_every_rank("router", {"hidden_states": self._rows}, join)[0]
+        return {"hidden_states": self._rows[:, : self._facts.latent_size].contiguous()} | routing
 
     def _experts(self, call: Tensors) -> Tensor:
         return self._outputs("experts", call)
@@ -124,8 +129,9 @@ class Conformance:
     def _outputs(self, operation: str, call: Tensors) -> Tensor:
         """[ranks, T, H]"""
         replies = self._topology.on_every_rank(operation, call, lambda replies, _: replies)
-        outputs = torch.stack([reply["output"][:, : self._rows.shape[1]].float() for reply in replies])
-        require(outputs.shape[1:] == self._rows.shape, f"`{operation}` gave the shape {list(outputs.shape[1:])}")
+        shape = call["hidden_states"].shape
+        outputs = torch.stack([reply["output"][:, : shape[1]].float() for reply in replies])
+        require(outputs.shape[1:] == shape, f"`{operation}` gave the shape {list(outputs.shape[1:])}")
         require(outputs.isfinite().all() and outputs.any(), f"`{operation}` gave zeros or NaN")
         return outputs
 

@@ -22,6 +22,8 @@ class LayerFacts(BaseModel):
     is_sequence_parallel: bool = False
     marks_padding: bool = False
     is_drafter: bool = False
+    latent_size: PositiveInt | None = None
+    weight_on_input: bool = False
 
     @property
     def kind(self) -> str:

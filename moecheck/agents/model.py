@@ -32,6 +32,8 @@ class LayerFacts:
     is_sequence_parallel: bool = False  # the block hands its experts only this rank's chunk of its rows
     marks_padding: bool = False  # the engine gives padding rows the expert -1
     is_drafter: bool = False
+    latent_size: int | None = None  # the width of the experts' rows, where that is not the block's
+    weight_on_input: bool = False  # topk_weights multiply an expert's input, and not its output
 
 
 class Layer(Protocol):

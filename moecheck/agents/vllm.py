@@ -72,8 +72,8 @@ def _install_taps(worker: Any) -> None:
 def _why_untraceable(sites: list[Site]) -> str | None:
     if any(site.runner.moe_config.is_sequence_parallel for site in sites):
         return "has sequence parallelism, and so each rank has only a part of a step's rows"
-    if any(getattr(site.runner, "routed_output_transform", None) is not None for site in sites):
-        return "has latent experts, whose rows are not the router's"
+    if any(site.is_latent for site in sites):
+        return "runs a model with latent experts. The tap holds only their rows, so no such model can be traced"
     return None
 
 

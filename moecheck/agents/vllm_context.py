@@ -24,6 +24,11 @@ class Site:
     block: Any
     is_drafter: bool
 
+    @property
+    def is_latent(self) -> bool:
+        """Its experts work between two projections."""
+        return getattr(self.runner, "routed_output_transform", None) is not None
+
 
 def is_stock(code: Any) -> bool:
     return distribution_of(code, ENGINE) == ENGINE

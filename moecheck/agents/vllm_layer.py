@@ -52,6 +52,8 @@ class VllmLayer(Layer):
     def run_experts(self, call: Tensors) -> Tensor:
         tokens = len(call["hidden_states"])
         padding = self._config.hidden_dim - call["hidden_states"].shape[1]
+        if padding < 0:  # F.pad would crop them
+            raise ValueError(f"these experts take rows of {self._config.hidden_dim} values, and no wider ones")
         if padding and not self._method.skip_forward_padding:
             call = call | {"hidden_states": F.pad(call["hidden_states"], (0, padding))}
         output = self._run_kernel({name: self._own_chunk(tensor) for name, tensor in call.items()})
@@ -71,8 +73,10 @@ class VllmLayer(Layer):
         if norm := getattr(block, "pre_feedforward_layernorm_2", None):  # Gemma 4's layer has no block
             return self._runner(norm(hidden_states), block.router(hidden_states))
         if getattr(getattr(block, "gate", None), "tid2eid", None) is not None:  # DeepSeek V4's first layers
-            any_ids = hidden_states.new_zeros(len(hidden_states), dtype=torch.long)
-            return block(hidden_states, (any_ids if token_ids is None else token_ids).to(block.gate.tid2eid.dtype))
+            table = block.gate.tid2eid
+            if token_ids is None:
+                token_ids = torch.arange(len(hidden_states), device=table.device) % len(table)
+            return block(hidden_states, token_ids.to(table.dtype))
         output = block(hidden_states)
         if output.dtype == torch.float16 and self._divides_by_routed_scale():
             return output * self._runner.routed_scaling_factor
@@ -141,6 +145,8 @@ class VllmLayer(Layer):
             is_sequence_parallel=is_split,
             marks_padding=not takes_logits and self._marks_padding(),
             is_drafter=self._site.is_drafter,
+            latent_size=getattr(config, "hidden_dim_unpadded", config.hidden_dim) if self._site.is_latent else None,
+            weight_on_input=getattr(self._experts, "apply_router_weight_on_input", False),
         )
 
     def _kernel(self) -> Any:
@@ -220,9 +226,15 @@ class OperatorLayer(VllmLayer):
 
     def _run_kernel(self, call: Tensors) -> Any:
         rows, runner = call["hidden_states"], self._runner
-        shared_input = None if runner.shared_experts is None else rows.clone()
+        shared_input = None if runner.shared_experts is None else self._shared_input(rows)
         with patched(runner, "gate", None):  # or it would compute the logits itself
             return _routed(runner._forward_impl(rows, call["router_logits"], shared_input, None))
+
+    def _shared_input(self, rows: Tensor) -> Tensor:
+        """The shared expert's output is dropped. Beside latent experts it takes the block's rows."""
+        if not self._site.is_latent:
+            return rows.clone()
+        return rows.new_zeros(len(rows), self._context.worker.vllm_config.model_config.get_hidden_size())
 
     @contextmanager
     def intercepted(self, interceptor: Interceptor) -> Iterator[None]:
