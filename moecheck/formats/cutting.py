@@ -86,8 +86,9 @@ class _Renumbering:
         return None if DRAFTING_HEAD.search(name) else self._renamed(self._tensor, name)
 
     def mistrals_tensor(self, name: str) -> str | None:
-        renamed = self.tensor(mistral.usual_name(name))
-        return renamed and mistral.own_name(renamed)
+        """Of the text model alone. Random weights come under transformers' names."""
+        own = mistral.own_name(name)
+        return self._renamed(mistral.LAYER, own) if mistral.is_of_text_model(own) else None
 
     def in_quantization(self, config: Config) -> dict[str, Any]:
         return {

@@ -1,10 +1,13 @@
 """Mistral's own repositories, in transformers' words: the names of their tensors, and their quantization."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 WEIGHTS_FILE = "consolidated.safetensors"
 OUTSIDE_LAYERS = {"tok_embeddings": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
+LAYER = re.compile(r"^(layers\.)(\d+)(?=\.)")
+OTHER_MEDIA = ("vision_encoder", "multimodal")  # sections of params.json
 IN_MLP = ("experts", "gate", "shared_experts")
 STEPS = {
     "attention": "self_attn",
@@ -49,11 +52,16 @@ def own_name(key: str) -> str:
     return ".".join(["layers", number, *(steps.get(step, step) for step in rest)])
 
 
+def is_of_text_model(own_key: str) -> bool:
+    return own_key.partition(".")[0] in ("layers", *OUTSIDE_LAYERS)
+
+
 def cut_params(params: Mapping[str, Any], depth: int) -> dict[str, Any]:
-    """With so many layers, which all have experts."""
+    """Of the text model alone, with so many layers, which all have experts."""
     sparse = {"first_k_dense_replace": 0, "route_every_n": 1}
     moe = {key: sparse.get(key, value) for key, value in params["moe"].items()}
-    return {**params, "n_layers": depth, "moe": moe}
+    text_model = {key: value for key, value in params.items() if key not in OTHER_MEDIA}
+    return text_model | {"n_layers": depth, "moe": moe}
 
 
 def usual_quantization(params: Mapping[str, Any]) -> Mapping[str, Any] | None:

@@ -22,6 +22,8 @@ DOWN = re.compile(r"\.(down_proj|w2|output_linear)(\.weight)?$")
 BIAS_STD = 0.05
 MAX_DEVIATIONS = 8  # no weight lies farther out
 INPUT_PEAKS = {"first": 6.0, "down": 16.0}  # what calibration would find on the audit's seeded rows
+# The oracle clips only the routed experts' inputs, so a dense matrix's must fit. A float format loses nothing by it.
+DENSE_HEADROOM = 4
 LEAST_FP8 = 2**-9
 MAX_ZERO_POINT = 2
 SHARD_VALUES = 2**28
@@ -35,6 +37,7 @@ class Layout:
     is_transposed: bool = False  # unquantized stacks are stored [E, in, out]
     stds: Mapping[str, float] = field(default_factory=dict)  # of tensors that no row is multiplied with as a matrix
     tables: Mapping[str, int] = field(default_factory=dict)  # of token ids to experts, with the number of those
+    after_experts: Collection[str] = ()  # dense matrices that take the routed experts' output, with its outliers
 
 
 class SeededCheckpoint(StoredCheckpoint):
@@ -95,7 +98,7 @@ class SeededCheckpoint(StoredCheckpoint):
             raise UsageError(f"Random weights cannot be made in {scheme.name}. Use --layers on a real checkpoint.")
         # One bound for gate and up, since servers give them one global scale.
         bound = MAX_DEVIATIONS / weight.shape[1] ** 0.5 * (OUTLIER_FACTOR if self._has_outliers(key) else 1)
-        rounded = _rounded_to(scheme, weight.float(), bound, INPUT_PEAKS["down" if DOWN.search(key) else "first"])
+        rounded = _rounded_to(scheme, weight.float(), bound, self._input_peak(key, scheme))
         try:
             return parts_of(self.family, rounded, self._dtype)
         except RuntimeError as error:
@@ -103,6 +106,12 @@ class SeededCheckpoint(StoredCheckpoint):
                 raise
             shape = " x ".join(map(str, weight.shape))
             raise UsageError(f"{key} is {shape}, which {scheme.name} cannot pack. Use multiples of 32.") from error
+
+    def _input_peak(self, key: str, scheme: Scheme) -> float:
+        if key in self._layout.after_experts:
+            return INPUT_PEAKS["down"] * OUTLIER_FACTOR
+        peak = INPUT_PEAKS["down" if DOWN.search(key) else "first"]
+        return peak * DENSE_HEADROOM if key in self._layout.dense and scheme.is_float else peak
 
     def _has_outliers(self, key: str) -> bool:
         return key in self._layout.of_experts and bool(DOWN.search(key))

@@ -43,13 +43,15 @@ class Connection:
         self.agent_folder: AgentFolder | None = None  # of a server that moecheck has started
         self.agent_settings: dict[str, str] = {}  # further variables for it
 
-    def start_on(self, model: Path, with_its_tokenizer: bool, memory_share: float | None) -> None:
+    def start_on(self, model: Path, with_its_tokenizer: bool, memory_share: float | None, is_traced: bool) -> None:
         """In the place of the target's model, of which it is a part."""
         server = self._target.server
         if with_its_tokenizer:
             server = server.model_copy(update={"tokenizer": str(model)})
-        if memory_share and (flag := self._kind.memory_flag):  # first, so that the recipe's own value holds
-            server = server.model_copy(update={"args": [flag, str(memory_share), *server.args]})
+        args = [] if is_traced else list(self._kind.cut_audit_args)
+        if memory_share and (flag := self._kind.memory_flag):
+            args += [flag, str(memory_share)]
+        server = server.model_copy(update={"args": [*args, *server.args]})  # so that the recipe's own values hold
         self._target = self._target.model_copy(update={"server": server})
         self.launch = plan_launch(self._target.model_copy(update={"model": str(model), "revision": None}), self._kind)
 

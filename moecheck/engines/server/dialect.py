@@ -42,6 +42,7 @@ class Dialect(ABC):
     neutral: ClassVar[dict[str, float]]  # sampling settings, which the model's or the server's defaults would decide
     plugin: ClassVar[Plugin | None] = None  # that carries the agent
     memory_flag: ClassVar[str | None] = None  # for the share of each GPU that it takes
+    cut_audit_args: ClassVar[tuple[str, ...]] = ()  # for a server of a few layers that only the audit uses
     takes: ClassVar[frozenset[str]]  # the target's fields that have a flag here
 
     def __init__(self, target: Target, client: Client, model: ServedModel | None) -> None:

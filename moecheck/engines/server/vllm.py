@@ -40,6 +40,8 @@ class Vllm(Dialect):
     takes = WITH_AN_AGENT | {"revision", "backend", "quant", "dtype", "tp", "ep", "trust_remote_code"}
     plugin = PLUGINS["vllm"]
     memory_flag = "--gpu-memory-utilization"
+    # With a prefix cache, a hybrid model asserts that it has a recurrent layer, and the cut may have left none.
+    cut_audit_args = ("--no-enable-prefix-caching",)
     scores_in_one_request = True
     neutral = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} | NO_PENALTIES
 

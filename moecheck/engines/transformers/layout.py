@@ -49,7 +49,8 @@ def as_published(skeleton: Any, spec: MoeSpec, numbers: Collection[int], family:
     of_experts = {key for key in shapes if place_of(key, spec.storage)}
     dense = {key for key, shape in shapes.items() if len(shape) == 2 and PROJECTION.search(key)} - of_experts
     stds = {key: _embedding_std(skeleton) for key in shapes if EMBEDDING.search(key)} | _router_stds(shapes, spec)
-    return Layout(shapes, of_experts, dense, spec.has_transposed_stacks, stds, _tables(shapes, spec))
+    after_experts = {key for key in dense if key.removesuffix(".weight").endswith(spec.names.output_projection)}
+    return Layout(shapes, of_experts, dense, spec.has_transposed_stacks, stds, _tables(shapes, spec), after_experts)
 
 
 def moe_layer_numbers(skeleton: Any, spec: MoeSpec) -> list[int]:

@@ -59,7 +59,8 @@ class ServedCheckpoint:
         self._only_ignored_layers = quantizes_any and not any(layer.has_scheme for layer in kept)
         self.cut_weights = list(folder.glob("*.safetensors"))
         weight_bytes = sum(path.stat().st_size for path in self.cut_weights)
-        self._connection.start_on(folder, with_its_tokenizer=is_seeded, memory_share=share_for_server(weight_bytes))
+        share = share_for_server(weight_bytes)
+        self._connection.start_on(folder, is_seeded, share, is_traced=self.keeps_cut_weights)
 
     def number_of(self, servers_number: int) -> int | None:
         """A cut-down copy counts its layers from 0."""

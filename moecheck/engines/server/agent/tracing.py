@@ -95,7 +95,7 @@ class Tracing:
         if not all(layer.stored.router and layer.stored.block for layer in layers):
             raise Unsupported("the oracle does not know this model's whole MoE block, and so cannot judge its rows")
         if any(layer.stored.block and layer.stored.block.has_transforms for layer in layers):
-            raise Unsupported("the tap holds only the experts' rows, and this model's router sees others")
+            raise Unsupported("this model's router sees other rows than its experts, so no such model can be traced")
         return layers
 
     def _precision(self, layers: list["TracedLayer"]) -> "Precision":
