@@ -13,7 +13,7 @@ import tempfile
 import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -101,13 +101,30 @@ def faults_of(set_up: SetUp) -> dict[str, str]:
 
 
 def try_out(name: str, parent: Path, out: Path) -> dict:
-    set_up, found = SET_UPS[name], {"seconds": []}
-    recipe = recipe_of(set_up, parent)
+    set_up = SET_UPS[name]
+    times = 4 if set_up.is_timed else 1
+    found = audit_with_faults(name, recipe_of(set_up, parent), set_up.layers, faults_of(set_up), out, times)
+    print(f"{name}: {row(name, found)[1]}", file=sys.stderr)
+    return found
+
+
+def audit_with_faults(
+    name: str,
+    recipe: Recipe,
+    layers: list[int],
+    faults: dict[str, str],
+    out: Path,
+    healthy_audits: int = 1,
+    turn: AbstractContextManager | None = None,
+) -> dict:
+    """On one server. Each audit waits for `turn`."""
+    found = {"seconds": []}
     with closing(open_engine(recipe.target)) as engine:
 
         def audit() -> dict:
-            started = time.perf_counter()
-            verdict = judge(None, runner.measure(recipe, engine, plans, None))
+            with turn or nullcontext():
+                started = time.perf_counter()
+                verdict = judge(None, runner.measure(recipe, engine, plans, None))
             found["seconds"].append(time.perf_counter() - started)
             print(f"{name}: {verdict.outcome} in {found['seconds'][-1]:.1f} s", file=sys.stderr)
             return verdict.as_json()
@@ -116,11 +133,11 @@ def try_out(name: str, parent: Path, out: Path) -> dict:
             return engine.score([ScoreRequest(list(range(100, 200)))], 1)[0].logprobs.chosen
 
         try:
-            plans = {"audit": AuditPlan(recipe, engine, set_up.layers)}
+            plans = {"audit": AuditPlan(recipe, engine, layers)}
             before, again = answers(), answers()
-            for _ in range(4 if set_up.is_timed else 1):
+            for _ in range(healthy_audits):
                 found["healthy"] = audit()
-            for kind, fault in faults_of(set_up).items():
+            for kind, fault in faults.items():
                 with engine.changed(Change(fault, "", harmless=False)):
                     found[kind] = audit()
             found["drift"] = {"before": float(abs(again - before).max()), "after": float(abs(answers() - before).max())}
@@ -128,13 +145,12 @@ def try_out(name: str, parent: Path, out: Path) -> dict:
             found["error"] = traceback.format_exc()
     (out / f"{name}.log").write_bytes(engine.logs().get("server.log", b""))
     (out / f"{name}.json").write_text(json.dumps(found, indent=1))
-    print(f"{name}: {row(name, found)[1]}", file=sys.stderr)
     return found
 
 
-def named(verdict: dict, is_right) -> str:
+def named(verdict: dict, is_right, layer: int = LAYER) -> str:
     findings = [finding for check in verdict["checks"] for finding in check["findings"]]
-    is_alone = len(findings) == 1 and findings[0].get("layers") == [LAYER] and is_right(findings[0])
+    is_alone = len(findings) == 1 and findings[0].get("layers") == [layer] and is_right(findings[0])
     return findings[0]["cause"] if is_alone else f"WRONG: {[finding['message'] for finding in findings]}"
 
 
@@ -172,6 +188,12 @@ def row(name: str, found: dict) -> tuple[bool, str]:
     return "WRONG" not in line, line
 
 
+def in_processes(jobs: int, work, items: list[str], *arguments) -> list:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(jobs, context, max_tasks_per_child=1) as pool:
+        return [future.result() for future in [pool.submit(work, item, *arguments) for item in items]]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(SET_UPS), help=f"of {', '.join(SET_UPS)}; default: all")
@@ -182,21 +204,16 @@ def main() -> None:
     args = parser.parse_args()
     installed, results = find_installed({name: SET_UPS[name].program for name in args.names})
 
-    def in_processes(work, items: list[str], *arguments) -> list:
-        context = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(args.jobs, context, max_tasks_per_child=1) as pool:
-            return [future.result() for future in [pool.submit(work, item, *arguments) for item in items]]
-
     with tempfile.TemporaryDirectory() as scratch:
         parent, out = args.models or Path(scratch), args.out or Path(scratch)
         for folder in (parent, out):
             folder.mkdir(exist_ok=True)
         checkpoints = {SET_UPS[name].checkpoint for name in installed}
         for stage in ({name.partition(":")[0] for name in checkpoints}, {name for name in checkpoints if ":" in name}):
-            in_processes(write_checkpoint, sorted(stage), args.tokenizer, parent)
+            in_processes(args.jobs, write_checkpoint, sorted(stage), args.tokenizer, parent)
         for is_timed in (False, True):
             names = [name for name in installed if SET_UPS[name].is_timed == is_timed]
-            results |= zip(names, in_processes(try_out, names, parent, out), strict=True)
+            results |= zip(names, in_processes(args.jobs, try_out, names, parent, out), strict=True)
     rows = sorted((row(name, found) for name, found in results.items()), key=lambda each: each[1].split("|")[1])
     print("| engine | checkpoint | kernel | healthy | one expert zeroed | one expert scaled; routed scale twice |")
     print("|---|---|---|---|---|---|", *(line for _, line in rows), sep="\n")
