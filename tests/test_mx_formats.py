@@ -198,6 +198,13 @@ def test_random_weights_pass_the_audit(moecheck, model, tmp_path, small_calls, s
     assert (result.code, result.json["target"]["ran"]["quant"]) == (0, stored_format(stated).quant), result.out
 
 
+def test_the_rule_for_an_mx_scale_is_found_in_rows_so_narrow_that_most_fit_any(moecheck, model, tmp_path, small_calls):
+    config = json.loads((model("qwen3_moe") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": quark(QUARK_MXFP4, QUARK_MXFP4)}))
+    result = moecheck("audit", small_calls, "--model", "config.json", "--random-weights")
+    assert result.code == 0, result.out
+
+
 def test_modelopt_takes_minimaxs_name_for_an_mxfp8_scale(tmp_path):
     key = f"{DENSE}.weight"
     assert torch.equal(stored(written(MINIMAX), MODELOPT, tmp_path).tensor(key), seeded(MINIMAX).tensor(key))

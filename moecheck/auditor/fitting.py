@@ -28,6 +28,7 @@ from moecheck.formats.activations import ACTIVATION_FORMATS, FP8_MAX, Activation
 
 # A rounding matches if it leaves less than this share of the error that it predicts. An unrelated one leaves 1.4.
 MATCH_SHARE, CLOSE_MATCH_SHARE = 0.75, 0.45
+CLEARLY_CLOSER = 0.5
 MIN_HEADROOM = 0.02  # covers scales that a kernel holds in bf16
 MAX_NOISE_MULTIPLE = 4  # an unknown rounding may be this much coarser than the format's usual one
 SUM_TILES = (256, 128, 64, 32, 16)
@@ -114,9 +115,12 @@ class Sample:
             for output, linear in zip(outputs, linears, strict=True):
                 output += self.oracle(part, linear)[0]
         return [
-            Prediction(rounding, self.typical(output - self.exact), self.left_by(output))
+            Prediction(rounding, self.typical(output - self.exact), self.left_by(output), self._mean_left(output))
             for rounding, output in zip(roundings, outputs, strict=True)
         ]
+
+    def _mean_left(self, prediction: Tensor) -> float:
+        return float(self.errors(self.output - prediction).clamp(max=1).mean())
 
     def with_noise(self, fit: Fit) -> Fit:
         rounding, random = fit.rounding.for_call(self.oracle, self.call), Random(0, self.exact.device)
@@ -130,6 +134,7 @@ class Prediction:
     rounding: Rounding
     loss: float  # its distance from the exact output
     left: float  # its distance from the kernel's
+    mean_left: float = 0.0  # over all rows, and not of a typical one
 
     @property
     def share_left(self) -> float:
@@ -235,6 +240,11 @@ def _candidates(spec: LayerSpec, activation_format: ActivationFormat, stored: St
 
 
 def _best(predictions: list[Prediction]) -> Prediction:
-    """Of those that fit alike, the first: it is the simplest."""
+    """Of those that fit alike, the first: it is the simplest.
+
+    In narrow rows, two rules for a power-of-two scale agree on a typical row, and only the others tell them apart.
+    """
     least = min(found.left for found in predictions)
-    return next(found for found in predictions if found.left <= 1.02 * least)
+    first = next(found for found in predictions if found.left <= 1.02 * least)
+    closest = min(predictions, key=lambda found: found.mean_left)
+    return closest if closest.mean_left < CLEARLY_CLOSER * first.mean_left else first
