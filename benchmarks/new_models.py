@@ -87,8 +87,8 @@ class SetUp:
 
 
 SET_UPS = {
-    "deepseek-v4": SetUp("deepseek-ai--DeepSeek-V4-Flash", 16, (0, 3), "marlin", step=2.0),
-    "kimi-k3": SetUp("moonshotai--Kimi-K3", 32, (1,), "marlin", step=2.0),
+    "deepseek-v4": SetUp("deepseek-ai--DeepSeek-V4-Flash", 16, (0, 3), step=2.0),
+    "kimi-k3": SetUp("moonshotai--Kimi-K3", 32, (1,), step=2.0),
     "minimax-m3": SetUp("nvidia--MiniMax-M3-NVFP4", 16, (3,)),
     "large-3": SetUp("Mistral-Large-3-NVFP4", 8, (3,)),
     "sglang-large-3": SetUp("Mistral-Large-3", 8, (3,), engine="sglang"),
@@ -120,8 +120,10 @@ def with_experts(config: dict, count: int) -> dict:
 def recipe_of(set_up: SetUp, folder: Path, args: argparse.Namespace) -> Recipe:
     program = getattr(args, set_up.engine)
     server = server_settings(program, ARGS[set_up.engine]).model_copy(update={"start_timeout": args.start_timeout})
-    backend = None if args.default_kernels else set_up.backend
-    target = Target(engine=engine_of(program), model=str(folder), backend=backend, server=server)
+    backend = args.backend or set_up.backend
+    target = Target(
+        engine=engine_of(program), model=str(folder), backend=None if backend == "auto" else backend, server=server
+    )
     return with_random_weights(Recipe(target=target, checks=["audit"], audit={"max_tokens": args.max_tokens}))
 
 
@@ -180,7 +182,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(SET_UPS), help=f"of {', '.join(SET_UPS)}; default: all")
     parser.add_argument("--vllm", default="vllm36", help="its program")
     parser.add_argument("--sglang", default="sglang1", help="its program")
-    parser.add_argument("--default-kernels", action="store_true", help="give no server a --backend")
+    parser.add_argument("--backend", help="in the place of each set-up's own; auto is the engine's default")
     parser.add_argument("--jobs", type=int, default=10, help="servers at a time")
     parser.add_argument("--start-timeout", type=float, default=300, help="seconds")
     parser.add_argument("--max-tokens", type=int, help="of a call; default: the audit's own sizes")
