@@ -42,7 +42,7 @@ class Vllm:
             "--kv-cache-dtype",
             "--gpu-memory-utilization",
         )
-        made = parser("model", *flags, switches=["--enable-expert-parallel"])
+        made = parser("model", *flags, switches=["--enable-expert-parallel", "--no-enable-prefix-caching"])
         made.add_argument("--moe-backend", choices=[*self.NAMES, "humming", "flashinfer_cutlass"])
         made.add_argument("--max-num-seqs", type=int)
         self.args = args = made.parse_args(arguments)

@@ -182,7 +182,8 @@ class ServedLayer:
             raise Unsupported("the kernel routes by itself, and the oracle does not know this model's router")
         if facts.takes_logits and stored.router and stored.router.token_table is not None:
             raise Unsupported(
-                f"the kernel of layer {self._number} routes by token id itself. Leave it out with --layers"
+                f"the kernel of layer {self._number} routes by token id itself. "
+                "Give the other layers to `moecheck audit --layers`"
             )
         stored = replace(
             stored, bytes_held=self._bytes_held, weight_format=stored.weight_format or WEIGHT_FORMATS.get(at_load or "")
