@@ -22,7 +22,7 @@ GB, CPU = 10**9, torch.device("cpu")
     [
         ("vllm", 80 * GB, [], "--gpu-memory-utilization 0.21 --host"),
         ("sglang", 24 * GB, ["--mem-fraction-static", "0.9"], "0.6 --mem-fraction-static 0.9 --host"),
-        ("vllm", 10**6, [], "--dtype float32 --host"),
+        ("vllm", 10**6, [], "--dtype float32 --no-enable-prefix-caching --host"),
     ],
 )
 def test_a_server_of_a_few_layers_leaves_room_if_they_are_small(model, monkeypatch, engine, gpu_bytes, args, expected):
