@@ -34,7 +34,10 @@ FROM_A_CONFIG = {
 NOT_ON_TRANSFORMERS = ("llama4_text",)
 # Where else an audit has passed. The page says how.
 SERVERS = {
-    "vLLM": "deepseek_v3 glm4_moe gpt_oss granitemoe qwen3_moe qwen3_next",
+    "vLLM": """cohere2_moe deepseek_v3 dots1 exaone_moe gemma4_text glm4_moe gpt_oss granitemoe granitemoeshared
+        hunyuan_v1_moe lfm2_moe llama4_text mistral4 mixtral olmoe phimoe qwen2_moe qwen3_moe qwen3_next
+        qwen3_vl_moe_text""",
+    "vLLM's blocks": "deepseek_v4 kimi_k2 kimi_linear minimax_m3_vl_text nemotron_h step3p7",
     "SGLang": "glm4_moe granitemoe qwen3_moe",
 }
 FEATURES = {

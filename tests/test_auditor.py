@@ -41,7 +41,7 @@ ALONE = """
 import importlib, pkgutil, sys
 import safetensors, torch
 import moecheck.architectures
-before = {name.partition(".")[0] for name in sys.modules}
+before = {name.partition(".")[0] for name in sys.modules} - {"moecheck"}
 import moecheck.auditor, moecheck.formats
 for package in (moecheck.auditor, moecheck.formats):
     for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):

@@ -100,6 +100,11 @@ def with_bias_on_scores(router, forward, rows):
     return logits, logits.gather(1, ids).sigmoid(), ids
 
 
+def three_percent_heavy(router, forward, rows):
+    logits, weights, ids = forward(router, rows)
+    return logits, 1.03 * weights, ids
+
+
 def without_cap(router, forward, rows):
     router.router_logit_softcapping = 0.0
     return forward(router, rows)
@@ -115,6 +120,8 @@ def without_cap(router, forward, rows):
         ("deepseek_v4", 3, "deepseek_v4.DeepseekV4TopKRouter", by_sigmoid, "sigmoid, not sqrtsoftplus"),
         ("gemma4_text", 3, "gemma4.Gemma4TextRouter", without_expert_scales, "own scales are dropped"),
         ("gemma4_text", 3, "gemma4.Gemma4TextRouter", without_router_scale, "go to other experts"),
+        ("gemma4_text", 3, "gemma4.Gemma4TextRouter", three_percent_heavy, "its weights count x1.03"),
+        ("mistral4", 3, "mistral4.Mistral4TopkRouter", three_percent_heavy, "its weights count x1.03"),
         ("kolibri1", 3, "kolibri1.Kolibri1TopKRouter", with_bias_on_scores, "go to other experts"),
         ("laguna", 3, "laguna.LagunaTopKRouter", without_cap, "of tokens"),
     ],
@@ -141,6 +148,14 @@ def with_a_factor_on(name):
     return fault
 
 
+def with_columns_shifted(block, forward, rows):
+    hook = block.fc2_latent_proj.register_forward_hook(lambda _, inputs, output: output.roll(1, dims=-1))
+    try:
+        return forward(block, rows)
+    finally:
+        hook.remove()
+
+
 def with_a_column_lost(block, forward, rows):
     block.fc1_latent_proj.weight.data[:, -1] = 0
     return forward(block, rows)
@@ -152,6 +167,7 @@ def with_a_column_lost(block, forward, rows):
         ("deepseek_v4", "deepseek_v4.DeepseekV4MLP", without_clamp, "reach its clamp"),
         ("nemotron_h", "nemotron_h.NemotronHMoE", with_a_factor_on("fc2_latent_proj"), "routed experts count x1.03"),
         ("nemotron_h", "nemotron_h.NemotronHMoE", with_a_factor_on("fc1_latent_proj"), "routed experts count x1.06"),
+        ("nemotron_h", "nemotron_h.NemotronHMoE", with_columns_shifted, "a norm or projection"),
         ("nemotron_h", "nemotron_h.NemotronHMoE", with_a_column_lost, "a norm or projection"),
         ("nemotron_h", "nemotron_h.NemotronHMoE", with_a_factor_on("shared_experts"), "it counts x1.03"),
     ],

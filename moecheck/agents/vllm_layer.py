@@ -77,6 +77,8 @@ class VllmLayer(Layer):
             if token_ids is None:
                 token_ids = torch.arange(len(hidden_states), device=table.device) % len(table)
             return block(hidden_states, token_ids.to(table.dtype))
+        if type(block).__module__.startswith("transformers."):  # a model that vLLM runs with transformers' code
+            return block(hidden_states[None])[0].reshape(hidden_states.shape)
         output = block(hidden_states)
         if output.dtype == torch.float16 and self._divides_by_routed_scale():
             return output * self._runner.routed_scaling_factor

@@ -28,6 +28,7 @@ ROWS_FOR_TERMS = 64
 ROWS_PAST_CLAMP = 32
 ROWS_FOR_A_FACTOR = 8  # a smaller size is called until it has so many
 MAX_LEFT_BY_FACTORS = 0.7  # of the error, if they are to explain it
+MAX_FACTOR_OF_A_LOST_TERM = 0.2
 MAIN_TERM_FACTOR = 3  # a term that is off by this much more than the other is the wrong one
 
 
@@ -196,6 +197,10 @@ def explain_by_factors(
     left = metric.norm(difference - terms @ offsets).median()
     if not left < MAX_LEFT_BY_FACTORS * metric.norm(difference).median():
         return None
+    of_each = metric.norm(terms.mT).median(dim=0).values
+    is_lost = (1 + offsets).abs() < MAX_FACTOR_OF_A_LOST_TERM
+    if (is_lost & (of_each > 0) & (left > MAX_LEFT_BY_FACTORS * of_each)).any():
+        return None  # something as large, and unrelated, stands in its place
     of_routed, of_shared = metric.norm((terms * offsets).mT).median(dim=0).values
     routed_factor, shared_factor = (1 + offsets).tolist()
     if of_shared > MAIN_TERM_FACTOR * of_routed:

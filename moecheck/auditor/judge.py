@@ -187,7 +187,10 @@ def judge_routing(router: Router, routed: Call) -> tuple[Tensor, Tensor]:
     expected = router.weights(logits, topk_ids)
     negligible = limits.NEGLIGIBLE_WEIGHT * expected.amax(dim=1, keepdim=True)
     is_near = (routed.topk_weights - expected).abs() <= limit * expected + negligible
-    return wrong_choice, ~is_near.all(dim=1) & router.has_steady_weights(logits, logit_error, topk_ids)
+    wrong_weights = ~is_near.all(dim=1) & router.has_steady_weights(logits, logit_error, topk_ids)
+    # In 16 bits one row's limit is some percent, but rounding has no direction.
+    gains = routed.topk_weights.float().sum(dim=1) / expected.sum(dim=1)
+    return wrong_choice, wrong_weights | MedianTest(gains[:, None] - 1, limits.WEIGHT_GAIN_FLOOR).is_wrong
 
 
 def is_misrouted(router: Router, routed: Call) -> Tensor:

@@ -77,6 +77,7 @@ MIN_SHARE_OF_FINEST_LOSS = 0.75
 # The router's weights.
 MIN_WEIGHT_ERROR = 1e-4
 WEIGHT_EPS_FACTOR = 2
+WEIGHT_GAIN_FLOOR = 0.008  # of a factor on all of them. Two roundings of a routed scale to bf16 stay under it
 NEGLIGIBLE_WEIGHT = 1e-6  # of a token's largest
 
 # Loaded weights. Rounding to the nearest step loses at most half of one on every weight, and 0.29 of one on average.

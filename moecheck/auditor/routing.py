@@ -63,6 +63,13 @@ def held_router(router: Router, dtype: torch.dtype, routed: Call) -> Router:
     return min((router, rounded), key=lambda one: int(is_misrouted(one, routed).sum()))
 
 
+def router_gain(router: Router, routed: Call) -> float:
+    """The typical factor between the engine's weights and the right ones."""
+    topk_ids = routed.topk_ids.long().clamp(0, len(router.weight) - 1)
+    expected = router.weights(router.logits(routed.hidden_states), topk_ids)
+    return float((routed.topk_weights.float().sum(dim=1) / expected.sum(dim=1)).nanmedian())
+
+
 def _routing(layer: EngineLayer, hidden_states: Tensor) -> tuple[Tensor, Tensor] | None:
     if not layer.spec.shows_choice:
         return layer.run_router(hidden_states)
@@ -82,4 +89,8 @@ def _explain(router: Router, routed: Call) -> tuple[Cause, str]:
             return Cause.ROUTER_LOW_PRECISION, f"{detail}: "
     if router.dtype == torch.float32 and fits(replace(router, dtype=torch.bfloat16)):
         return Cause.ROUTER_LOW_PRECISION, "the model states fp32, and this is as in 16 bits: "
-    return Cause.WRONG_ROUTING, next((f"{detail}: " for detail, other in mistaken_routers(router) if fits(other)), "")
+    mistakes = list(mistaken_routers(router))
+    if routed.topk_weights.shape[1] == router.top_k:
+        gain = router_gain(router, routed)
+        mistakes.append((f"its weights count x{gain:.3g}", replace(router, scale=router.scale * gain)))
+    return Cause.WRONG_ROUTING, next((f"{detail}: " for detail, other in mistakes if fits(other)), "")

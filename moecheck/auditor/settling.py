@@ -20,6 +20,7 @@ from moecheck.auditor.oracle import Oracle
 from moecheck.auditor.protocol import Call, DeviceCrashed, EngineLayer, LayerSpec, by_rank
 from moecheck.auditor.rounding import Random
 from moecheck.auditor.routers import Router
+from moecheck.auditor.routing import router_gain
 from moecheck.auditor.tolerance import Metric
 from moecheck.errors import KernelError
 
@@ -62,7 +63,7 @@ def settle(
     rows = as_routers_rows(rows, stored, random)
     if router and (routing := layer.run_router(rows)):
         routed = Call(rows, by_rank(routing[0])[0], by_rank(routing[1])[0])
-        is_in_router = is_nearer(_router_gain(router, routed), stated_scale)
+        is_in_router = is_nearer(router_gain(router, routed), stated_scale)
         if may_round_logits:
             router = _with_logits_as_run(replace(router, scale=stated_scale if is_in_router else 1.0), routed)
     elif router and may_round_logits:
@@ -152,12 +153,6 @@ def _output(layer: EngineLayer, call: Call) -> Tensor | None:
     except KernelError:
         return None
     return torch.cat([by_rank(output)[0].float() for output in outputs])
-
-
-def _router_gain(router: Router, routed: Call) -> float:
-    topk_ids = routed.topk_ids.long().clamp(0, len(router.weight) - 1)
-    expected = router.weights(router.logits(routed.hidden_states), topk_ids)
-    return float((routed.topk_weights.float().sum(dim=1) / expected.sum(dim=1)).nanmedian())
 
 
 def _with_logits_as_run(router: Router, routed: Call) -> Router:

@@ -37,7 +37,7 @@ class Layout:
     is_transposed: bool = False  # unquantized stacks are stored [E, in, out]
     stds: Mapping[str, float] = field(default_factory=dict)  # of tensors that no row is multiplied with as a matrix
     tables: Mapping[str, int] = field(default_factory=dict)  # of token ids to experts, with the number of those
-    after_experts: Collection[str] = ()  # dense matrices that take the routed experts' output, with its outliers
+    after_experts: Collection[str] = ()  # matrices that take the routed experts' output, with its outliers
 
 
 class SeededCheckpoint(StoredCheckpoint):
@@ -131,6 +131,8 @@ class SeededCheckpoint(StoredCheckpoint):
             return (1 + BIAS_STD * values).to(self._dtype)
         if self._has_outliers(key):
             values[:: -(-len(values) // OUTLIERS)] *= OUTLIER_FACTOR
+        if key in self._layout.after_experts:  # or those few channels would be all of every output
+            values[:, :: -(-shape[1] // OUTLIERS)] /= OUTLIER_FACTOR
         return (values / shape[-1] ** 0.5).to(self._dtype)
 
 

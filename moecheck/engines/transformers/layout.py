@@ -31,7 +31,8 @@ def of_blocks(skeleton: Any, spec: MoeSpec) -> Layout:
         block = layer.block.state_dict(prefix=f"{layer.path.rpartition('.')[0]}.")
         stacks = [f"{layer.path}.{name}" for name in layer.matrix_names]
         others |= {key: tensor.shape for key, tensor in block.items() if key not in stacks}
-    return Layout(matrices | others, matrices.keys(), stds=_router_stds(others, spec), tables=_tables(others, spec))
+    stds, tables, after_experts = _router_stds(others, spec), _tables(others, spec), _after_experts(others, spec)
+    return Layout(matrices | others, matrices.keys(), stds=stds, tables=tables, after_experts=after_experts)
 
 
 def as_published(skeleton: Any, spec: MoeSpec, numbers: Collection[int], family: Family | None) -> Layout:
@@ -49,7 +50,7 @@ def as_published(skeleton: Any, spec: MoeSpec, numbers: Collection[int], family:
     of_experts = {key for key in shapes if place_of(key, spec.storage)}
     dense = {key for key, shape in shapes.items() if len(shape) == 2 and PROJECTION.search(key)} - of_experts
     stds = {key: _embedding_std(skeleton) for key in shapes if EMBEDDING.search(key)} | _router_stds(shapes, spec)
-    after_experts = {key for key in dense if key.removesuffix(".weight").endswith(spec.names.output_projection)}
+    after_experts = _after_experts(shapes, spec)
     return Layout(shapes, of_experts, dense, spec.has_transposed_stacks, stds, _tables(shapes, spec), after_experts)
 
 
@@ -88,6 +89,10 @@ def _embedding_std(skeleton: Any) -> float:
 def _router_stds(shapes: Shapes, spec: MoeSpec) -> dict[str, float]:
     """A router's own norm is divided by this, and its logits would be too small to tell one scoring from another."""
     return {key: shape[0] ** 0.5 for key, shape in shapes.items() if key.endswith(spec.names.router_norm)}
+
+
+def _after_experts(shapes: Shapes, spec: MoeSpec) -> set[str]:
+    return {key for key in shapes if key.removesuffix(".weight").endswith(spec.names.output_projection)}
 
 
 def _tables(shapes: Shapes, spec: MoeSpec) -> dict[str, int]:
