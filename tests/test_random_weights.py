@@ -48,7 +48,8 @@ def places(result):
 def test_one_layer_of_an_architecture_passes_and_shows_a_fault(audit, kind):
     healthy = audit(on=kind)
     assert healthy.code == 0, healthy.out
-    layer = healthy.json["target"]["ran"]["moe_layers"][0]
+    hash_layers = 3 if kind == "deepseek_v4" else 0  # which are not routed as most are
+    layer = healthy.json["target"]["ran"]["moe_layers"][hash_layers]
     assert places(audit("--inject", "scale:expert=3", on=kind)) == [([layer], [3], "scaled x1.03")]
 
 

@@ -73,14 +73,12 @@ def activation_of(spec: MoeSpec, layer: int, gated: bool) -> Activation:
 
 def held_dtype(spec: MoeSpec, name: str, tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
     """Of one of a block's tensors, in a model that runs in `dtype`."""
-    names = spec.names
-    in_fp32 = (
-        *names.bias,
-        *names.expert_norm,
-        *((*names.router, *names.transposed_router) if spec.fp32_router else ()),
-    )
     if not tensor.is_floating_point():
         return tensor.dtype
+    names = spec.names
+    in_fp32 = names.bias + names.expert_norm
+    if spec.fp32_router:
+        in_fp32 += names.router + names.transposed_router
     return torch.float32 if any(fnmatchcase(name, pattern) for pattern in in_fp32) else dtype
 
 

@@ -136,9 +136,10 @@ class ModelSource:
     def _respelled(self) -> dict[str, Any]:
         """A multimodal model's config is left to its own class."""
         spec, config = self.files.known_spec, self.files.config
-        if spec is None or "text_config" in config or spec.settings.get("model_type") in (None, config["model_type"]):
+        if spec is None or "text_config" in config:
             return {}
-        return dict(spec.settings)
+        is_same_type = spec.settings.get("model_type") in (None, config.get("model_type"))
+        return {} if is_same_type else dict(spec.settings)
 
     def _read_config(self) -> Any:
         """Without its quantization, so that the skeleton is the dense model that the checkpoint decompresses to."""
