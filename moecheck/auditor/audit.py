@@ -235,8 +235,9 @@ class Auditor:
     def _audit_block(self, experts: ExpertsAudit, router: Router | None, tests: Sequence[Test]) -> list[Deviation]:
         if (block := self._open_block(experts, router)) is None:
             return []
+        stored = block.maker.stored.block
         shared = ["shared expert"] if block.maker.pool.shared is not None else []
-        around = ["norms and projections"] if block.has_transforms else []
+        around = ["norms and projections"] if stored and stored.has_transforms else []
         add_once(self.report.coverage.parts, "router", "routed scale", *shared, *around)
         if deviations := self._run_on_block(block, tests) or block.check_terms() or self._past_clamp(block):
             return deviations

@@ -112,7 +112,7 @@ def _block_output(tolerance: Tolerance, block: Block, call: Call) -> tuple[Tenso
 class BlockAudit:
     def __init__(self, experts: Bench, maker: CallMaker, router: Router, block: Block, call: Call) -> None:
         """`call` is what `clearly_routed` gave."""
-        self._router, self._block, self.has_transforms = router, block, block.has_transforms
+        self._router, self._block = router, block
         tolerance, rows = block_tolerance(experts.tolerance, maker.stored, router, block, call)
         self.bench = Bench(experts.layer, tolerance, experts.caller, experts.max_tokens, "block")
         self.maker = replace(maker, tolerance=tolerance, pool=rows)

@@ -1,6 +1,7 @@
 """The routers, in fp32, and which other choices a router's precision explains."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -64,7 +65,7 @@ class Router:
         """[T], if it routes by them. The audit's rows have no tokens, so each gets one that follows from its values."""
         if self.token_table is None:
             return None
-        tokens = self.has_distinct_experts().nonzero()[:, 0]
+        tokens = self._usable_tokens
         bits = hidden_states[:, :HASHED_COLUMNS].float().contiguous().view(torch.int32).long().to(tokens.device)
         factors = torch.arange(1, bits.shape[1] + 1, device=bits.device)
         return tokens[(bits * factors).sum(dim=1) % HASH_PRIME % len(tokens)]
@@ -145,6 +146,10 @@ class Router:
         is_ahead = low.gather(1, decisive_ids).amin(dim=1) > best_rival
         is_steady = self.has_steady_weights(router_logits, error, topk_ids)
         return is_ahead & is_steady & surely_kept.gather(1, decisive_ids).all(dim=1)
+
+    @cached_property
+    def _usable_tokens(self) -> Tensor:
+        return self.has_distinct_experts().nonzero()[:, 0]
 
     def _inputs(self, hidden_states: Tensor) -> Tensor:
         if self.norm_weight is None:

@@ -56,10 +56,8 @@ class ScanPlan:
 
         model = _inventory(files)
         self._layers = [layer for layer in model.layers if not layers or layer.number in layers]
-        self._is_whole, self._original = (
-            not layers,
-            ModelFiles(original, None, files.architecture) if original else None,
-        )
+        self._is_whole = not layers
+        self._original = ModelFiles(original, None, files.architecture) if original else None
         self._scanner = Scanner(model, _inventory(self._original) if self._original else None)
         self.header = CheckHeader(kind="scan")
 

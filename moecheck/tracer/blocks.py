@@ -24,7 +24,7 @@ from moecheck.causes import Cause
 from moecheck.tracer import conditions, judge
 from moecheck.tracer.judge import Judged, Population
 from moecheck.tracer.protocol import TracedLayer
-from moecheck.tracer.recording import NO_TOKEN, RowFacts, Tapped
+from moecheck.tracer.recording import NO_TOKEN, Recording, RowFacts, Tapped
 
 SAMPLE_ROWS = 64
 ROWS_FOR_THE_LIMIT = 7
@@ -36,12 +36,9 @@ class BlockTrace:
     """`routed` and `shared` are the server's, as the model adds them. They are [N, H] on the oracle's device."""
 
     def __init__(
-        self, layer: TracedLayer, tapped: Tapped, tokens: Tensor, seed: int, conversion: str | None = None
+        self, layer: TracedLayer, tapped: Tapped, recording: Recording, seed: int, conversion: str | None = None
     ) -> None:
-        """`tokens` has each row's id, or NO_TOKEN.
-
-        `conversion` is that of the weights at load. None: the one that fits best, which reads them once for each.
-        """
+        """`conversion` is that of the weights at load. None: the one that fits best, which reads them once for each."""
         spec, stored = layer.spec, layer.stored
         assert stored.router and stored.block and tapped.output is not None
         self._spec, self._block = spec, stored.block
@@ -52,7 +49,7 @@ class BlockTrace:
         self._is_usable = tapped.is_present.to(spec.device) & self._inputs.isfinite().all(dim=1)
         router = self._router
         if router.token_table is not None:
-            tokens = tokens.to(spec.device)
+            tokens = recording.tokens.to(spec.device)
             self._is_usable &= (tokens != NO_TOKEN) & router.has_distinct_experts()[tokens]
             router = router.for_tokens(tokens)
         self._call, self._other_ids, self._is_clear = _route(router, self._inputs.nan_to_num(0, 0, 0))

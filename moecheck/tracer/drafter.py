@@ -21,7 +21,7 @@ def trace_drafter(layer: TracedLayer, recording: Recording | None, report: Trace
     if recording is None or not (tapped := recording.read(layer.site)).is_present.any():
         note_gap("the tap got none of its rows. It takes them only in steps that have no one else's requests")
         return
-    block = BlockTrace(layer, tapped, recording.tokens, seed)
+    block = BlockTrace(layer, tapped, recording, seed)
     judged = block.judge(conditions.population(recording.facts))
     if not judged.is_judged.any() or is_blind(judged.typical_limit):
         note_gap("none of its rows could be judged")

@@ -142,7 +142,7 @@ class Tracer:
 
     def _judged_block(self, layer: TracedLayer, tapped: Tapped) -> tuple[BlockTrace, Judged]:
         """A server most likely converts these weights as it did the last layer's."""
-        block = BlockTrace(layer, tapped, self._recording.tokens, self._seed, self._conversion)
+        block = BlockTrace(layer, tapped, self._recording, self._seed, self._conversion)
         judged = block.judge(self._population)
         if not judged.wrong.any():
             self._conversion = block.conversion

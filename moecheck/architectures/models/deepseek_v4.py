@@ -7,6 +7,7 @@ from moecheck.architectures.cutting import cut_config
 from moecheck.architectures.shapes import renamed
 from moecheck.architectures.spec import ModelConfig, MoeSpec, Shapes, TensorNames
 from moecheck.formats.config import Config
+from moecheck.formats.names import EXPERT_DTYPES
 
 NAMES = TensorNames(bias=("gate.e_score_correction_bias", "gate.bias"), token_table=("gate.tid2eid",))
 # The defaults of transformers' class, which servers use too. The re-export leaves these out.
@@ -39,7 +40,7 @@ def deepseek_v4(config: ModelConfig) -> MoeSpec:
 
 def deepseek_ref(config: ModelConfig) -> MoeSpec:
     """SGLang's re-export, with its experts in fp8."""
-    settings = {"model_type": "deepseek_v4", "expert_dtype": config.get("expert_dtype", "fp8")}
+    settings = {"model_type": "deepseek_v4", "expert_dtype": config.get("expert_dtype", EXPERT_DTYPES["deepseek_ref"])}
     return deepseek_v4(config).but(settings=settings)
 
 

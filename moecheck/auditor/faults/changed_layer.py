@@ -58,10 +58,8 @@ class ChangedLayer:
         output, router, block = self._layer.run_block(hidden_states.clone()), self._stored.router, self._stored.block
         assert router and block
         if routing := self._wrong_routing(hidden_states):
-            right, rows = (
-                router.for_rows(hidden_states).route(router.logits(hidden_states)),
-                block.experts_input(hidden_states),
-            )
+            right = router.for_rows(hidden_states).route(router.logits(hidden_states))
+            rows = block.experts_input(hidden_states)
             wrong, correct = (block.routed_term(self._oracle(Call(rows, *each))[0]) for each in (routing, right))
             output = output + wrong - correct
         if block.shared and (injection := self._triggered("shared expert", len(hidden_states))):

@@ -16,7 +16,6 @@ from moecheck.engines.model_files import ModelFiles
 from moecheck.engines.transformers.layout import as_published, moe_layer_numbers
 from moecheck.engines.transformers.source import ModelSource
 from moecheck.errors import UsageError
-from moecheck.formats import mistral
 from moecheck.formats.cutting import require_moe_numbers, write_layers
 from moecheck.formats.experts import StoredExperts, find_experts
 from moecheck.formats.seeded import SeededCheckpoint
@@ -94,8 +93,7 @@ def _text_config(files: ModelFiles) -> dict[str, Any]:
 
 def _params(files: ModelFiles) -> dict[str, Any]:
     """Mistral's own format."""
-    params = without(files.json("params.json"), *mistral.OTHER_MEDIA)
-    return params | {"vocab_size": VOCABULARY, "dtype": _dtype_of(files.config)}
+    return files.json("params.json") | {"vocab_size": VOCABULARY, "dtype": _dtype_of(files.config)}
 
 
 def _dtype_of(config: dict[str, Any]) -> str:
